@@ -4,6 +4,7 @@ Any text file will do, such as data/tinyshakespeare/input.txt in github.com/karp
 second run goes on from the version that the first one published last.
 
     pip install torch tqdm
+    mkdir -p models
     rondo-server --models models --allow-training --allow-publishing &
     python characters.py input.txt --models models
 """

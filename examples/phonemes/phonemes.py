@@ -4,6 +4,7 @@ The weights are g2p_en/checkpoint20.npz in github.com/Kyubyong/g2p (Apache-2.0),
 g2p_en holds too.
 
     pip install torch
+    mkdir -p models
     rondo-server --models models &
     python phonemes.py checkpoint20.npz recurrent network --models models
 """

@@ -5,6 +5,7 @@ Silero's LSTM runs on the server, and the layers before and after it run here. T
 file such as samples/jfk.wav in github.com/ggml-org/whisper.cpp.
 
     pip install torch captum matplotlib onnx
+    mkdir -p models
     rondo-server --models models &
     python saliency.py silero_vad.onnx jfk.wav --models models
 """

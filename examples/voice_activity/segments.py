@@ -1,7 +1,8 @@
 """Prints when someone speaks in a WAV file, by streaming it through stock Silero VAD.
 
 The model is src/silero_vad/data/silero_vad.onnx in the repository snakers4/silero-vad (MIT), and is
-also in its Python package, silero-vad. Put it in this folder, beside its config, and then:
+also in its Python package, silero-vad. Put it in this folder, beside its config. The WAV
+file has 16 bits at 16 kHz. Start the server, and once it is listening, this program:
 
     rondo-server --models examples/voice_activity &
     python examples/voice_activity/segments.py speech.wav

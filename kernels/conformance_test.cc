@@ -225,15 +225,15 @@ TEST_P(Conformance, ReplacedWeightsServeFromThenOn) {
     Problem problem =
         Problem::Random(spec, Lengths{3, 3});  // Not ragged, so a GPU replays a graph.
     Stack stack = Load(problem);
+    PerWeight<Buffer> held;  // In one place, as a trainer's are.
+    PerWeight<Matrix> weights;
+    for (const Weight weight : kWeights)
+      weights[weight] = held[weight] = backend().Zeros(spec.at(0).extent(weight));
     for (uint32_t seed = 2; seed < 5; ++seed) {
       problem.weights = RandomWeights(spec, seed);
       for (int64_t index = 0; index < spec.count(); ++index) {
-        std::vector<Buffer> held;
-        PerWeight<Matrix> weights;
-        for (const Weight weight : kWeights) {
-          weights[weight] = held.emplace_back(
-              backend().Upload(problem.weights[index][weight], spec.at(index).extent(weight)));
-        }
+        for (const Weight weight : kWeights)
+          backend().Upload(problem.weights[index][weight].data(), weights[weight]);
         stack.Replace(index, weights);
       }
       Check(stack, problem);

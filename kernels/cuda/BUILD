@@ -92,6 +92,7 @@ cuda_library(
     name = "recurrence",
     srcs = [
         "persistent.cu",
+        "solo.cu",
         "stepwise.cu",
     ],
     hdrs = ["recurrence.h"],

@@ -15,7 +15,7 @@ namespace rondo::cuda {
 
 enum class Kernels : uint8_t {
   kAuto,
-  kPortable,  // Ours as GPUs other than Hopper run them: no clusters, and fewer weights in a block.
+  kPortable,  // Ours as other GPUs than Hopper plan them: no clusters, and no copy engine.
   kCudnn,
 };
 

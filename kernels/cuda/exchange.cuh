@@ -10,11 +10,6 @@
 
 namespace rondo::cuda {
 
-__device__ inline ptx::Shared SharedMemory() {
-  extern __shared__ uint4 memory[];
-  return ptx::AddressOf(memory);
-}
-
 // Among the cell threads.
 __device__ inline int CellIndex() { return threadIdx.x - kProductWarps * kWarp; }
 
@@ -26,7 +21,8 @@ class Channel {
 
   // Cell threads without a unit and a column still help to exchange, unless there is one block.
   __device__ explicit Channel(const PersistentArguments& in, const Geometry& at)
-      : base_(ptx::Kept(SharedMemory())),
+      : ahead_(ptx::kHopper && at.fetches_ahead),
+        base_(ptx::Kept(ptx::SharedMemory())),
         tiles_(ptx::Kept(at.tiles)),
         operands_(ptx::Kept(base_ + SharedLayout(at).operands)),
         operand_bytes_(ptx::Kept(at.operand_bytes)),
@@ -73,41 +69,27 @@ class Channel {
 
   // Cell threads call this after each Send. It collects from the mailbox what the product needs
   // after the tile that it is busy with, which with more than two tiles was sent long ago. With
-  // kEarly, and registers to spare for that, the loads of a large operand start a job ahead.
-  template <bool kEarly>
+  // more still, the copy engine fetches it a job ahead.
   __device__ void Collect(int tile, int turn, int turns) const {
     if (kKind != Exchange::kGrid) return;
+    if (ahead_) {
+      if (turn == turns) ptx::Sync(kSliceBarrier, kCellThreads);  // For the Send that is left out.
+      const int next = tile - (tiles() - 3);
+      next < 0 ? FetchAhead(next + tiles(), turn - 1, turns) : FetchAhead(next, turn, turns);
+    }
     tile -= max(tiles() - 2, 0);
     if (tile < 0) tile += tiles(), --turn;
     if (turn < 0 || turn >= turns) return;
+    const ptx::Shared to = Operand(tile, turn) + CellIndex() * kPacketBytes;
     const uint4* from = Mailbox(tile, turn) + CellIndex();
-    ptx::Shared to = Operand(tile, turn) + CellIndex() * kPacketBytes;
-    int left = packets() - CellIndex();
+    const int left = packets() - CellIndex();
     // Loads that come before the stores only hold those up.
     while (tiles() <= 2 && uint32_t(clock() - sent_at_) < kFlightCycles) {
     }
-    const bool early =
-        kEarly && tiles() >= 4 && packets() > 4 * kCellThreads && packets() <= kWidestPoll;
-    if (early) {
-      Finish(early_, from, to, left, turn);
-    } else if (packets() <= kCellThreads) {
-      if (left > 0) Poll<1>(from, to, left, turn);
-    } else if (packets() <= 2 * kCellThreads) {
-      Poll<2>(from, to, left, turn);
-    } else if (packets() <= 4 * kCellThreads) {
-      Poll<4>(from, to, left, turn);
-    } else {
-#pragma unroll 1
-      for (; left > 0; left -= kWidestPoll, from += kWidestPoll, to += kWidestPoll * kPacketBytes) {
-        Load(early_, from);
-        Finish(early_, from, to, left, turn);
-      }
-    }
+    if (ahead_) ptx::WaitForPhase(Arrived(tile, turn), turn & 1);
+    if (left > 0 && !(ahead_ && Accept(to, left, turn))) PollAll(from, to, left, turn);
     __syncwarp();
     ptx::Arrive(kOperandBarriers + tile, at_operand_);
-    if (early)
-      Load(early_,
-           (tile + 1 < tiles() ? Mailbox(tile + 1, turn) : Mailbox(0, turn + 1)) + CellIndex());
   }
 
   // A block's shared memory must outlive the copies from it.
@@ -184,26 +166,54 @@ class Channel {
     sent_at_ = clock();
   }
 
-  // A thread's packets lie kCellThreads apart. Those past the end are loaded too, and not looked
-  // at.
-  template <int kCount>
-  __device__ static void Load(uint4 (&got)[kCount], const uint4* from) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) got[i] = ptx::LoadPacket(from + i * kCellThreads);
+  // This assumes that the copy engine tears no packet. PTX does not promise so, but the cache that
+  // it reads from hands out whole sectors of 32 bytes.
+  __device__ void FetchAhead(int tile, int turn, int turns) const {
+    if (turn < 0 || turn >= turns || sender_ != 0) return;
+    ptx::FenceForBulkCopy();
+    if (ptx::IsElected()) {
+      const int bytes = packets() * kPacketBytes;
+      ptx::ExpectBytes(Arrived(tile, turn), bytes);
+      ptx::BulkLoad(Operand(tile, turn), Mailbox(tile, turn), bytes, Arrived(tile, turn));
+    }
+    __syncwarp();
   }
 
-  // Loads all again until all have come, and stores them. Loading only the missing ones would make
-  // each wait for the one before. `left` counts the packets from the thread's first to the end.
+  // These leave a thread's packets in the operand, without their tags. The packets lie
+  // kCellThreads apart, and `left` counts from the thread's first to the end.
+  //
+  // For those that were fetched. Returns whether all had come by then, as they nearly always have.
+  __device__ static bool Accept(ptx::Shared to, int left, int turn) {
+    uint32_t stale = 0;
+#pragma unroll 1
+    for (; left > 0; left -= 4 * kCellThreads, to += 4 * kCellThreads * kPacketBytes) {
+      uint4* packets = &ptx::At<uint4>(to);
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        words[i] = i * kCellThreads < left ? packets[i * kCellThreads].x : Tag(turn);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        stale |= words[i] ^ Tag(turn);
+        if (Tag(turn) != 0 && i * kCellThreads < left) packets[i * kCellThreads].x = words[i] & ~1U;
+      }
+    }
+    return (stale & 1) == 0;
+  }
+
+  // Loads all again until all have come. Loading only the missing ones would make each wait for the
+  // one before. Those past the end are loaded too, and not looked at.
   template <int kCount>
-  __device__ static void Finish(uint4 (&got)[kCount], const uint4* from, ptx::Shared to, int left,
-                                int turn) {
-    while (true) {
-      uint32_t stale = 0;
+  __device__ static void Poll(const uint4* from, ptx::Shared to, int left, int turn) {
+    uint4 got[kCount];
+    uint32_t stale = 0;
+    do {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) got[i] = ptx::LoadPacket(from + i * kCellThreads);
+      stale = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) stale |= i * kCellThreads < left ? got[i].x ^ Tag(turn) : 0;
-      if ((stale & 1) == 0) break;
-      Load(got, from);
-    }
+    } while ((stale & 1) != 0);
     uint4* packets = &ptx::At<uint4>(to);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -212,13 +222,17 @@ class Channel {
     }
   }
 
-  template <int kCount>
-  __device__ static void Poll(const uint4* from, ptx::Shared to, int left, int turn) {
-    uint4 got[kCount];
-    Load(got, from);
-    Finish(got, from, to, left, turn);
+  __device__ void PollAll(const uint4* from, ptx::Shared to, int left, int turn) const {
+    if (packets() <= kCellThreads) return Poll<1>(from, to, left, turn);
+    if (packets() <= 2 * kCellThreads) return Poll<2>(from, to, left, turn);
+    if (packets() <= 4 * kCellThreads) return Poll<4>(from, to, left, turn);
+#pragma unroll 1
+    for (; left > 0; left -= kWidestPoll, from += kWidestPoll, to += kWidestPoll * kPacketBytes) {
+      Poll<kWidestPoll / kCellThreads>(from, to, left, turn);
+    }
   }
 
+  const bool ahead_;
   const ptx::Shared base_;
   const int tiles_, operands_, operand_bytes_, sums_, sums_bytes_, blocks_, block_, slice_bytes_,
       working_;
@@ -228,8 +242,6 @@ class Channel {
       ptx::Kept((has_idle_warps_ ? kCellThreads - working_ : kCellThreads) / kWarp);
   const int sender_ = ptx::Kept((kCellThreads - 1 - CellIndex()) / kWarp);
   const uint64_t peers_ = kKind == Exchange::kCluster ? ptx::Kept(Peers()) : 0;
-  mutable uint4 early_[kWidestPoll / kCellThreads] = {
-      {1}};                  // The wide loads. Stale for the first turn.
   mutable int sent_at_ = 0;  // By the clock.
   uint4* const mailbox_;
 };

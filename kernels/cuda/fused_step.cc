@@ -14,8 +14,8 @@ namespace {
 // Beyond these, large products and a persistent kernel pay for their launches. The last counts
 // multiply-adds on the tensor cores.
 constexpr int64_t kMaxWeights = int64_t{1} << 24;
-constexpr int64_t kMaxBatch = 1024;
-constexpr int64_t kMaxWork = int64_t{1} << 30;
+constexpr int64_t kMaxBatch = 4096;
+constexpr int64_t kMaxWork = int64_t{1} << 32;
 constexpr int64_t kWideCost = 8;
 
 // The kernel writes y value by value, which to the host's memory is slow for more than this.

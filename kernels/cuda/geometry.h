@@ -1,8 +1,10 @@
 // How the persistent kernel spreads a recurrence over the GPU. Both the host and nvcc read this.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "base/dtype.h"
 #include "kernels/spec.h"
@@ -36,6 +38,9 @@ struct Problem {
   constexpr int sums_per_unit() const { return pass == Pass::kForward ? SlotsOf(cell) : 1; }
   constexpr int sends_per_unit() const { return pass == Pass::kForward ? 1 : Gates(cell); }
   constexpr int rows() const { return padded * sums_per_unit(); }
+  // A GRU's third slot has no recurrent product, and a product in global memory leaves it out.
+  constexpr bool has_gaps() const { return pass == Pass::kForward && IsGru(cell); }
+  constexpr int filled_rows() const { return has_gaps() ? padded * Gates(cell) : rows(); }
   constexpr int depth() const { return padded * sends_per_unit(); }
   // A reset-before GRU takes two turns for a step.
   constexpr int phases() const { return cell == Cell::kGruResetBefore ? 2 : 1; }
@@ -54,43 +59,62 @@ constexpr int OperandIndex(int unit, int sends, int nth = 0) {
   return (unit / kUnitGroup * sends + nth) * kUnitGroup + unit % kUnitGroup;
 }
 
-// The part of the weights that one warp keeps in registers.
+// The solo kernel has a size for each multiple of the grain.
+inline constexpr int kSoloGrain = 32;
+inline constexpr int kMaxSoloUnits = 128;
+
+constexpr bool RunsSolo(const Problem& problem) {
+  return problem.pass == Pass::kForward &&
+         (problem.cell == Cell::kLstm || problem.cell == Cell::kGru) &&
+         problem.precision != DType::kF32 && problem.padded <= kMaxSoloUnits;
+}
+
+// The part of the weights that one warp multiplies.
 struct Patch {
   int rows;
   int depth;
 };
 
-using Patches = std::array<Patch, 10>;
+inline constexpr auto kWidePatches = std::to_array<Patch>({{32, 32},
+                                                           {32, 64},
+                                                           {32, 96},
+                                                           {32, 128},
+                                                           {16, 128},
+                                                           {16, 192},
+                                                           {16, 256},
+                                                           {8, 256},
+                                                           {8, 384},
+                                                           {8, 512}});
+inline constexpr auto kNarrowPatches = std::to_array<Patch>({{32, 32},
+                                                             {32, 64},
+                                                             {32, 96},
+                                                             {32, 128},
+                                                             {32, 192},
+                                                             {32, 256},
+                                                             {32, 384},
+                                                             {32, 512},
+                                                             {16, 128},
+                                                             {16, 256},
+                                                             {16, 384},
+                                                             {16, 512},
+                                                             {16, 768},
+                                                             {16, 1024}});
 
-constexpr Patches PatchesOf(DType operand_type) {
-  if (operand_type == DType::kF32) {
-    return {{{32, 32},
-             {32, 64},
-             {32, 96},
-             {32, 128},
-             {16, 128},
-             {16, 192},
-             {16, 256},
-             {8, 256},
-             {8, 384},
-             {8, 512}}};
-  }
-  return {{{32, 32},
-           {32, 64},
-           {32, 96},
-           {32, 128},
-           {32, 192},
-           {32, 256},
-           {16, 128},
-           {16, 256},
-           {16, 384},
-           {16, 512}}};
+constexpr std::span<const Patch> PatchesOf(DType operand_type) {
+  if (operand_type == DType::kF32) return kWidePatches;
+  return kNarrowPatches;
 }
 
-// Only Hopper can move registers between a block's warps, which the largest patches need.
-constexpr bool FitsRegisters(Patch patch, DType operand_type, bool hopper) {
-  return int64_t{patch.rows} * patch.depth * SizeOf(operand_type) / 4 / kWarp <=
-         (hopper ? 128 : 96);
+// How much of a patch's depth its warp's registers have no room for, and shared memory holds. Only
+// Hopper can move registers between a block's warps.
+constexpr int SharedDepth(Patch patch, DType operand_type, bool hopper) {
+  const auto room = static_cast<int>((hopper ? 128 : 96) * 4 * kWarp / SizeOf(operand_type));
+  return std::max(patch.depth - room / patch.rows, 0);
+}
+
+// The f32 product would read such weights again for every two columns, so it has none.
+constexpr bool CanHold(Patch patch, DType operand_type, bool hopper) {
+  return operand_type != DType::kF32 || SharedDepth(patch, operand_type, hopper) == 0;
 }
 
 // How the blocks that share the weights give each other the operand.
@@ -117,6 +141,10 @@ struct Geometry {
   int slice_bytes;    // A block's part of a tile's operand.
   int operand_bytes;  // A tile's, with zeros up to the patches' depth.
   int sums_bytes;     // A tile's.
+  int weights_bytes;  // Those that a block keeps in shared memory.
+
+  // For Exchange::kGrid, by Hopper's copy engine. It takes four tiles at least.
+  bool fetches_ahead;
 
   constexpr int sequences() const { return tiles * columns; }
   constexpr int operand_copies() const { return exchange == Exchange::kCluster ? 2 : 1; }
@@ -134,12 +162,13 @@ struct SharedLayout {
   static constexpr int kSteps = 128;
   static constexpr int kInputs = kSteps + (kMaxSteps + 2 * kStepMargin) * 8;
   static constexpr int kStates = kInputs + kAhead * kCellThreads * kInputBytes;
-  int operands, sums, end;
+  int operands, sums, weights, end;
 
   constexpr explicit SharedLayout(const Geometry& at)
       : operands(kStates + at.tiles * kCellThreads * 16),
         sums(operands + at.tiles * at.operand_copies() * at.operand_bytes),
-        end(sums + at.tiles * at.sums_bytes) {}
+        weights(sums + at.tiles * at.sums_bytes),
+        end(weights + at.weights_bytes) {}
 };
 
 }  // namespace rondo::cuda

@@ -74,14 +74,14 @@ Launch::Launch(Launcher& launcher, const Problem& problem, int hidden, const Win
       plan_(launcher.PlanFor({problem, window.batch(), window.steps(), directions})),
       recurrence_{problem, hidden, static_cast<int>(window.batch()),
                   static_cast<int>(window.steps())} {
-  if (!plan_.geometry) {
-    sums_ = context_.Allocate(DType::kF32, {window.batch(), problem.rows()});
+  if (!plan_.geometry && !plan_.solo) {
+    sums_ = context_.Allocate(DType::kF32, {window.batch(), problem.filled_rows()});
     operand_ = context_.Allocate(problem.operand_type(), {window.batch(), problem.depth()});
     states_ = context_.Allocate(DType::kF32, {window.batch(), int64_t{4} * problem.padded});
     return;
   }
   if (window.ragged()) offsets_ = context_.Upload(window.offsets());
-  if (plan_.geometry->exchange == Exchange::kGrid) {
+  if (plan_.geometry && plan_.geometry->exchange == Exchange::kGrid) {
     mailbox_ = context_.AllocateBytes(MailboxBytes(*plan_.geometry) * plan_.teams * directions +
                                       int64_t{kWidestPoll} * kPacketBytes);
   }
@@ -98,8 +98,14 @@ void Launch::Run(GraphCache& graphs, std::vector<const void*> addresses,
   if (!context_.ok()) return;
   const auto work = [&] {
     before();
-    if (plan_.geometry) RunPersistent(*plan_.geometry);
-    for (int at = 0; !plan_.geometry && at < recurrence_.direction_count; ++at) RunStepwise(at);
+    if (plan_.geometry) {
+      RunPersistent(*plan_.geometry);
+    } else if (!plan_.solo) {
+      for (int at = 0; at < recurrence_.direction_count; ++at) RunStepwise(at);
+    } else if (context_.ok()) {
+      const SoloArguments arguments{recurrence_, offsets_.row<int32_t>()};
+      context_.Record(RONDO_CUDA(LaunchSolo, arguments, context_.stream()));
+    }
     after();
   };
   if (window_.ragged()) return work();  // Such shapes seldom recur.

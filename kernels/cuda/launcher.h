@@ -41,7 +41,7 @@ class Launch {
   Launch(Launcher& launcher, const Problem& problem, int hidden, const Window& window,
          int directions);
 
-  // Adds a direction. `fragments` is empty in f32.
+  // Adds a direction. Its weights are as FilledRows and Fragments return them.
   void Add(Direction memory, const Matrix& weights, const Matrix& fragments);
 
   // Issues `before`, the recurrence and `after`, which allocate nothing. `addresses` are all that
@@ -58,7 +58,7 @@ class Launch {
   Plan plan_;
   Recurrence recurrence_;
   std::array<Matrix, 2> weights_;
-  Buffer offsets_, mailbox_;        // For the persistent kernel.
+  Buffer offsets_, mailbox_;        // For the kernels that run all turns.
   Buffer sums_, operand_, states_;  // For the stepwise one.
 };
 

@@ -36,8 +36,8 @@ class GpuLayer : public Layer {
       const std::vector<float> recurrent = RecurrentWeights(spec, weights[kWeightHh], problem);
       PassWeights& own = weights_[std::to_underlying(pass)];
       own.input = context_.CopyOf(input, problem.operand_type());
-      own.recurrent = upload(recurrent, {problem.rows(), problem.depth()});
-      if (spec.precision == DType::kF32) continue;
+      own.recurrent =
+          upload(FilledRows(recurrent, problem), {problem.filled_rows(), problem.depth()});
       const std::vector<float> fragments = Fragments(recurrent, problem);
       own.fragments = upload(fragments, {std::ssize(fragments) / 256, 256});
     }
@@ -45,17 +45,13 @@ class GpuLayer : public Layer {
 
   // In place, so the graphs that were captured stay good.
   bool Replace(const PerWeight<Matrix>& from) override {
-    context_.Zero(bias_);
-    context_.Copy(AsColumn(from[kBiasIh]), AsColumn(bias_), {.to_rows = input_rows_, .add = true});
-    context_.Copy(AsColumn(from[kBiasHh]), AsColumn(bias_),
-                  {.to_rows = recurrent_rows_, .add = true});
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
       PassWeights& own = weights_[std::to_underlying(pass)];
       if (own.recurrent_sources.data == nullptr) FindSources(ProblemOf(pass), own);
-      context_.Copy(from[kWeightIh], own.input, {.to_rows = input_rows_});
-      context_.Pick(from[kWeightHh], own.recurrent_sources, own.recurrent);
-      context_.Pick(from[kWeightHh], own.fragment_sources, own.fragments);
     }
+    GraphCache::Key key;
+    for (const Matrix& weight : from) key.addresses.push_back(weight.data);
+    graphs_.Run(context_, std::move(key), [&] { Pack(from); });
     return true;
   }
 
@@ -237,12 +233,25 @@ class GpuLayer : public Layer {
         [&] { std::ranges::for_each(works, &Work::After); });
   }
 
+  void Pack(const PerWeight<Matrix>& from) {
+    context_.Zero(bias_);
+    context_.Copy(AsColumn(from[kBiasIh]), AsColumn(bias_), {.to_rows = input_rows_, .add = true});
+    context_.Copy(AsColumn(from[kBiasHh]), AsColumn(bias_),
+                  {.to_rows = recurrent_rows_, .add = true});
+    for (const PassWeights& own : weights_) {
+      context_.Copy(from[kWeightIh], own.input, {.to_rows = input_rows_});
+      context_.Pick(from[kWeightHh], own.recurrent_sources, own.recurrent);
+      context_.Pick(from[kWeightHh], own.fragment_sources, own.fragments);
+    }
+  }
+
   void FindSources(const Problem& problem, PassWeights& own) {
     std::vector<int32_t> sources(spec_.extent(kWeightHh).size());
     std::ranges::iota(sources, 1);
     sources = RecurrentWeights(spec_, sources, problem);
     if (!own.fragments.empty()) own.fragment_sources = context_.Upload(Fragments(sources, problem));
-    own.recurrent_sources = context_.Upload(sources);  // Last, so that a failure leaves it absent.
+    // Last, so that a failure leaves it absent.
+    own.recurrent_sources = context_.Upload(FilledRows(sources, problem));
   }
 
   Problem ProblemOf(Pass pass) const {

@@ -32,17 +32,17 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
   }
 
   // Calls `check` under each plan that either pass has for the problem, or with `each_kind` under
-  // the first of each kernel with one tile and with more.
+  // the first of each kernel with one tile, with a few, and with enough to fetch ahead.
   static void ForPlans(const Problem& problem, bool each_kind, const auto& check) {
     size_t turn = 0;
     size_t turns = 1;
     std::string chosen;
     const auto choose = [&](Pass /*pass*/, std::span<const cuda::Plan> plans) {
-      std::set<std::pair<std::string_view, bool>> kinds;
+      std::set<std::pair<std::string_view, int>> kinds;
       std::vector<size_t> ranks;
       for (const cuda::Plan& plan : plans) {
-        const bool fresh =
-            kinds.emplace(plan.kernel(), plan.geometry && plan.geometry->tiles > 1).second;
+        const cuda::Geometry at = plan.geometry.value_or(cuda::Geometry());
+        const bool fresh = kinds.emplace(plan.kernel(), (at.tiles > 1) + at.fetches_ahead).second;
         if (fresh || !each_kind) ranks.push_back(plan.rank);
       }
       turns = std::max(turns, ranks.size());
@@ -73,6 +73,7 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
 TEST_P(CudaLayer, EveryPlanMeetsTheBounds) {
   for (const auto [size, batch, directions] : {std::array{24, 700, 1},
                                                {96, 5, 2},
+                                               {128, 3, 1},
                                                {150, 100, 1},
                                                {384, 45, 1},
                                                {640, 20, 2},
@@ -84,11 +85,14 @@ TEST_P(CudaLayer, EveryPlanMeetsTheBounds) {
   }
 }
 
-TEST_P(CudaLayer, ALayerTooLargeForTheChipMeetsTheBounds) {
-  const Problem problem = Batch(Spec(2200), 3, 3);
-  const Stack stack = ValueOf(Stack::Create(backend(), problem.spec, problem.weights));
-  Runner runner(stack, problem);
-  EXPECT_EQ(Misses(Train(runner), Expected(problem), problem.spec.precision), "");
+// Past the registers, and past the chip.
+TEST_P(CudaLayer, LargeLayersMeetTheBounds) {
+  for (const int64_t size : {1400, 2048, 2200}) {
+    const Problem problem = Batch(Spec(size), 9, 3);
+    const Results want = Expected(problem);
+    ForPlans(problem, true,
+             [&](Runner& runner) { return Misses(Train(runner), want, problem.spec.precision); });
+  }
 }
 
 TEST_P(CudaLayer, AThousandRepeatsGiveTheSameBits) {

@@ -1,4 +1,4 @@
-// What each pass reads and writes around its cell, for one thread's unit. Both kernels drive a
+// What each pass reads and writes around its cell, for one thread's unit. Each kernel drives a
 // pass through the same turn, of which only Step is on the path from one product to the next:
 //
 //   Fetch    copies what the turn needs from global memory to an Input
@@ -18,6 +18,18 @@ namespace rondo::cuda {
 // Stands for the token of a sequence that lacks the turn's step. Its state stays, and it sends
 // zeros.
 inline constexpr int kNoToken = -1;
+
+struct alignas(8) StepRow {
+  int first_token;
+  int running;  // The sequences that have the step.
+};
+
+// Empty outside the window. `offsets` are as in PersistentArguments.
+__device__ inline StepRow RowOfStep(const Recurrence& all, const int32_t* offsets, int step) {
+  if (step < 0 || step >= all.steps) return {};
+  if (offsets == nullptr) return {step * all.batch, all.batch};
+  return {offsets[step] - offsets[0], offsets[step + 1] - offsets[step]};
+}
 
 template <typename Element>
 using GradientOf = std::conditional_t<sizeof(Element) == 4, float, __nv_bfloat16>;

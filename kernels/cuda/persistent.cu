@@ -4,7 +4,8 @@
 //
 // Registers: the product warps hold the block's rows of the recurrent weights.
 // Shared: for each tile, the whole operand, the block's sums and its units' states. Also the steps'
-//   offsets, and each cell thread's inputs for its next few jobs. A job is one turn of one tile.
+//   offsets, each cell thread's inputs for its next few jobs, and the weights that the registers
+//   have no room for. A job is one turn of one tile.
 // Global: the input product, y, the tape, and for Exchange::kGrid the mailbox.
 //
 // A job has two waits, both in exchange.cuh: product warps for the operand, and cell warps for the
@@ -17,11 +18,6 @@
 
 namespace rondo::cuda {
 namespace {
-
-struct alignas(8) StepRow {
-  int first_token;
-  int running;
-};
 
 __device__ StepRow& StepAt(ptx::Shared base, int step) {
   return ptx::At<StepRow>(base + SharedLayout::kSteps +
@@ -36,25 +32,21 @@ __device__ int FirstRank(const PersistentArguments& in) {
 __device__ int SetUp(const PersistentArguments& in) {
   const Recurrence& all = in.recurrence;
   const SharedLayout layout(in.geometry);
-  for (int byte = layout.operands + threadIdx.x * 16; byte < layout.end;
+  for (int byte = layout.operands + threadIdx.x * 16; byte < layout.weights;
        byte += kBlockThreads * 16) {
-    ptx::At<uint4>(SharedMemory() + byte) = {};
+    ptx::At<uint4>(ptx::SharedMemory() + byte) = {};
   }
   if (threadIdx.x < 2 * kMaxTiles) {
-    ptx::InitBarrier(SharedMemory() + SharedLayout::kBarriers + threadIdx.x * sizeof(uint64_t));
+    ptx::InitBarrier(ptx::SharedMemory() + SharedLayout::kBarriers +
+                     threadIdx.x * sizeof(uint64_t));
   }
   ptx::FenceForBulkCopy();
   int steps = 0;
   const int end = all.steps + SharedLayout::kStepMargin;
   for (int first = -SharedLayout::kStepMargin; first < end; first += kBlockThreads) {
     const int step = first + threadIdx.x;
-    StepRow row = {};
-    if (step >= 0 && step < all.steps) {
-      row = in.offsets == nullptr ? StepRow{step * all.batch, all.batch}
-                                  : StepRow{in.offsets[step] - in.offsets[0],
-                                            in.offsets[step + 1] - in.offsets[step]};
-    }
-    if (step < end) StepAt(SharedMemory(), step) = row;
+    const StepRow row = RowOfStep(all, in.offsets, step);
+    if (step < end) StepAt(ptx::SharedMemory(), step) = row;
     steps += __syncthreads_count(row.running > FirstRank(in));
   }
   if (in.geometry.exchange == Exchange::kCluster) ptx::SyncCluster();
@@ -64,12 +56,12 @@ __device__ int SetUp(const PersistentArguments& in) {
 // Goes through the patches to the geometry's own.
 template <typename Operand, int kPatch = 0>
 __device__ __forceinline__ void RunProducts(const PersistentArguments& in, int turns) {
-  if constexpr (kPatch + 1 < Patches().size()) {
+  constexpr DType kType = sizeof(Operand) == 4 ? DType::kF32 : DType::kF16;
+  if constexpr (kPatch + 1 < PatchesOf(kType).size()) {
     if (in.geometry.patch != kPatch) return RunProducts<Operand, kPatch + 1>(in, turns);
   }
-  constexpr DType kType = sizeof(Operand) == 4 ? DType::kF32 : DType::kF16;
   constexpr Patch kShape = PatchesOf(kType)[kPatch];
-  if constexpr (FitsRegisters(kShape, kType, ptx::kHopper)) {
+  if constexpr (CanHold(kShape, kType, ptx::kHopper)) {
     using Product = std::conditional_t<sizeof(Operand) == 4, WideProduct<kShape.rows, kShape.depth>,
                                        NarrowProduct<Operand, kShape.rows, kShape.depth>>;
     const Geometry& at = in.geometry;
@@ -130,7 +122,7 @@ class CellThread {
       State(tile) = HasSequence(tile) ? pass_.Load(Rank(tile)) : UnitState{};
       Put(pass_.First(State(tile)), channel_.Operand(tile, 0) + operand_);
       channel_.Send(tile, 0);
-      channel_.template Collect<kForward>(tile, 0, turns);
+      channel_.Collect(tile, 0, turns);
     }
     ptx::AwaitCopies<kAhead - 1>();
     // Each job is made ready in the round before its own, or the compiler would do that after the
@@ -150,7 +142,6 @@ class CellThread {
   using Operand = typename ThePass::Operand;
   using Sums = typename ThePass::Sums;
   using Input = typename ThePass::Input;
-  static constexpr bool kForward = ThePass::kProblem.pass == Pass::kForward;
   static constexpr int kNoRank = 1 << 30;
   static constexpr int kSends = ThePass::kProblem.sends_per_unit();
   static_assert(sizeof(Input) <= SharedLayout::kInputBytes && sizeof(Input) % sizeof(uint2) == 0);
@@ -184,7 +175,7 @@ class CellThread {
     pass_.Write(job.phase(), job.work, job.state);
     State(tile) = job.state;
     Prefetch(job.index);
-    channel_.template Collect<kForward>(tile, job.turn + 1, turns);
+    channel_.Collect(tile, job.turn + 1, turns);
     const bool last = tile + 1 == channel_.tiles();
     return Ready(job.index + 1, last ? 0 : tile + 1, job.turn + last, input);
   }
@@ -213,7 +204,6 @@ class CellThread {
   }
 
   // Starts to load the next job that has not been started, into the place that `job` has left.
-
   __device__ void Prefetch(int job) {
     const int rank = Rank(next_tile_);
     pass_.Fetch(rank < next_row_.running ? next_row_.first_token + rank : kNoToken,
@@ -291,7 +281,7 @@ __device__ __forceinline__ void RunCells(const PersistentArguments& in, int step
 #pragma unroll 1
         for (int tile = 0; tile < channel.tiles(); ++tile) {
           if (turn < end) channel.Send(tile, turn, /*working=*/false);
-          channel.template Collect<kPass == Pass::kForward>(tile, turn, end);
+          channel.Collect(tile, turn, end);
         }
       }
     }

@@ -23,10 +23,12 @@ double ProductCycles(const Problem& problem, const Geometry& at) {
   const double size = patch.rows * patch.depth;
   if (problem.precision == DType::kF32) {
     return at.columns * std::max(sharing * (size / 32 + 40), size / 32 + 110) *
-           (1 + 0.4 / patch.rows) * (1 + 0.012 * at.splits);
+           (1 + 0.6 / patch.rows) * (1 + 0.012 * at.splits);
   }
   const double loads = warps * patch.depth / 8.0;
-  return Ceil(at.columns, 8) * (60 + std::max(sharing * 6.05, 12.0) * size / 256 + loads / 4);
+  const double tensor = std::max(sharing * 6.05, 12.0) * size / 256 + loads / 4;
+  const double shared = at.weights_bytes > 0 ? loads + at.weights_bytes / 100.0 : 0;
+  return Ceil(at.columns, 8) * (60 + std::max(tensor, shared));
 }
 
 // A step of one team: the longer of a tile's round trip and all tiles' use of the busiest part.
@@ -45,7 +47,7 @@ double PersistentCycles(const Problem& problem, const Geometry& at) {
         (problem.pass == Pass::kForward ? 480 : 630) + 2.3 * at.units * at.columns + 10 * at.blocks;
   } else if (at.exchange == Exchange::kGrid) {
     trip = 1200 + bytes / 35;
-    cell_job = cell + 1400 + bytes / 35;
+    cell_job = cell + (at.fetches_ahead ? 850 : 1400) + bytes / 35;
   }
   // The f32 product takes the issue slots that the cell needs too.
   const double job = std::max(
@@ -53,9 +55,18 @@ double PersistentCycles(const Problem& problem, const Geometry& at) {
   return problem.phases() * std::max(product + cell + trip, at.tiles > 1 ? at.tiles * job : 0);
 }
 
+// Blocks on one multiprocessor share its tensor cores, and hide each other's latency.
+double SoloCycles(const Workload& work, const Capacity& capacity) {
+  const int units = Ceil(work.problem.padded, kSoloGrain) * kSoloGrain;
+  const int blocks = Ceil(work.batch * work.directions, capacity.multiprocessors);
+  const int together = std::min(blocks, units <= 64 ? 3 : 1);
+  const double step = 210 + together * (20 + Ceil(units, 64) * units * 1.5);
+  return Ceil(blocks, together) * (step + kLaunchCycles / 2 / static_cast<double>(work.steps));
+}
+
 double StepwiseCycles(const Workload& work, const Capacity& capacity) {
   const Problem& problem = work.problem;
-  const double weights = static_cast<double>(problem.rows()) * problem.depth();
+  const double weights = static_cast<double>(problem.filled_rows()) * problem.depth();
   const double rate =
       std::max(capacity.multiprocessors, 1) * (problem.precision == DType::kF32 ? 80 : 1200);
   const double product = weights * work.batch / rate + weights * SizeOf(problem.precision) / 3000;
@@ -73,12 +84,13 @@ std::vector<Geometry> Complete(const Problem& problem, const Capacity& capacity,
   // An odd stride keeps the f32 product's lanes in different banks.
   at.column_stride = size == 4 && at.columns > 2 ? at.columns | 1 : at.columns;
   at.slice_bytes = at.units * problem.sends_per_unit() * size * at.column_stride;
+  at.fetches_ahead = at.exchange == Exchange::kGrid && capacity.hopper && at.tiles >= 4;
   std::vector<Geometry> fitting;
   for (const auto [index, patch] : std::views::enumerate(PatchesOf(type))) {
     at.patch = static_cast<int>(index);
     at.row_warps = Ceil(rows, patch.rows);
     at.splits = Ceil(problem.depth(), patch.depth);
-    if (at.row_warps * at.splits > kProductWarps || !FitsRegisters(patch, type, capacity.hopper))
+    if (at.row_warps * at.splits > kProductWarps || !CanHold(patch, type, capacity.hopper))
       continue;
     at.row_stride =
         at.row_warps * patch.rows + 4;  // The padding spreads a warp's columns over banks.
@@ -88,6 +100,8 @@ std::vector<Geometry> Complete(const Problem& problem, const Capacity& capacity,
         8 * kPacketBytes;
     const int at_once = SplitsAtOnce(problem.sums_per_unit());
     at.sums_bytes = Ceil(at.splits, at_once) * at_once * at.columns * at.row_stride * 4;
+    at.weights_bytes =
+        at.row_warps * at.splits * patch.rows * SharedDepth(patch, type, capacity.hopper) * size;
     const bool wasteful = !fitting.empty() && fitting.back().splits == at.splits &&
                           fitting.back().row_stride == at.row_stride &&
                           fitting.back().row_warps == at.row_warps;
@@ -113,9 +127,10 @@ void AddPlans(const Workload& work, const Capacity& capacity, Geometry at,
       const int needed = Ceil(work.batch, at.sequences());
       for (const Geometry& whole : fitting) {
         // Only the blocks of a grid wait for others that the hardware does not start together.
-        plans.push_back(
-            {whole, at.exchange == Exchange::kGrid ? std::min(needed, teams) : needed, 0,
-             waves * (PersistentCycles(work.problem, whole) + kLaunchCycles / work.steps)});
+        plans.push_back({whole, at.exchange == Exchange::kGrid ? std::min(needed, teams) : needed,
+                         0,
+                         waves * (PersistentCycles(work.problem, whole) +
+                                  (kLaunchCycles + whole.weights_bytes / 16.0) / work.steps)});
       }
       if (!fitting.empty()) break;
     }
@@ -126,7 +141,8 @@ void AddPlans(const Workload& work, const Capacity& capacity, Geometry at,
 
 std::string_view Plan::kernel() const {
   constexpr std::array kNames = {"block", "cluster", "grid"};
-  return geometry ? kNames[std::to_underlying(geometry->exchange)] : "stepwise";
+  if (!geometry) return solo ? "solo" : "stepwise";
+  return kNames[std::to_underlying(geometry->exchange)];
 }
 
 std::string Plan::Describe() const {
@@ -140,6 +156,9 @@ std::string Plan::Describe() const {
 
 std::vector<Plan> RankPlans(const Workload& work, const Capacity& capacity) {
   std::vector<Plan> plans = {{.cycles = StepwiseCycles(work, capacity)}};
+  if (RunsSolo(work.problem) && capacity.multiprocessors > 0) {
+    plans.push_back({.cycles = SoloCycles(work, capacity), .solo = true});
+  }
   const int padded = work.problem.padded;
   for (const int units : {8, 16, 24, 32, 48, 64, 96, 128, 192, 256}) {
     const int blocks = Ceil(padded, units);

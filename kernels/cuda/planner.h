@@ -24,13 +24,15 @@ struct Capacity {
 };
 
 struct Plan {
-  // Of the persistent kernel. Without one, each turn is a cuBLAS product and a small kernel.
+  // Of the persistent kernel. Without one, and unless `solo`, each turn is a cuBLAS product and a
+  // small kernel.
   std::optional<Geometry> geometry;
   int teams = 0;      // For each direction, in one launch. A larger batch takes more launches.
   int rank = 0;       // Among the plans for its workload.
   double cycles = 0;  // For a step, with its share of the start.
+  bool solo = false;  // A block for each sequence.
 
-  // "block", "cluster", "grid" or "stepwise".
+  // "solo", "block", "cluster", "grid" or "stepwise".
   std::string_view kernel() const;
   std::string Describe() const;
 };

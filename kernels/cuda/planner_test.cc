@@ -27,7 +27,7 @@ void ExpectSound(const Workload& work, const Capacity& capacity, const Plan& pla
   const bool fits = at.units * at.columns <= kCellThreads && at.tiles <= kMaxTiles &&
                     at.row_warps * at.splits <= kProductWarps &&
                     SharedLayout(at).end <= capacity.shared_bytes &&
-                    FitsRegisters(patch, problem.operand_type(), capacity.hopper);
+                    CanHold(patch, problem.operand_type(), capacity.hopper);
   const bool aligned = (at.slice_bytes | at.operand_bytes | at.sums_bytes) % kPacketBytes == 0;
   ASSERT_TRUE(resident && covers && fits && aligned && plan.teams > 0) << plan.Describe();
 }
@@ -37,7 +37,7 @@ TEST(RankPlans, EveryPlanFitsItsGpu) {
        std::views::cartesian_product(std::array{kHopper, kAmpere, kSlice}, kCells,
                                      std::array{DType::kF32, DType::kF16},
                                      std::array{Pass::kForward, Pass::kBackward},
-                                     std::array{8, 24, 152, 384, 640, 1024, 4096},
+                                     std::array{8, 24, 152, 384, 640, 1024, 1536, 2048, 4096},
                                      std::array{1, 33, 5000}, std::array{1, 2})) {
     const Workload work{{cell, precision, pass, padded}, batch, 256, directions};
     for (const Plan& plan : RankPlans(work, capacity)) ExpectSound(work, capacity, plan);
@@ -49,9 +49,10 @@ TEST(RankPlans, WeightsStayAsCloseTogetherAsTheyFit) {
     return RankPlans({{Cell::kLstm, DType::kF16, Pass::kForward, padded}, 1, 256}, capacity)[0]
         .kernel();
   };
-  EXPECT_EQ(kernel(kHopper, 64), "block");
+  EXPECT_EQ(kernel(kHopper, 64), "solo");
   EXPECT_EQ(kernel(kHopper, 512), "cluster");
   EXPECT_EQ(kernel(kHopper, 1024), "grid");
+  EXPECT_EQ(kernel(kHopper, 2048), "grid");
   EXPECT_EQ(kernel(kHopper, 4096), "stepwise");
   EXPECT_EQ(kernel(kAmpere, 512), "grid");
   EXPECT_EQ(kernel(kSlice, 1024), "stepwise");

@@ -1,4 +1,4 @@
-// A warp's patch of the recurrent weights, in its registers, times a tile of the operand.
+// A warp's patch of the recurrent weights times a tile of the operand.
 //
 // A product is made from the patch's first row and depth in the whole matrix, outside which the
 // weights are zero. Multiply takes the addresses of the operand at the patch's depth and of the
@@ -21,7 +21,9 @@ class NarrowProduct {
                            const Geometry& at)
       : columns_(ptx::Kept(at.columns)),
         packet_bytes_(ptx::Kept(at.column_stride * kPacketBytes)),
-        column_bytes_(ptx::Kept(at.row_stride * 4)) {
+        column_bytes_(ptx::Kept(at.row_stride * 4)),
+        shared_(ptx::SharedMemory() + SharedLayout(at).weights +
+                (threadIdx.x / kWarp * kDown * kShared * kWarp + lane()) * sizeof(uint4)) {
     const int across = (problem.depth() + 15) / 16;
 #pragma unroll
     for (int m = 0; m < kDown; ++m) {
@@ -29,9 +31,8 @@ class NarrowProduct {
       for (int k = 0; k < kAcross; ++k) {
         const bool inside = row + m * 16 < problem.rows() && depth / 16 + k < across;
         const int fragment = (row / 16 + m) * across + depth / 16 + k;
-        weights_[m][k] = inside
-                             ? __ldg(static_cast<const uint4*>(weights) + fragment * kWarp + lane())
-                             : uint4{};
+        const uint4* from = static_cast<const uint4*>(weights) + fragment * kWarp + lane();
+        Weights(*this, m, k) = inside ? __ldg(from) : uint4{};
       }
     }
   }
@@ -48,10 +49,11 @@ class NarrowProduct {
     for (int k = 0; k < kAcross; k += 2) {
       const uint4 b = ptx::LoadMatrices(operand + 2 * k * packet_bytes_);
 #pragma unroll
-      for (int m = 0; m < kDown; ++m) ptx::MultiplyAdd<Element>(d[0][m], weights_[m][k], b.x, b.y);
+      for (int m = 0; m < kDown; ++m)
+        ptx::MultiplyAdd<Element>(d[0][m], Weights(*this, m, k), b.x, b.y);
 #pragma unroll
       for (int m = 0; m < kDown; ++m) {
-        ptx::MultiplyAdd<Element>(d[kChains - 1][m], weights_[m][k + 1], b.z, b.w);
+        ptx::MultiplyAdd<Element>(d[kChains - 1][m], Weights(*this, m, k + 1), b.z, b.w);
       }
     }
 #pragma unroll
@@ -82,11 +84,21 @@ class NarrowProduct {
   static constexpr int kAcross = kDepth / 16;
   // A tensor core is kept busy by four independent sums, and serves two warps.
   static constexpr int kChains = 2 / kDown;
+  static constexpr int kShared = SharedDepth({kRows, kDepth}, DType::kF16, ptx::kHopper) / 16;
 
   __device__ static int lane() { return threadIdx.x % kWarp; }
 
+  // The fragments in shared memory lie evenly among the others, which hide their loads.
+  __device__ static auto& Weights(auto& self, int m, int k) {
+    const int before = k * kShared / kAcross;
+    if ((k + 1) * kShared / kAcross == before) return self.weights_[m][k - before];
+    return (&ptx::At<std::remove_reference_t<decltype(self.weights_[0][0])>>(
+        self.shared_))[(before * kDown + m) * kWarp];
+  }
+
   const int columns_, packet_bytes_, column_bytes_;
-  uint4 weights_[kDown][kAcross];
+  const ptx::Shared shared_;
+  uint4 weights_[kDown][kAcross - kShared];
 };
 
 // In exact f32, two columns at a time. A lane holds 4 rows, and a share of their packets.

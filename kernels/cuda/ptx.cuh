@@ -28,6 +28,12 @@ __device__ inline Shared AddressOf(const void* pointer) {
   return static_cast<Shared>(__cvta_generic_to_shared(pointer));
 }
 
+// The start of what the launch gave the block.
+__device__ inline Shared SharedMemory() {
+  extern __shared__ uint4 memory[];
+  return AddressOf(memory);
+}
+
 // The compiler likes to load or compute a value again just where it is needed, which puts that on
 // the path between two barriers. It must keep what Kept returns, which is the same in all of a
 // warp. It must have what Now returns before it goes on.
@@ -219,6 +225,14 @@ __device__ inline void BulkCopy(Shared to, Shared from, int bytes, Shared barrie
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
       "[%0], [%1], %2, [%3];" ::"r"(to),
       "r"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// The same from global memory, to this block.
+__device__ inline void BulkLoad(Shared to, const void* from, int bytes, Shared barrier) {
+  RONDO_ON_HOPPER(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 #undef RONDO_ON_HOPPER

@@ -59,6 +59,14 @@ constexpr int64_t MailboxBytes(const Geometry& at) {
 // It takes PersistentArguments, on a grid of (teams * blocks, directions) blocks.
 const void* PersistentKernel(const Problem& problem);
 
+// The same with a block for each sequence, for a problem that RunsSolo.
+struct SoloArguments {
+  Recurrence recurrence;
+  const int32_t* offsets;
+};
+
+cudaError_t LaunchSolo(const SoloArguments& arguments, cudaStream_t stream);
+
 // The cell's part of one turn, after cuBLAS's product. Turn -1 only writes the first operand.
 struct TurnArguments {
   Recurrence recurrence;  // Of one direction.
@@ -66,7 +74,7 @@ struct TurnArguments {
   int first_token;    // Of the turn's step.
   int running;        // The sequences that have that step.
   int summed;         // The sequences that have sums. The others' are zero.
-  const float* sums;  // [sequence][rows].
+  const float* sums;  // [sequence][filled rows].
   void* operand;      // [sequence][depth].
   float4* states;     // [sequence][U], from turn to turn.
 };

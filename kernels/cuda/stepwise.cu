@@ -8,6 +8,15 @@ namespace {
 constexpr int kThreads = 256;
 
 template <typename ThePass>
+__device__ typename ThePass::Sums SumsAt(const float* sums, int64_t item) {
+  if constexpr (ThePass::kProblem.has_gaps()) {
+    return {sums[3 * item], sums[3 * item + 1], 0, sums[3 * item + 2]};
+  } else {
+    return reinterpret_cast<const typename ThePass::Sums*>(sums)[item];
+  }
+}
+
+template <typename ThePass>
 __device__ void TakeTurn(const TurnArguments& in, ThePass pass, int rank, int unit) {
   if (rank >= in.recurrence.batch) return;
   constexpr int kSends = ThePass::kProblem.sends_per_unit();
@@ -22,8 +31,7 @@ __device__ void TakeTurn(const TurnArguments& in, ThePass pass, int rank, int un
     pass.Fetch(rank < in.running ? in.first_token + rank : kNoToken, input,
                [](auto* to, const auto* from) { *to = *from; });
     auto work = pass.Prepare(phase, input, state);
-    if (rank < in.summed)
-      work.sums += reinterpret_cast<const typename ThePass::Sums*>(in.sums)[item];
+    if (rank < in.summed) work.sums += SumsAt<ThePass>(in.sums, item);
     sends = pass.Step(phase, work, state);
     pass.Write(phase, work, state);
     pass.Finish(rank);

@@ -58,7 +58,18 @@ std::vector<T> RecurrentWeights(const LayerSpec& spec, const std::vector<T>& wei
 }
 
 template <typename T>
+std::vector<T> FilledRows(const std::vector<T>& matrix, const Problem& problem) {
+  if (!problem.has_gaps()) return matrix;
+  std::vector<T> filled;
+  for (const auto [index, row] : enumerate(matrix | std::views::chunk(problem.depth()))) {
+    if (index % SlotsOf(problem.cell) != 2) filled.insert(filled.end(), row.begin(), row.end());
+  }
+  return filled;
+}
+
+template <typename T>
 std::vector<T> Fragments(const std::vector<T>& matrix, const Problem& problem) {
+  if (problem.precision == DType::kF32) return problem.has_gaps() ? matrix : std::vector<T>();
   const int64_t across = (problem.depth() + 15) / 16;
   std::vector<T> fragments((problem.rows() + 15) / 16 * across * 256);
   for (auto [i, value] : enumerate(fragments)) {
@@ -75,6 +86,8 @@ template std::vector<float> RecurrentWeights(const LayerSpec&, const std::vector
                                              const Problem&);
 template std::vector<int32_t> RecurrentWeights(const LayerSpec&, const std::vector<int32_t>&,
                                                const Problem&);
+template std::vector<float> FilledRows(const std::vector<float>&, const Problem&);
+template std::vector<int32_t> FilledRows(const std::vector<int32_t>&, const Problem&);
 template std::vector<float> Fragments(const std::vector<float>&, const Problem&);
 template std::vector<int32_t> Fragments(const std::vector<int32_t>&, const Problem&);
 

@@ -23,7 +23,7 @@ std::vector<float> InputWeights(const LayerSpec& spec, const LayerWeights& weigh
 // Both biases, summed: [slotted row].
 std::vector<float> Bias(const LayerSpec& spec, const LayerWeights& weights);
 
-// These two only move values, which are floats, or i32 that say where each float would come from.
+// These three only move values, which are floats, or i32 that say where each float would come from.
 
 // [problem.rows()][problem.depth()]: slotted rows by units, or backward units by the operand's
 // values.
@@ -31,7 +31,13 @@ template <typename T>
 std::vector<T> RecurrentWeights(const LayerSpec& spec, const std::vector<T>& weights,
                                 const Problem& problem);
 
-// That matrix as the tensor cores take it: [row / 16][depth / 16][lane][8], padded with zeros.
+// That matrix as cuBLAS takes it, with only its problem.filled_rows().
+template <typename T>
+std::vector<T> FilledRows(const std::vector<T>& matrix, const Problem& problem);
+
+// The same matrix as the other kernels take it. For the tensor cores that is
+// [row / 16][depth / 16][lane][8], padded with zeros. In f32 it is as it was, and empty where
+// FilledRows serves too.
 template <typename T>
 std::vector<T> Fragments(const std::vector<T>& matrix, const Problem& problem);
 

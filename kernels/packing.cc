@@ -20,7 +20,9 @@ Packing::Packing(std::span<const int64_t> lengths)
     : lengths_(lengths.begin(), lengths.end()), ranks_(lengths.size()), offsets_{0} {
   std::vector<int32_t> order(lengths.size());
   std::ranges::iota(order, 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int32_t at) { return lengths[at]; });
+  if (!std::ranges::is_sorted(lengths, std::greater())) {
+    std::ranges::stable_sort(order, std::greater(), [&](int32_t at) { return lengths[at]; });
+  }
   for (int32_t rank = 0; rank < batch(); ++rank) ranks_[order[rank]] = rank;
   for (auto running = static_cast<int32_t>(batch()); running > 0; --running) {
     while (steps() < lengths[order[running - 1]]) offsets_.push_back(offsets_.back() + running);

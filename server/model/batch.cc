@@ -133,6 +133,13 @@ Staged Batch::Pack(const Sources& tensors, const Piece& piece, DType type, int64
   return packed;
 }
 
+Staged Batch::Download(const Matrix& from) const {
+  Buffer converted;
+  Staged staged = backend_.Stage(transfer_type_, {from.rows, from.columns});
+  backend_.Download(backend_.Dense(from, staged.type, converted), staged.data);
+  return staged;
+}
+
 void Batch::Unpack(const Matrix& staged, const Piece& piece, const std::string& name) const {
   if (!backend_.ok()) return;
   // It allocates nothing, and so cannot fail after a fused step has written its slots.
@@ -187,11 +194,19 @@ Resumable Batch::Scatter(Matrix from, Rows rows, std::string name) const {
   if (!Wants(name)) co_return;
   for (const Piece& piece : Cut(rows, from.columns * SizeOf(transfer_type_))) {
     if (piece.first > 0) co_yield {};
-    Buffer converted;
-    const Staged packed = backend_.Stage(transfer_type_, {piece.count, from.columns});
-    backend_.Download(backend_.Dense(from.Rows(piece.first, piece.count), packed.type, converted),
-                      packed.data);
-    Unpack(packed, piece, name);
+    Unpack(Download(from.Rows(piece.first, piece.count)), piece, name);
+  }
+}
+
+Resumable Batch::Take(Matrix from, Tensor& to) const {
+  if (from.empty()) co_return;
+  const int64_t rows = std::max<int64_t>(kPieceBytes / (from.columns * SizeOf(transfer_type_)), 1);
+  for (int64_t first = 0; first < from.rows; first += rows) {
+    co_yield {};
+    const Staged piece = Download(from.Rows(first, std::min(rows, from.rows - first)));
+    if (!backend_.ok()) co_return;
+    Convert(piece.data, piece.type, &to.bytes[first * from.columns * SizeOf(to.type)], to.type,
+            piece.size());
   }
 }
 

@@ -51,6 +51,8 @@ class Batch {
 
   // To each reply that holds a tensor of that name.
   Resumable Scatter(Matrix from, Rows rows, std::string name) const;
+  // The whole of a matrix, to a reply's tensor with as many values.
+  Resumable Take(Matrix from, Tensor& to) const;
   bool Wants(const std::string& name) const;
 
   // For a fused step, which reads and writes staged memory: x or its token ids, and room for y.
@@ -76,6 +78,7 @@ class Batch {
   std::vector<int32_t> Indices(Rows rows, const auto& tensor_of) const;
   Sources Xs() const;
   Staged Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const;
+  Staged Download(const Matrix& from) const;
   void Unpack(const Matrix& staged, const Piece& piece, const std::string& name) const;
   Resumable Fill(Sources tensors, Rows rows, Matrix to) const;
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <map>
 #include <ranges>
 #include <utility>
@@ -25,23 +24,26 @@ class WeightGradients {
     return call_.outputs.contains(GradientName(parameter));
   }
 
-  void Add(const std::string& parameter, const Matrix& gradient) {
-    if (!Wants(parameter)) return;
-    std::vector<float>& sum = sums_[GradientName(parameter)];
-    sum.resize(gradient.size());
-    std::ranges::transform(sum, backend_.DownloadFloats(gradient), sum.begin(), std::plus());
+  // Zeros at first.
+  const Matrix& SumOf(const std::string& parameter, Extent extent) {
+    Buffer& sum = sums_[GradientName(parameter)];
+    if (sum.data == nullptr) sum = backend_.Zeros(extent);
+    return sum;
   }
 
-  void WriteTo(NamedTensors& reply) const {
-    for (const auto& [name, sum] : sums_) {
-      reply[name] = Tensor::FromFloats(call_.outputs.at(name), sum, call_.reply_type());
-    }
+  void Add(const std::string& parameter, const Matrix& gradient) {
+    if (!Wants(parameter) || !backend_.ok()) return;
+    backend_.Copy(gradient, SumOf(parameter, {gradient.rows, gradient.columns}), {.add = true});
+  }
+
+  Resumable WriteTo(const Batch& batch, NamedTensors& reply) const {
+    for (const auto& [name, sum] : sums_) co_yield elements_of(batch.Take(sum, reply.at(name)));
   }
 
  private:
   Backend& backend_;
   const Call& call_;
-  std::map<std::string, std::vector<float>> sums_;
+  std::map<std::string, Buffer> sums_;
 };
 
 // Runs `work`, and adds to `bytes` what it leaves in use. Other work takes its turn at each pause.
@@ -85,9 +87,10 @@ class NativeEngine : public Engine {
       step_ = backend_.MakeFusedStep(
           {ForOneStep(model_.before), model_.spec, model_.weights, ForOneStep(model_.after)});
     }
-    // Each pass runs once, so that no request loads a kernel.
-    const Tensor x = Tensor::Zeros(DType::kF32, {2, 1, model_.input_size()});
-    for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    // A lone step and each pass run once, so that no request loads their kernels.
+    for (const auto& [pass, steps] :
+         {std::pair(Pass::kForward, 1), {Pass::kForward, 2}, {Pass::kBackward, 2}}) {
+      const Tensor x = Tensor::Zeros(DType::kF32, {steps, 1, model_.input_size()});
       Request request{pass, x.view()};
       if (pass == Pass::kBackward) request.gradients = {"dx"};
       const Result<Call> call = Call::Check(model_, std::move(request), {});
@@ -213,11 +216,10 @@ class NativeEngine : public Engine {
     co_yield elements_of(batch.Scatter(dh, Rows::kStates, "dh0"));
     co_yield elements_of(batch.Scatter(dc, Rows::kStates, "dc0"));
     if (model_.embedding && first.has_token_ids() && gradients.Wants(model_.embedding->name)) {
-      const Buffer table = backend_.Zeros(model_.embedding->extent);
-      network_.AddEmbeddingGradient(gradient, pass, table);
-      gradients.Add(model_.embedding->name, table);
+      network_.AddEmbeddingGradient(
+          gradient, pass, gradients.SumOf(model_.embedding->name, model_.embedding->extent));
     }
-    gradients.WriteTo(reply);
+    co_yield elements_of(gradients.WriteTo(batch, reply));
   }
 
   bool warms_;

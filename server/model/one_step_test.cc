@@ -111,7 +111,7 @@ TEST_P(OneStep, ACallTakesAndReturnsItsStates) {
 TEST_P(OneStep, StatesGoFromSlotToSlotInEveryBatchAndType) {
   Model model = Bare(20, 24, 2);
   model.after = {RandomLinear(24, 7)};
-  for (const int64_t batch : {1, 8, 70, 700, 1025})
+  for (const int64_t batch : {1, 8, 70, 700, 1025, 4097})
     ExpectStepsEqualOnePass(model, RandomX(model, batch));
   ExpectStepsEqualOnePass(model, RandomX(model, 5, precision()));
   ExpectStepsEqualOnePass(model, RandomX(model, 5, DType::kF64));

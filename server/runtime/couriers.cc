@@ -23,6 +23,11 @@ void Couriers::Flush() {
   finished_.wait(lock, [&] { return unfinished_ == 0; });
 }
 
+void Couriers::FlushUntil(std::chrono::steady_clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  finished_.wait_until(lock, deadline, [&] { return unfinished_ == 0; });
+}
+
 void Couriers::Serve(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (posted_.wait(lock, stop, [&] { return !errands_.empty(); })) {

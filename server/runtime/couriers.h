@@ -1,6 +1,7 @@
 // Threads that deliver replies, so that a device's own thread can begin its next batch.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -18,6 +19,8 @@ class Couriers {
   void Post(std::move_only_function<void()> errand);
   // Waits until every errand so far has run and has been destroyed.
   void Flush();
+  // The same, but no longer than that.
+  void FlushUntil(std::chrono::steady_clock::time_point deadline);
 
  private:
   void Serve(const std::stop_token& stop);

@@ -268,7 +268,7 @@ void Device::Serve() {
     // A stream's next message becomes a job only once its last is answered. With one batch between
     // two long windows, it would fall further behind at each.
     const Clock::time_point until = Clock::now() + window;
-    while (Advance(0, running[0]) && Clock::now() < until) couriers_.Flush();
+    while (Advance(0, running[0]) && Clock::now() < until) couriers_.FlushUntil(until);
     window = {};
     const Clock::time_point began = Clock::now();
     for (size_t tried = 1; tried < kLanes; ++tried) {

@@ -56,6 +56,7 @@ class Ledger:
     def __init__(self, snapshot_steps: int, snapshot_bytes: int) -> None:
         self._snapshot_steps, self._snapshot_bytes = snapshot_steps, snapshot_bytes
         self._tracks: dict[int, _Track] = {}
+        self._kinds: dict[Kind, Kind] = {}
         self._planned = self._settled = 0  # Requests.
 
     def plan(self, request: rondo_pb2.StreamRequest) -> None:
@@ -163,18 +164,20 @@ class Ledger:
         track.steps_unsaved, track.bytes_unsaved = id_ % self._snapshot_steps, 0
 
     def _record(self, chunks: rondo_pb2.Chunks, errors: dict[int, RondoError]) -> None:
-        data = memoryview(chunks.x.data)
+        data = chunks.x.data
+        # This loop sets the pace of a large message, so equal kinds are one object.
         kind = Kind(chunks.x.type, tuple(chunks.x.shape[1:]))
+        kind, tracks = self._kinds.setdefault(kind, kind), self._tracks
         step_bytes, end = _step_bytes(data, chunks.x), 0
         for id_, length in zip(chunks.ids[:], chunks.lengths[:], strict=True):
             first, end = end, end + length * step_bytes
             if length == 0 or id_ in errors:
                 continue
-            track = self._tracks[id_]
+            track = tracks[id_]
             track.position += length
-            if not track.journal or track.journal[-1].kind != kind:
-                track.journal.append(_Run(kind))
-            run = track.journal[-1]
+            journal = track.journal
+            if not journal or (run := journal[-1]).kind is not kind:
+                journal.append(run := _Run(kind))
             run.steps += length
             run.data += data[first:end]
 
@@ -186,7 +189,7 @@ class Ledger:
                 del self._tracks[id_]
 
 
-def _step_bytes(data: bytes | memoryview, x: rondo_pb2.Tensor) -> int:
+def _step_bytes(data: bytes, x: rondo_pb2.Tensor) -> int:
     return len(data) // x.shape[0] if data else 0
 
 

@@ -4,6 +4,9 @@ All take Adam's steps with clipping, from the same weights on the same batches, 
 time has the client, loopback, and the wait for each loss. PyTorch has its batches on the device
 already, takes the fused optimiser, and is waited for only at the end of a round. One whose loss
 strays from that of PyTorch in f32 is listed, and does not count.
+
+In a "tuned" loop each layer is a module of its own, without which PyTorch never picks cuDNN's
+persistent algorithms, and the whole step is replayed from a CUDA graph.
 """
 
 import statistics
@@ -13,17 +16,19 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
-from character_model import MODEL, VOCABULARY, Characters, make_parser, serve
+from character_model import HIDDEN, MODEL, VOCABULARY, Characters, make_parser, serve
 from torch import Tensor, nn
 
 import rondo
 
 BATCH, STEPS, LEARNING_RATE, CLIP_NORM = 32, 256, 1e-3, 1.0
 EPSILON = 1e-4  # The default is zero in f16, where PyTorch would then divide by it.
-STRAY = 0.05  # Of the loss, after the first round.
+STRAY = 0.05  # Of the loss, after two rounds.
 
 # Takes a step for each batch, and returns the last loss.
 Loop = Callable[[], float]
+# The types of the weights and of the products, and whether TF32 is allowed.
+Arithmetic = tuple[torch.dtype, torch.dtype, bool]
 
 
 def make_batches(count: int) -> Tensor:
@@ -46,45 +51,90 @@ def rondo_loop(trainer: rondo.Trainer, batches: Tensor) -> Loop:
     return loop
 
 
-def pytorch_loop(batches: Tensor, weights: torch.dtype, products: torch.dtype, tf32: bool) -> Loop:
-    device = batches.device
-    model = Characters().to(device, weights)
-    optimiser = torch.optim.Adam(model.parameters(), LEARNING_RATE, eps=EPSILON, fused=True)
+class Apart(nn.Module):
+    """The same LSTM as one module for each layer."""
+
+    def __init__(self, lstm: nn.LSTM) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.LSTM(HIDDEN, HIDDEN) for _ in range(lstm.num_layers))
+        for own, given in zip(self.parameters(), lstm.parameters(), strict=True):
+            own.detach().copy_(given.detach())
+
+    def forward(self, x: Tensor) -> tuple[Tensor]:
+        for layer in self.layers:
+            x = layer(x)[0]
+        return (x,)
+
+
+def pytorch_loop(batches: Tensor, arithmetic: Arithmetic, tuned: bool) -> Loop:
+    device, (weights, products, tf32) = batches.device, arithmetic
+    model = Characters()
+    if tuned:
+        model.add_module("lstm", Apart(model.lstm))
+    model.to(device, weights)
+    optimiser = torch.optim.Adam(
+        model.parameters(), LEARNING_RATE, eps=EPSILON, fused=True, capturable=tuned
+    )
     mixed = weights != products
     scaler = torch.GradScaler(device.type, enabled=mixed and products == torch.float16)
 
+    def step(window: Tensor) -> Tensor:
+        optimiser.zero_grad()
+        with torch.autocast(device.type, products if mixed else None, enabled=mixed):
+            logits = model(window[:-1]).view(-1, VOCABULARY)
+            loss = nn.functional.cross_entropy(logits, window[1:].flatten())
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimiser)
+        nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
+        scaler.step(optimiser)
+        scaler.update()
+        return loss.detach()
+
+    take: Callable[[Tensor], Tensor] = step
+
     def loop() -> float:
+        nonlocal take
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
-        for window in batches:
-            optimiser.zero_grad()
-            with torch.autocast(device.type, products if mixed else None, enabled=mixed):
-                logits = model(window[:-1]).view(-1, VOCABULARY)
-                loss = nn.functional.cross_entropy(logits, window[1:].flatten())
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimiser)
-            nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
-            scaler.step(optimiser)
-            scaler.update()
-        return loss.item()
+        loss = [take(window) for window in batches][-1].item()
+        if tuned and take is step:
+            take = in_graph(step, batches[0].clone())
+        return loss
 
     return loop
 
 
+def in_graph(step: Callable[[Tensor], Tensor], given: Tensor) -> Callable[[Tensor], Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = step(given)
+
+    def replay(window: Tensor) -> Tensor:
+        given.copy_(window)
+        graph.replay()
+        return loss
+
+    return replay
+
+
 def pytorch_loops(batches: Tensor) -> dict[str, Loop]:
     f32 = torch.float32
-    loops = {"PyTorch f32": pytorch_loop(batches, f32, f32, tf32=False)}
+    arithmetics = {"f32": (f32, f32, False)}
     if batches.is_cuda:
-        loops["PyTorch tf32"] = pytorch_loop(batches, f32, f32, tf32=True)
+        arithmetics["tf32"] = (f32, f32, True)
         for name, dtype in (("f16", torch.float16), ("bf16", torch.bfloat16)):
-            loops[f"PyTorch autocast {name}"] = pytorch_loop(batches, f32, dtype, tf32=True)
-            loops[f"PyTorch all in {name}"] = pytorch_loop(batches, dtype, dtype, tf32=True)
-    return loops
+            arithmetics[f"autocast {name}"] = (f32, dtype, True)
+            arithmetics[f"all in {name}"] = (dtype, dtype, True)
+    return {
+        f"PyTorch {name}{', tuned' if tuned else ''}": pytorch_loop(batches, arithmetic, tuned)
+        for tuned in ((False, True) if batches.is_cuda else (False,))
+        for name, arithmetic in arithmetics.items()
+    }
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="timed, after one that is not")
-    parser.add_argument("--steps", type=int, default=100, help="of the optimiser, in each round")
+    parser.add_argument("--rounds", type=int, default=5, help="timed, after two that are not")
+    parser.add_argument("--steps", type=int, default=30, help="of the optimiser, in each round")
     flags = parser.parse_args()
     if flags.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("this PyTorch has no GPU; PYTHON names another for ./dev bench")
@@ -96,7 +146,8 @@ def main() -> None:
         batches, ours = make_batches(flags.steps), f"Rondo {flags.precision}"
         loops = {ours: rondo_loop(client.create_trainer(MODEL, settings), batches)}
         loops |= pytorch_loops(batches.to(flags.device))
-        losses = {name: loop() for name, loop in loops.items()}
+        # The second round is the first that a graph replays.
+        losses = {name: [loop(), loop()][-1] for name, loop in loops.items()}
         rates: dict[str, list[float]] = {name: [] for name in loops}
         for _ in range(flags.rounds):
             for name, loop in loops.items():
@@ -111,7 +162,7 @@ def main() -> None:
         if abs(losses[name] / losses["PyTorch f32"] - 1) <= STRAY:
             valid[name] = statistics.median(own)
         spread = f"{statistics.median(own):8.1f} ({min(own):.1f} to {max(own):.1f})"
-        print(f"{name:22}{spread}, loss {losses[name]:.4f}{'' if name in valid else ', astray'}")
+        print(f"{name:30}{spread}, loss {losses[name]:.4f}{'' if name in valid else ', astray'}")
     if ours not in valid:
         raise SystemExit("Rondo's loss does not follow PyTorch's")
     rate, best = valid.pop(ours), max(valid, key=valid.__getitem__)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import tritonclient.grpc as triton
 from grpc import StatusCode
-from harness import FREE_PORTS, PROGRAMS, Server, run, wait_until
+from harness import FREE_PORTS, PROGRAMS, RefusedError, Server, run, wait_until
 from inference import infer, inputs_of
 from tritonclient.utils import InferenceServerException
 
@@ -177,6 +177,10 @@ def test_mutual_tls_names_its_callers_and_leaves_the_probes_open(small_models, t
         assert code_of(client(*first).backward, "lstm", tape=tape) == StatusCode.OK
         for refused in (client(), client(*stranger), rondo.Client(server.address)):
             assert code_of(refused.models) == StatusCode.UNAVAILABLE
+        with pytest.raises(rondo.RondoError, match="may need TLS"):
+            rondo.Client(server.address).models()
+        with pytest.raises(RefusedError, match="may need TLS"):
+            server.rondo("models")
         mine = ["--tls-ca", own[0], "--tls-certificate", first[0], "--tls-key", first[1]]
         assert server.call("stream", "lstm", {"x": torch.ones(2, 1, 3)}, *mine)["y"].any()
         files = {

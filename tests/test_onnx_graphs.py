@@ -66,6 +66,13 @@ def test_silero_streams_alone_with_and_without_the_overlap(graphs, jfk):
         assert_probabilities(got["y"], want)
 
 
+def test_bench_takes_the_width_that_a_graph_leaves_open(graphs):
+    load = ["--interval-ms=20", "--seconds=0.1"]
+    with pytest.raises(RefusedError, match="--width"):
+        graphs.bench("whole", *load)
+    assert "5 of 5 messages answered" in graphs.bench("whole", "--width=576", *load)
+
+
 def test_silero_streams_among_a_hundred_others(graphs, jfk):
     chunks, want = jfk
     x = torch.randn(343, 101, 512) / 10

@@ -152,6 +152,16 @@ def test_a_later_version_keeps_the_config_that_it_shares(tmp_path, first):
         assert "m  version 2, bf16 gru" in server.rondo("models").stdout
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_gets_no_second_first_version(tmp_path, order):
+    first, second = [tmp_path / "m.safetensors", tmp_path / "m/1/model.safetensors"][::order]
+    for _ in range(2):
+        rondo.save(nn.GRU(4, 5), first)
+    with pytest.raises(ValueError, match="would clash"):
+        rondo.save(nn.GRU(4, 5), second)
+    assert not second.exists()
+
+
 def test_a_forward_with_more_arguments_needs_an_example(tmp_path):
     module = headed(lambda net, x, lengths: packing(net, x, lengths))
     path, lengths = tmp_path / "net.safetensors", torch.tensor([6, 6])

@@ -39,7 +39,8 @@ Status Doctor(const Client& client, bool needs_server) {
     const auto served = std::ranges::count(*models, "", &v1::ModelInfo::refusal);
     std::println("server:  {} models served, {} refused", served, std::ssize(*models) - served);
   } else {
-    std::println("server:  none at {} (--server names another)", kDefaultAddress);
+    std::println("server:  no answer at {} (--server names another, and TLS needs its flags)",
+                 kDefaultAddress);
   }
   return {};
 }

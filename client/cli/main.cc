@@ -74,6 +74,9 @@ CLI::App* AddBench(CLI::App& app, load::Load& load) {
   bench->add_option("--batch", load.batch, "Sequences that share a call and its messages")
       ->check(Count());
   bench->add_option("--steps", load.steps, "Steps of each sequence in a message")->check(Count());
+  bench->add_option("--width", load.width, "Values in a step, for a graph that leaves that open")
+      ->check(Count())
+      ->default_str("");
   AddMilliseconds(*bench, "The time between a call's messages", 0.001, load.interval);
   const auto add_seconds = [&](const char* flag, load::Seconds& to, const char* help) {
     bench->add_option_function<double>(

@@ -28,7 +28,10 @@ Error Connection::ErrorOf(const grpc::Status& status) const {
   const std::string message = status.error_message();
   // gRPC itself words these, and leaves out what a user needs.
   if (code == Code::kUnavailable || code == Code::kDeadlineExceeded) {
-    return {code, Format("no answer from the server at {}: {}", Quoted(address), message)};
+    // Which is all that a client hears of a handshake that the server refuses.
+    const bool hung_up = message.contains("last error") && message.contains("Socket closed");
+    return {code, Format("no answer from the server at {}: {}{}", Quoted(address), message,
+                         hung_up ? "; it may need TLS, or a client's certificate" : "")};
   }
   if (!IsTooLarge(status)) return {code, message};
   return {code, "the request is past the server's --max-message-bytes: " + message};

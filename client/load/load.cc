@@ -35,15 +35,15 @@ class Caller {
     std::unique_ptr<Caller> caller(new Caller(client, load));
     const int64_t rows = std::min(load.batch, load.sequences - index * load.batch);
     caller->steps_ = rows * load.steps;
-    if (model.input_size() == 0)
-      return Invalid("the graph leaves the size of a step open, so there is none to make up");
+    const int64_t width = load.width > 0 ? load.width : model.input_size();
+    if (width == 0) return Invalid("the graph leaves the size of a step open; give it as --width");
     const DType type = ParsePrecision(model.precision()).value_or(DType::kF32);
     if (load.method == Method::kStream) {
-      RONDO_ASSIGN(caller->x_, RandomTensor({caller->steps_, model.input_size()}, type));
+      RONDO_ASSIGN(caller->x_, RandomTensor({caller->steps_, width}, type));
       RONDO_TRY(caller->Open(index * load.batch, rows));
       return caller;
     }
-    RONDO_ASSIGN(caller->x_, RandomTensor({load.steps, rows, model.input_size()}, type));
+    RONDO_ASSIGN(caller->x_, RandomTensor({load.steps, rows, width}, type));
     if (load.method == Method::kBackward) {
       Shape shape = {load.steps, rows, model.output_size()};
       if (model.last_step()) shape.erase(shape.begin());

@@ -30,6 +30,9 @@ def from_message(error: rondo_pb2.Error) -> RondoError:
 def from_status(code: grpc.StatusCode, message: str, address: str) -> RondoError:
     """gRPC itself words some errors, and leaves out what a user needs."""
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+        # Which is all that a client hears of a handshake that the server refuses.
+        if "last error" in message and "Socket closed" in message:
+            message += "; it may need TLS, or a client's certificate"
         return RondoError(code, f'no answer from the server at "{address}": {message}')
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
         return TooLargeError(

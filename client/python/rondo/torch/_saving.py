@@ -60,6 +60,15 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
     folder = weights.parent.parent.absolute() if versioned else weights.with_suffix("")
     flat = Path(f"{folder}.safetensors")
     others = [*folder.glob("[0-9]*/model.safetensors"), *filter(Path.exists, [flat])]
+    if versioned:
+        clashes = int(weights.parent.name) <= 1 and flat.exists()
+    else:
+        clashes = (folder / "1").is_dir() or (folder / "config.json").exists()
+    if clashes:
+        raise ValueError(
+            f'"{flat}" would clash with the versions in "{folder}"; save it there under a later '
+            "number, or under another name"
+        )
     shared = any(other.absolute() != weights.absolute() for other in others)
     beside = not versioned or flat.exists()
     return Path(f"{folder}.json") if beside else folder / "config.json", shared

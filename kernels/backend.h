@@ -23,8 +23,8 @@ struct Buffer : Matrix {
   Pool::Block block;
 };
 
-// Host memory for tensors on their way to or from a device. A thread holds four at most, and lets
-// go of them before other work takes its turn. Operations that have been issued still find it then.
+// Host memory for tensors on their way to or from a device. A thread holds 8 MiB at most, and lets
+// go of it before other work takes its turn. Operations that have been issued still find it then.
 struct Staged : Matrix {
   std::vector<std::byte> own;  // Where the back end has no memory for that.
 };

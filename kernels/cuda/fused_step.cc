@@ -106,12 +106,16 @@ class GpuStep final : public FusedStep {
   void Run(const StepArguments& arguments) override {
     const int64_t batch = arguments.y.rows;
     std::vector<Buffer> scratch;
-    const auto allocate = [&](DType type, int64_t columns) -> Matrix {
-      return scratch.emplace_back(context_.Allocate(type, {batch, columns}));
+    // With room for all that have a state there, so that live streams' batches of ever-changing
+    // sizes take the same blocks of the pool.
+    const int64_t room = std::max(batch, std::min(arguments.h.rows / layers_, max_batch_));
+    const auto allocate = [&](DType type, int64_t columns) {
+      return scratch.emplace_back(context_.Allocate(type, {room, columns})).Rows(0, batch);
     };
     const Matrix& y = arguments.y;
     stages_.step = arguments;
-    if (y.bytes() > kMaxDirectBytes) stages_.step.y = allocate(y.type, y.columns);
+    const Matrix own_y = allocate(y.type, y.columns);
+    if (y.bytes() > kMaxDirectBytes) stages_.step.y = own_y;
     stages_.to_rows = allocate(DType::kI32, layers_).row<int32_t>();
     for (Stage& stage : std::span(stages_.at, stages_.count)) {
       stage.operand = allocate(stage.weights.type, stage.weights.columns);

@@ -108,7 +108,7 @@ constexpr std::span<const Patch> PatchesOf(DType operand_type) {
 // How much of a patch's depth its warp's registers have no room for, and shared memory holds. Only
 // Hopper can move registers between a block's warps.
 constexpr int SharedDepth(Patch patch, DType operand_type, bool hopper) {
-  const auto room = static_cast<int>((hopper ? 128 : 96) * 4 * kWarp / SizeOf(operand_type));
+  const int room = (hopper ? 128 : 96) * 4 * kWarp / static_cast<int>(SizeOf(operand_type));
   return std::max(patch.depth - room / patch.rows, 0);
 }
 

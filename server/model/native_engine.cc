@@ -180,7 +180,10 @@ class NativeEngine : public Engine {
       if (backend_.ok()) step_->Run(arguments);
       batch.TakeY(y, network_.y_rows());
     };
-    if (slots.stays() && !batch.Wants("hn") && !batch.Wants("cn")) co_return run(slots.InStore());
+    if (slots.stays() && !batch.Wants("hn") && !batch.Wants("cn")) {
+      run(slots.InStore(replies));
+      co_return slots.ExportFromStore(replies);
+    }
     Buffer h, c;
     co_yield elements_of(LoadState(batch, slots, h, c));
     run({{h, c}});

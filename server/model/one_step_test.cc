@@ -117,6 +117,60 @@ TEST_P(OneStep, StatesGoFromSlotToSlotInEveryBatchAndType) {
   ExpectStepsEqualOnePass(model, RandomX(model, 5, DType::kF64));
 }
 
+TEST_P(OneStep, LiveSequencesAreExportedFromTheirSlotsWithNoMoreMemory) {
+  constexpr int32_t kBatch = 300, kLayers = 2;
+  const Model model = Bare(20, 24, kLayers);
+  const Tensor all = RandomX(model, kBatch);
+  const auto part = [&](int64_t steps, int64_t first, int64_t rows) {
+    const int64_t bytes = model.input_size() * SizeOf(all.type);
+    return Tensor{all.type,
+                  {steps, rows, model.input_size()},
+                  all.bytes.substr(first * bytes, steps * rows * bytes)};
+  };
+  reference::Backend plain;
+  const Tensor both = part(2, 0, kBatch);
+  const NamedTensors want =
+      Run(plain, *Load(plain, model), ValueOf(Call::Check(model, {.x = both.view()}, {})));
+
+  const std::unique_ptr<Engine> engine = Load(backend(), model);
+  // The slots run the other way, and each third sequence is exported after its second step.
+  const auto step = [&](int32_t position, int32_t first, int32_t end) {
+    const Tensor x = part(1, position * kBatch + first, end - first);
+    Call call = ValueOf(Call::Check(model, {.x = x.view()}, {}));
+    std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
+    for (int32_t row = first; row < end; ++row) {
+      call.stream_rows.push_back({.from = position == 0 ? StreamRow::kNoSlot : kBatch - 1 - row,
+                                  .to = kBatch - 1 - row,
+                                  .exported = position == 1 && row % 3 == 0,
+                                  .chunk = row - first,
+                                  .first = row - first});
+    }
+    const NamedTensors reply = Run(backend(), *engine, call);
+    return position == 0 ? Floats() : reply.at("state").view().ToFloats();
+  };
+  step(0, 0, kBatch);
+  Floats got = step(1, 0, 1);
+  const int64_t reserved = backend().pool().bytes_reserved();
+  for (const auto [first, end] : {std::array{1, 8}, {8, 100}, {100, kBatch}}) {
+    std::ranges::copy(step(1, first, end), std::back_inserter(got));
+  }
+  if (model.spec.cell != Cell::kGruResetBefore) {
+    EXPECT_EQ(backend().pool().bytes_reserved(), reserved);
+  }
+
+  Floats states;
+  for (int64_t row = 0; row < kBatch; row += 3) {
+    for (const char* name : {"hn", "cn"}) {
+      const Floats values = want.contains(name) ? want.at(name).view().ToFloats() : Floats();
+      for (int64_t at = row * 24; at < std::ssize(values); at += int64_t{kBatch} * 24) {
+        std::copy_n(&values[at], 24, std::back_inserter(states));
+      }
+    }
+  }
+  ASSERT_EQ(got.size(), states.size());
+  EXPECT_LE(RelativeError(got, states), BoundsOf(precision()).outputs);
+}
+
 TEST_P(OneStep, TheLayersAroundTheStackApply) {
   Model model = Bare(12, 40, 1);
   model.before = {RandomLinear(37, 12, false), Activation::kTanh};

@@ -2,10 +2,19 @@
 
 #include <algorithm>
 #include <ranges>
+#include <string>
 #include <utility>
 
 namespace rondo {
 namespace {
+
+// Of exported states. It keeps them within what a back end's operations can write in place.
+constexpr int64_t kMaxStagedValues = 1 << 18;
+
+// With each `count` rows side by side.
+Matrix Joined(const Matrix& from, int64_t count) {
+  return {from.data, from.type, from.rows / count, count * from.columns};
+}
 
 // Those rows of `from`, in that order.
 Buffer Pick(Backend& backend, const Matrix& from, const Matrix& rows) {
@@ -64,9 +73,34 @@ void StateStore::Visit::Grow() {
   GrowSlots(backend_, slots_ * spec.layers, spec.c_size(), store_.c_);
 }
 
-StateStore::Visit::Rows StateStore::Visit::InStore() {
+bool StateStore::Visit::stays() const {
+  return loads_all() && saves_all() && exports().size() <= kMaxStagedValues;
+}
+
+StateStore::Visit::Rows StateStore::Visit::InStore(std::span<NamedTensors> replies) {
   Grow();
+  MakeExports(replies);
+  const int64_t layers = store_.spec_.layers;
+  std::vector<int32_t> slots;
+  for (const int32_t row : exported_ | std::views::stride(layers)) {
+    slots.push_back(static_cast<int32_t>(saved_.stored[row] / layers));
+  }
+  exported_slots_ = backend_.Stage(slots);
+  exported_states_ = backend_.Stage(DType::kF32, exports());
   return {{store_.h_, store_.c_}, backend_.Stage(loaded_.stored), backend_.Stage(saved_.stored)};
+}
+
+void StateStore::Visit::ExportFromStore(std::span<NamedTensors> replies) {
+  if (exported_.empty()) return;
+  int64_t first = 0;
+  for (const Buffer* from : {&store_.h_, &store_.c_}) {
+    const Matrix by_slot = Joined(*from, store_.spec_.layers);
+    backend_.Copy(by_slot, exported_states_.Columns(first, by_slot.columns),
+                  {.from_rows = exported_slots_});
+    first += by_slot.columns;
+  }
+  backend_.Wait();
+  FillExports(exported_states_.data, replies);
 }
 
 void StateStore::Visit::Load(const State& state) {
@@ -102,29 +136,44 @@ void StateStore::Visit::LoadGiven(const State& state) {
   }
 }
 
+Extent StateStore::Visit::exports() const {
+  const StackSpec& spec = store_.spec_;
+  return {std::ssize(exported_) / spec.layers, spec.layers * (spec.h_size() + spec.c_size())};
+}
+
+void StateStore::Visit::MakeExports(std::span<NamedTensors> replies) const {
+  if (exported_.empty()) return;
+  for (const auto [call, reply] : std::views::zip(calls_, replies)) {
+    const int64_t count = std::ranges::count(call->stream_rows, true, &StreamRow::exported);
+    if (count > 0) reply["state"] = Tensor::Zeros(DType::kF32, {count, exports().columns});
+  }
+}
+
+void StateStore::Visit::FillExports(const void* from, std::span<NamedTensors> replies) const {
+  if (!backend_.ok()) return;
+  const auto* next = static_cast<const char*>(from);
+  for (NamedTensors& reply : replies) {
+    const auto found = reply.find("state");
+    if (found == reply.end()) continue;
+    std::string& bytes = found->second.bytes;
+    std::copy_n(next, bytes.size(), bytes.begin());
+    next += bytes.size();
+  }
+}
+
 void StateStore::Visit::Export(const State& state, std::span<NamedTensors> replies) {
   if (exported_.empty()) return;
-  const int64_t layers = store_.spec_.layers;
   const Buffer rows = backend_.Upload(exported_);
-  const int64_t width = layers * (state.h.columns + state.c.columns);
-  const Buffer states = backend_.Allocate(DType::kF32, {rows.rows / layers, width});
+  const Buffer states = backend_.Allocate(DType::kF32, exports());
   int64_t first = 0;
   for (const Matrix& from : {state.h, state.c}) {
     const Buffer picked = Pick(backend_, from, rows);
-    const Matrix by_sequence{picked.data, DType::kF32, states.rows, layers * from.columns};
+    const Matrix by_sequence = Joined(picked, store_.spec_.layers);
     backend_.Copy(by_sequence, states.Columns(first, by_sequence.columns));
     first += by_sequence.columns;
   }
-  Tensor all = Tensor::Zeros(DType::kF32, {states.rows, width});
-  backend_.Download(states, all.bytes.data());
-  size_t taken = 0;
-  for (const auto [call, reply] : std::views::zip(calls_, replies)) {
-    const int64_t count = std::ranges::count(call->stream_rows, true, &StreamRow::exported);
-    if (count == 0) continue;
-    const size_t bytes = count * width * sizeof(float);
-    reply["state"] = {DType::kF32, {count, width}, all.bytes.substr(taken, bytes)};
-    taken += bytes;
-  }
+  MakeExports(replies);
+  FillExports(backend_.DownloadFloats(states).data(), replies);
 }
 
 void StateStore::Visit::Save(const State& state, std::span<NamedTensors> replies) {

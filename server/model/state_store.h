@@ -27,14 +27,16 @@ class StateStore {
     // Whether Load writes every row of the state.
     bool loads_all() const { return std::ssize(loaded_.rows) == rows_; }
 
-    // Whether every row goes from a slot to a slot, and nowhere else. A fused step can then work on
-    // the store itself, in place of Load and Save.
-    bool stays() const { return loads_all() && saves_all() && exported_.empty(); }
+    // Whether every row goes from a slot to a slot, and few are exported. A fused step can then
+    // work on the store itself, between InStore and ExportFromStore, in place of Load and Save.
+    // Only the first of those allocates, and on the device only where the store has to grow.
+    bool stays() const;
     struct Rows {
       State state;
       Staged from, to;  // Which of its rows the batch's are, where not the same.
     };
-    Rows InStore();
+    Rows InStore(std::span<NamedTensors> replies);
+    void ExportFromStore(std::span<NamedTensors> replies);
 
     // Fills in the rows that come from a slot or from a stream's message.
     void Load(const State& state);
@@ -53,6 +55,9 @@ class StateStore {
     void Grow();
     void LoadGiven(const State& state);
     void Export(const State& state, std::span<NamedTensors> replies);
+    Extent exports() const;  // A row for each sequence: its h, and then its c.
+    void MakeExports(std::span<NamedTensors> replies) const;
+    void FillExports(const void* from, std::span<NamedTensors> replies) const;
 
     StateStore& store_;
     Backend& backend_;
@@ -63,6 +68,7 @@ class StateStore {
     Buffer loaded_stored_;
     // These go sequence by sequence, in the calls' order.
     std::vector<int32_t> given_, exported_;
+    Staged exported_slots_, exported_states_;
   };
 
   StateStore(Backend& backend, const StackSpec& spec) : backend_(backend), spec_(spec) {}

@@ -4,6 +4,8 @@ cc_library(
         "client.cc",
         "connections.cc",
         "connections.h",
+        "journal.cc",
+        "journal.h",
         "ledger.cc",
         "ledger.h",
         "relay.cc",

@@ -18,20 +18,20 @@ constexpr size_t kRestorationBytes = 1 << 20;
 constexpr int kRestorationSequences = 1024;
 // Past any server's limit, and far from overflow.
 constexpr int64_t kLongest = int64_t{1} << 32;
+constexpr size_t kLeastJournalBytes = 256;
 
 int64_t StepBytes(const v1::Tensor& x) {
   return x.shape().empty() || x.shape(0) <= 0 ? 0 : std::ssize(x.data()) / x.shape(0);
 }
 
-// Appends steps of x to a tensor that is empty, or of the same kind.
-void Append(const v1::Tensor& x, int64_t first, int64_t steps, v1::Tensor& to) {
+// Appends x to a tensor that is empty, or of the same kind.
+void Append(const v1::Tensor& x, v1::Tensor& to) {
   if (to.shape().empty()) {
-    to.set_type(x.type());
-    *to.mutable_shape() = x.shape();
-    to.set_shape(0, 0);
+    to = x;
+    return;
   }
-  to.set_shape(0, to.shape(0) + steps);
-  to.mutable_data()->append(x.data(), first * StepBytes(x), steps * StepBytes(x));
+  to.set_shape(0, to.shape(0) + x.shape(0));
+  to.mutable_data()->append(x.data());
 }
 
 }  // namespace
@@ -39,7 +39,7 @@ void Append(const v1::Tensor& x, int64_t first, int64_t steps, v1::Tensor& to) {
 void Ledger::Track::Rebase(v1::Snapshot latest) {
   position = latest.position();
   snapshot = std::move(latest);
-  journal.clear();
+  journal.Clear();
   lost.reset();
 }
 
@@ -56,7 +56,9 @@ void Ledger::Plan(v1::StreamRequest& request) {
   const auto begin = [&](SequenceId id, int64_t position) {
     Track& track = Touch(id);
     track.next_position = position;
-    // Sequences that begin together should not all want their snapshots together.
+    // Sequences that begin together should not all outgrow their journals together, nor all want
+    // their snapshots together.
+    track.journal.Reserve(kLeastJournalBytes + id % kLeastJournalBytes);
     track.steps_unsaved = static_cast<int64_t>(id % std::max<int64_t>(options_.snapshot_steps, 1));
     track.bytes_unsaved = 0;
   };
@@ -74,6 +76,9 @@ void Ledger::Plan(v1::StreamRequest& request) {
     request.add_exports(id);
   }
   const int64_t step_bytes = StepBytes(request.chunks().x());
+  if (request.has_chunks()) {
+    request.mutable_chunks()->mutable_positions()->Reserve(request.chunks().ids_size());
+  }
   for (const auto [id, given] :
        std::views::zip(request.chunks().ids(), request.chunks().lengths())) {
     const int64_t length = std::clamp<int64_t>(given, 0, kLongest);
@@ -92,16 +97,14 @@ void Ledger::Plan(v1::StreamRequest& request) {
 
 void Ledger::Record(const v1::Chunks& chunks, const StreamReply& reply) {
   const v1::Tensor& x = chunks.x();
+  const std::string_view bytes = x.data();
+  const int64_t step_bytes = StepBytes(x);
   int64_t first = 0;
   for (const auto [id, length] : std::views::zip(chunks.ids(), chunks.lengths())) {
     if (length > 0 && !reply.errors.contains(id)) {
       Track& track = tracks_[id];
       track.position += length;
-      // A model has one width, so the type tells the kind.
-      if (track.journal.empty() || track.journal.back().type() != x.type()) {
-        track.journal.emplace_back();
-      }
-      Append(x, first, length, track.journal.back());
+      track.journal.Append(x, length, bytes.substr(first * step_bytes, length * step_bytes));
     }
     first += length;
   }
@@ -183,9 +186,9 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
   for (const auto& [id, track] : tracks_) {
     if (!track.snapshot) continue;
     int64_t position = track.snapshot->position();
-    for (size_t run = 0; run < std::max<size_t>(track.journal.size(), 1); ++run) {
-      const v1::Tensor& x =
-          track.journal.empty() ? v1::Tensor::default_instance() : track.journal[run];
+    const std::vector<v1::Tensor> runs = track.journal.Runs();
+    for (size_t run = 0; run < std::max<size_t>(runs.size(), 1); ++run) {
+      const v1::Tensor& x = runs.empty() ? v1::Tensor::default_instance() : runs[run];
       Group& group = groups[{run, track.snapshot->model_hash(), x.type()}];
       if (group.bytes >= kRestorationBytes) {
         group.messages.emplace_back();
@@ -199,12 +202,12 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
         added.set_id(id);
         *added.mutable_snapshot() = *track.snapshot;
       }
-      if (track.journal.empty()) continue;
+      if (runs.empty()) continue;
       v1::Chunks& chunks = *message.mutable_chunks();
       chunks.add_ids(id);
       chunks.add_positions(std::exchange(position, position + x.shape(0)));
       chunks.add_lengths(x.shape(0));
-      Append(x, 0, x.shape(0), *chunks.mutable_x());
+      Append(x, *chunks.mutable_x());
     }
   }
   std::vector<v1::StreamRequest> messages;
@@ -217,7 +220,7 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
 void Ledger::Lose(SequenceId id, const Error& cause) {
   Track& track = tracks_[id];
   track.snapshot.reset();
-  track.journal.clear();
+  track.journal = {};
   track.lost = {cause.code, Format("sequence {} could not resume: {}", id, cause.message)};
 }
 

@@ -1,11 +1,13 @@
 // What a client must remember of its sequences to make them again on another server.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <cstdint>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
+#include "client/cpp/journal.h"
 #include "client/cpp/stream.h"
 
 namespace rondo {
@@ -37,16 +39,16 @@ class Ledger {
   struct Track {
     void Rebase(v1::Snapshot latest);
 
-    // As settled. The journal has the steps since the snapshot, in runs of one type and width.
-    std::optional<v1::Snapshot> snapshot;  // Absent unless the sequence is open.
-    std::vector<v1::Tensor> journal;
-    int64_t position = 0;
-    std::optional<Error> lost;
-
     // As planned.
     uint64_t last_request = 0;
     int64_t next_position = 0;
     int64_t steps_unsaved = 0, bytes_unsaved = 0;
+
+    // As settled.
+    int64_t position = 0;
+    Journal journal;
+    std::optional<v1::Snapshot> snapshot;  // Absent unless the sequence is open.
+    std::optional<Error> lost;
   };
 
   Track& Touch(SequenceId id);
@@ -54,7 +56,7 @@ class Ledger {
   void Forget(SequenceId id);
 
   StreamOptions options_;
-  std::unordered_map<SequenceId, Track> tracks_;
+  absl::flat_hash_map<SequenceId, Track> tracks_;
   uint64_t planned_ = 0, settled_ = 0;  // Requests.
 };
 

@@ -23,9 +23,14 @@ v1::StreamRequest ToProto(const StreamRequest& request) {
     message.mutable_forks()->add_ids(id);
     message.mutable_forks()->add_parents(parent);
   }
-  for (const auto [id, length] : request.chunks) {
-    message.mutable_chunks()->add_ids(id);
-    message.mutable_chunks()->add_lengths(length);
+  if (!request.chunks.empty()) {
+    v1::Chunks& chunks = *message.mutable_chunks();
+    chunks.mutable_ids()->Reserve(static_cast<int>(request.chunks.size()));
+    chunks.mutable_lengths()->Reserve(static_cast<int>(request.chunks.size()));
+    for (const auto [id, length] : request.chunks) {
+      chunks.add_ids(id);
+      chunks.add_lengths(length);
+    }
   }
   if (request.x) *message.mutable_chunks()->mutable_x() = CopyToProto(*request.x);
   message.mutable_exports()->Assign(request.exports.begin(), request.exports.end());

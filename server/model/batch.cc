@@ -31,8 +31,10 @@ Batch::Batch(Backend& backend, std::span<const Call* const> calls, std::span<Nam
       transfer_type_(SharedType(calls)) {}
 
 Packing Batch::PackingOf(std::span<const Call* const> calls) {
-  return Packing(calls | std::views::transform(&Call::lengths) | std::views::join |
-                 std::ranges::to<std::vector>());
+  std::vector<int64_t> lengths;
+  for (const Call* call : calls)
+    lengths.insert(lengths.end(), call->lengths.begin(), call->lengths.end());
+  return Packing(lengths);
 }
 
 Resumable Batch::MakeReplies() const {
@@ -88,6 +90,24 @@ void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
   }
 }
 
+void Batch::ForEachRun(const Piece& piece, const auto& visit) const {
+  if (piece.rows != Rows::kTokens || packing_.steps() != 1 ||
+      packing_.nonempty() != packing_.batch()) {
+    return ForEachRow(piece,
+                      [&](int64_t call, int64_t own, int64_t row) { visit(call, own, row, 1); });
+  }
+  // Every row has one step, so the rows are packed in their own order.
+  int64_t first = 0;
+  for (const auto [index, call] : std::views::enumerate(calls_)) {
+    for (int64_t row = 0, end = 0; row < call->batch(); row = end) {
+      const int64_t own = call->Position(row, 0);
+      while (end < call->batch() && call->Position(end, 0) == own + end - row) ++end;
+      visit(index, own, first + row, end - row);
+    }
+    first += call->batch();
+  }
+}
+
 std::vector<int32_t> Batch::Indices(Rows rows, const auto& tensor_of) const {
   std::vector<int32_t> indices(Count(rows));
   ForEachRow(Whole(rows), [&](int64_t call, int64_t own, int64_t packed) {
@@ -122,12 +142,12 @@ Batch::Sources Batch::Xs() const {
 
 Staged Batch::Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const {
   Staged packed = backend_.Stage(type, {piece.count, width});
-  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t row) {
+  ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
     void* to = packed.Rows(row, 1).data;
     if (const TensorView* from = tensors[call]) {
-      Convert(&from->bytes[own * width * SizeOf(from->type)], from->type, to, type, width);
+      Convert(&from->bytes[own * width * SizeOf(from->type)], from->type, to, type, count * width);
     } else {
-      std::memset(to, 0, width * SizeOf(type));
+      std::memset(to, 0, count * width * SizeOf(type));
     }
   });
   return packed;
@@ -145,14 +165,15 @@ void Batch::Unpack(const Matrix& staged, const Piece& piece, const std::string& 
   // It allocates nothing, and so cannot fail after a fused step has written its slots.
   int64_t last_call = -1;
   Tensor* to = nullptr;
-  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t row) {
+  ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
     if (std::exchange(last_call, call) != call) {
       const auto found = replies_[call].find(name);
       to = found == replies_[call].end() ? nullptr : &found->second;
     }
     if (to != nullptr) {
       Convert(staged.Rows(row, 1).data, staged.type,
-              &to->bytes[own * staged.columns * SizeOf(to->type)], to->type, staged.columns);
+              &to->bytes[own * staged.columns * SizeOf(to->type)], to->type,
+              count * staged.columns);
     }
   });
 }

@@ -75,6 +75,8 @@ class Batch {
   std::vector<Piece> Cut(Rows rows, int64_t row_bytes) const;
   // Calls visit(call's index, row in the call's tensor, row in the piece).
   void ForEachRow(const Piece& piece, const auto& visit) const;
+  // The same, with a count, for runs of rows that follow each other on both sides.
+  void ForEachRun(const Piece& piece, const auto& visit) const;
   std::vector<int32_t> Indices(Rows rows, const auto& tensor_of) const;
   Sources Xs() const;
   Staged Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const;

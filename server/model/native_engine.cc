@@ -173,20 +173,22 @@ class NativeEngine : public Engine {
     StateStore::Visit slots(store_, calls, batch.packing());
     const auto run = [&](const StateStore::Visit::Rows& rows) {
       const Staged x = batch.StageX(model_.input_size());
-      const Staged y = batch.StageY(model_.output_size());
+      Staged y = batch.StageY(model_.output_size());
       StepArguments arguments{x, {}, rows.state.h, rows.state.c, rows.from, rows.to, y};
       if (batch.has_token_ids())
         arguments.x_rows = std::exchange(arguments.x, network_.embedding());
       if (backend_.ok()) step_->Run(arguments);
-      batch.TakeY(y, network_.y_rows());
+      return y;
     };
     if (slots.stays() && !batch.Wants("hn") && !batch.Wants("cn")) {
-      run(slots.InStore(replies));
-      co_return slots.ExportFromStore(replies);
+      const Staged y = run(slots.InStore(replies));
+      slots.ExportFromStore();
+      batch.TakeY(y, network_.y_rows());
+      co_return slots.TakeExports(replies);
     }
     Buffer h, c;
     co_yield elements_of(LoadState(batch, slots, h, c));
-    run({{h, c}});
+    batch.TakeY(run({{h, c}}), network_.y_rows());
     if (backend_.ok()) co_yield elements_of(SaveState(batch, slots, {h, c}, replies));
   }
 

@@ -74,11 +74,13 @@ class OneStep : public BackendTest, public ::testing::WithParamInterface<Case> {
       Call call = ValueOf(Call::Check(model, {.x = own.view()}, {}));
       std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
       for (int32_t row = 0; row < batch; ++row) {
-        call.stream_rows.push_back({.from = step == 0 ? StreamRow::kNoSlot : (row + step) % batch,
-                                    .to = (row + step + 1) % batch,
+        // After the first step, the rows are in another order than the chunks.
+        const int32_t chunk = (row + step * (batch / 3)) % batch;
+        call.stream_rows.push_back({.from = step == 0 ? StreamRow::kNoSlot : (chunk + step) % batch,
+                                    .to = (chunk + step + 1) % batch,
                                     .exported = step == 2 && row == 0,
-                                    .chunk = row,
-                                    .first = row});
+                                    .chunk = chunk,
+                                    .first = chunk});
       }
       const NamedTensors reply = Run(backend(), *engine, call);
       EXPECT_EQ(reply.contains("state"), step == 2);

@@ -40,14 +40,14 @@ StateStore::Visit::Visit(StateStore& store, std::span<const Call* const> calls,
       backend_(store.backend_),
       calls_(calls),
       rows_(store.spec_.count() * packing.batch()) {
-  const int64_t layers = store.spec_.layers;
-  const auto batch = static_cast<int32_t>(packing.batch());
-  std::vector<const StreamRow*> by_rank(batch);
+  const int64_t batch = packing.batch();
+  std::vector<int32_t> from(batch, StreamRow::kNoSlot), to = from;  // By rank.
   int64_t first = 0;
   for (const Call* call : calls) {
     for (const auto& [index, row] : std::views::enumerate(call->stream_rows)) {
       const int64_t rank = packing.rank(first + index);
-      by_rank[rank] = &row;
+      from[rank] = row.from;
+      to[rank] = row.to;
       slots_ = std::max<int64_t>(slots_, row.to + 1);
       for (int64_t at = rank; at < rows_; at += batch) {
         if (!row.given.empty()) given_.push_back(static_cast<int32_t>(at));
@@ -56,15 +56,23 @@ StateStore::Visit::Visit(StateStore& store, std::span<const Call* const> calls,
     }
     first += call->batch();
   }
-  for (int32_t at = 0; at < rows_; ++at) {
-    const StreamRow* row = by_rank[at % batch];
-    if (row == nullptr) continue;
-    for (auto [pairs, slot] : {std::pair(&loaded_, row->from), std::pair(&saved_, row->to)}) {
-      if (slot == StreamRow::kNoSlot) continue;
-      pairs->rows.push_back(at);
-      pairs->stored.push_back(static_cast<int32_t>(slot * layers + at / batch));
+  loaded_ = PairsOf(from, store.spec_.layers);
+  saved_ = PairsOf(to, store.spec_.layers);
+}
+
+StateStore::Visit::Pairs StateStore::Visit::PairsOf(std::span<const int32_t> slots,
+                                                    int64_t layers) {
+  const int64_t batch = std::ssize(slots);
+  const int64_t count = layers * (batch - std::ranges::count(slots, StreamRow::kNoSlot));
+  Pairs pairs{std::vector<int32_t>(count), std::vector<int32_t>(count)};
+  for (int64_t layer = 0, at = 0; at < count; ++layer) {
+    for (int64_t rank = 0; rank < batch; ++rank) {
+      if (slots[rank] == StreamRow::kNoSlot) continue;
+      pairs.rows[at] = static_cast<int32_t>(layer * batch + rank);
+      pairs.stored[at++] = static_cast<int32_t>(slots[rank] * layers + layer);
     }
   }
+  return pairs;
 }
 
 void StateStore::Visit::Grow() {
@@ -90,7 +98,7 @@ StateStore::Visit::Rows StateStore::Visit::InStore(std::span<NamedTensors> repli
   return {{store_.h_, store_.c_}, backend_.Stage(loaded_.stored), backend_.Stage(saved_.stored)};
 }
 
-void StateStore::Visit::ExportFromStore(std::span<NamedTensors> replies) {
+void StateStore::Visit::ExportFromStore() {
   if (exported_.empty()) return;
   int64_t first = 0;
   for (const Buffer* from : {&store_.h_, &store_.c_}) {
@@ -99,8 +107,10 @@ void StateStore::Visit::ExportFromStore(std::span<NamedTensors> replies) {
                   {.from_rows = exported_slots_});
     first += by_slot.columns;
   }
-  backend_.Wait();
-  FillExports(exported_states_.data, replies);
+}
+
+void StateStore::Visit::TakeExports(std::span<NamedTensors> replies) const {
+  if (!exported_.empty()) FillExports(exported_states_.data, replies);
 }
 
 void StateStore::Visit::Load(const State& state) {

@@ -36,7 +36,9 @@ class StateStore {
       Staged from, to;  // Which of its rows the batch's are, where not the same.
     };
     Rows InStore(std::span<NamedTensors> replies);
-    void ExportFromStore(std::span<NamedTensors> replies);
+    void ExportFromStore();
+    // Once the back end has been waited for.
+    void TakeExports(std::span<NamedTensors> replies) const;
 
     // Fills in the rows that come from a slot or from a stream's message.
     void Load(const State& state);
@@ -51,6 +53,8 @@ class StateStore {
       std::vector<int32_t> rows, stored;
     };
 
+    // `slots` has one for each rank, or kNoSlot.
+    static Pairs PairsOf(std::span<const int32_t> slots, int64_t layers);
     bool saves_all() const { return std::ssize(saved_.rows) == rows_; }
     void Grow();
     void LoadGiven(const State& state);

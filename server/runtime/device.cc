@@ -14,7 +14,9 @@ namespace {
 constexpr int64_t kWindowBytes = int64_t{4} << 20;
 // A lone reply up to this size is sent sooner than a courier wakes.
 constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
+// Past either, a courier's errand takes far longer than waking another does.
 constexpr size_t kRepliesPerErrand = 16;
+constexpr int64_t kErrandBytes = int64_t{128} << 10;
 
 std::unexpected<Error> Abandoned() {
   return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
@@ -351,9 +353,13 @@ void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcom
   if (others == 0 && jobs.size() == 1 && jobs[0].call.bytes <= kQuickReplyBytes) {
     return jobs[0].done(std::move(outcomes[0]));
   }
-  for (auto some : std::views::zip(jobs, outcomes) | std::views::chunk(kRepliesPerErrand)) {
+  for (size_t next = 0; next < jobs.size();) {
     std::vector<std::pair<Job, Result<Outcome>>> replies;
-    for (auto [job, outcome] : some) replies.emplace_back(std::move(job), std::move(outcome));
+    for (int64_t bytes = 0;
+         next < jobs.size() && replies.size() < kRepliesPerErrand && bytes < kErrandBytes; ++next) {
+      bytes += jobs[next].call.bytes;
+      replies.emplace_back(std::move(jobs[next]), std::move(outcomes[next]));
+    }
     couriers_.Post([replies = std::move(replies)]() mutable {
       for (auto& [job, outcome] : replies) job.done(std::move(outcome));
     });

@@ -208,6 +208,8 @@ Status Exchange::Plan() {
                    Quoted(message_.model), Quoted(context_.model));
   }
   RONDO_TRY(message_.Check(context_.limits));
+  entries_.reserve(message_.opens.size() + message_.imports.size() + 2 * message_.forks.size() +
+                   message_.chunks.size() + message_.exports.size() + message_.closes.size());
   RONDO_TRY(Open());
   Import();
   Fork();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -92,7 +91,7 @@ class Exchange {
   Context context_;
   StreamMessage message_;
   Clock::time_point arrived_, began_;
-  std::deque<Entry> entries_;
+  std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
   std::unordered_set<SequenceId, SequenceHash> failed_;
   std::vector<std::vector<float>> given_;  // The states that came in the message.
   const Model* fed_model_ = nullptr;       // The latest that x was found to fit.

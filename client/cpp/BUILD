@@ -31,6 +31,7 @@ cc_test(
     name = "stream_test",
     srcs = [
         "fake_server.h",
+        "ledger_test.cc",
         "stream_test.cc",
     ],
     deps = [

@@ -2,34 +2,30 @@
 
 namespace rondo {
 
-void Journal::Reserve(size_t bytes) { bytes_.reserve(bytes); }
-
-void Journal::Clear() {
+void Journal::Clear(int64_t usual_bytes) {
   bytes_.clear();
+  if (std::cmp_greater(bytes_.capacity() / 2, usual_bytes)) bytes_.shrink_to_fit();
   steps_ = 0;
+  last_kind_ = nullptr;
   starts_.clear();
 }
 
-void Journal::Append(const v1::Tensor& x, int64_t steps, std::string_view bytes) {
-  if (starts_.empty() || last_type_ != x.type()) {
-    last_type_ = x.type();
-    starts_.push_back({x.type(), {x.shape().begin(), x.shape().end()}, steps_, bytes_.size()});
+void Journal::Append(const Run& run) {
+  if (std::exchange(last_kind_, run.kind) != run.kind) {
+    starts_.push_back({run.kind, steps_, bytes_.size()});
   }
-  steps_ += steps;
-  bytes_ += bytes;
+  steps_ += run.steps;
+  bytes_ += run.bytes;
 }
 
-std::vector<v1::Tensor> Journal::Runs() const {
-  std::vector<v1::Tensor> runs(starts_.size());
-  const Start end{.step = steps_, .byte = bytes_.size()};
+std::vector<Journal::Run> Journal::Runs() const {
+  std::vector<Run> runs(starts_.size());
+  const Start end{nullptr, steps_, bytes_.size()};
   for (size_t index = 0; index < runs.size(); ++index) {
     const Start& start = starts_[index];
     const Start& next = index + 1 < runs.size() ? starts_[index + 1] : end;
-    v1::Tensor& run = runs[index];
-    run.set_type(start.type);
-    run.mutable_shape()->Assign(start.shape.begin(), start.shape.end());
-    run.set_shape(0, next.step - start.step);
-    run.set_data(bytes_.substr(start.byte, next.byte - start.byte));
+    runs[index] = {start.kind, next.step - start.step,
+                   std::string_view(bytes_).substr(start.byte, next.byte - start.byte)};
   }
   return runs;
 }

@@ -4,36 +4,44 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
-#include "proto/rondo/v1/rondo.pb.h"
+#include "rondo/v1/rondo.pb.h"
 
 namespace rondo {
 
-// Every chunk passes through it, so a steady sequence's only copies its bytes.
+// Every chunk passes through it, so for a steady sequence it only copies bytes.
 class Journal {
  public:
-  // It keeps its room from snapshot to snapshot.
-  void Reserve(size_t bytes);
-  void Clear();
+  // The type and shape of a step. Equal kinds are one object, which outlives the journal.
+  using Kind = std::pair<v1::DataType, std::vector<int64_t>>;
 
-  // `bytes` are that many of x's steps.
-  void Append(const v1::Tensor& x, int64_t steps, std::string_view bytes);
+  struct Run {
+    const Kind* kind = nullptr;
+    int64_t steps = 0;
+    std::string_view bytes;
+  };
 
-  // A tensor for each run of steps of one type.
-  std::vector<v1::Tensor> Runs() const;
+  void Reserve(size_t bytes) { bytes_.reserve(bytes); }
+  // It keeps its room, unless that is far more than `usual_bytes`.
+  void Clear(int64_t usual_bytes);
+
+  void Append(const Run& run);
+
+  // Neighbours differ in kind. They view the journal.
+  std::vector<Run> Runs() const;
 
  private:
   struct Start {
-    v1::DataType type;
-    std::vector<int64_t> shape;  // Of its first x. A model has one width, so the type tells it.
+    const Kind* kind;
     int64_t step;
     size_t byte;
   };
 
   std::string bytes_;
   int64_t steps_ = 0;
-  v1::DataType last_type_{};
+  const Kind* last_kind_ = nullptr;
   std::vector<Start> starts_;
 };
 

@@ -19,28 +19,31 @@ constexpr int kRestorationSequences = 1024;
 // Past any server's limit, and far from overflow.
 constexpr int64_t kLongest = int64_t{1} << 32;
 constexpr size_t kLeastJournalBytes = 256;
+constexpr int64_t kPhases = 1024;  // Of the limit on bytes.
 
 int64_t StepBytes(const v1::Tensor& x) {
   return x.shape().empty() || x.shape(0) <= 0 ? 0 : std::ssize(x.data()) / x.shape(0);
 }
 
-// Appends x to a tensor that is empty, or of the same kind.
-void Append(const v1::Tensor& x, v1::Tensor& to) {
+// Appends a run to a tensor that is empty, or of the same kind.
+void Append(const Journal::Run& run, v1::Tensor& to) {
   if (to.shape().empty()) {
-    to = x;
-    return;
+    const auto& [type, step_shape] = *run.kind;
+    to.set_type(type);
+    to.add_shape(0);
+    to.mutable_shape()->Add(step_shape.begin(), step_shape.end());
   }
-  to.set_shape(0, to.shape(0) + x.shape(0));
-  to.mutable_data()->append(x.data());
+  to.set_shape(0, to.shape(0) + run.steps);
+  to.mutable_data()->append(run.bytes);
 }
 
 }  // namespace
 
-void Ledger::Track::Rebase(v1::Snapshot latest) {
-  position = latest.position();
-  snapshot = std::move(latest);
-  journal.Clear();
-  lost.reset();
+void Ledger::Rebase(Track& track, v1::Snapshot latest) const {
+  track.position = latest.position();
+  track.snapshot = std::move(latest);
+  track.journal.Clear(options_.snapshot_bytes);
+  track.lost.reset();
 }
 
 Ledger::Track& Ledger::Touch(SequenceId id) {
@@ -60,7 +63,7 @@ void Ledger::Plan(v1::StreamRequest& request) {
     // their snapshots together.
     track.journal.Reserve(kLeastJournalBytes + id % kLeastJournalBytes);
     track.steps_unsaved = static_cast<int64_t>(id % std::max<int64_t>(options_.snapshot_steps, 1));
-    track.bytes_unsaved = 0;
+    track.bytes_unsaved = options_.snapshot_bytes / kPhases * static_cast<int64_t>(id % kPhases);
   };
   // A first snapshot ties a sequence to its version of the model.
   for (const SequenceId id : request.opens().ids()) {
@@ -97,6 +100,9 @@ void Ledger::Plan(v1::StreamRequest& request) {
 
 void Ledger::Record(const v1::Chunks& chunks, const StreamReply& reply) {
   const v1::Tensor& x = chunks.x();
+  if (x.shape().empty()) return;
+  const Journal::Kind& kind =
+      *kinds_.emplace(x.type(), std::vector(x.shape().begin() + 1, x.shape().end())).first;
   const std::string_view bytes = x.data();
   const int64_t step_bytes = StepBytes(x);
   int64_t first = 0;
@@ -104,7 +110,7 @@ void Ledger::Record(const v1::Chunks& chunks, const StreamReply& reply) {
     if (length > 0 && !reply.errors.contains(id)) {
       Track& track = tracks_[id];
       track.position += length;
-      track.journal.Append(x, length, bytes.substr(first * step_bytes, length * step_bytes));
+      track.journal.Append({&kind, length, bytes.substr(first * step_bytes, length * step_bytes)});
     }
     first += length;
   }
@@ -129,13 +135,13 @@ Result<StreamReply> Ledger::Settle(const v1::StreamRequest& request, int wanted,
     Forget(failed.id());
   }
   for (const v1::SequenceSnapshot& given : request.imports()) {
-    if (!reply.errors.contains(given.id())) tracks_[given.id()].Rebase(given.snapshot());
+    if (!reply.errors.contains(given.id())) Rebase(tracks_[given.id()], given.snapshot());
   }
   Record(request.chunks(), reply);
   const std::unordered_set own(request.exports().begin(), request.exports().begin() + wanted);
   for (v1::SequenceSnapshot& taken : *response.mutable_snapshots()) {
     if (own.contains(taken.id())) reply.snapshots[taken.id()] = taken.snapshot();
-    tracks_[taken.id()].Rebase(std::move(*taken.mutable_snapshot()));
+    Rebase(tracks_[taken.id()], std::move(*taken.mutable_snapshot()));
   }
   for (const SequenceId id : request.closes()) {
     if (reply.errors.contains(id)) continue;
@@ -171,7 +177,7 @@ void Ledger::TakeHandover(v1::StreamResponse& response) {
     const auto track = tracks_.find(taken.id());
     // A server that leaves in the middle of a restoration is behind.
     if (track != tracks_.end() && track->second.position == taken.snapshot().position()) {
-      track->second.Rebase(std::move(*taken.mutable_snapshot()));
+      Rebase(track->second, std::move(*taken.mutable_snapshot()));
     }
   }
 }
@@ -182,20 +188,20 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
     size_t bytes = kRestorationBytes;  // Of the last.
   };
   // A message has one kind of x, and one run of a sequence at most.
-  std::map<std::tuple<size_t, std::string_view, v1::DataType>, Group> groups;
+  std::map<std::tuple<size_t, std::string_view, const Journal::Kind*>, Group> groups;
   for (const auto& [id, track] : tracks_) {
     if (!track.snapshot) continue;
     int64_t position = track.snapshot->position();
-    const std::vector<v1::Tensor> runs = track.journal.Runs();
+    const std::vector<Journal::Run> runs = track.journal.Runs();
     for (size_t run = 0; run < std::max<size_t>(runs.size(), 1); ++run) {
-      const v1::Tensor& x = runs.empty() ? v1::Tensor::default_instance() : runs[run];
-      Group& group = groups[{run, track.snapshot->model_hash(), x.type()}];
+      const Journal::Run x = runs.empty() ? Journal::Run() : runs[run];
+      Group& group = groups[{run, track.snapshot->model_hash(), x.kind}];
       if (group.bytes >= kRestorationBytes) {
         group.messages.emplace_back();
         group.bytes = 0;
       }
       v1::StreamRequest& message = group.messages.back();
-      group.bytes += std::max(x.data().size() + (run == 0 ? track.snapshot->ByteSizeLong() : 0),
+      group.bytes += std::max(x.bytes.size() + (run == 0 ? track.snapshot->ByteSizeLong() : 0),
                               kRestorationBytes / kRestorationSequences);
       if (run == 0) {
         v1::SequenceSnapshot& added = *message.add_imports();
@@ -205,8 +211,8 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
       if (runs.empty()) continue;
       v1::Chunks& chunks = *message.mutable_chunks();
       chunks.add_ids(id);
-      chunks.add_positions(std::exchange(position, position + x.shape(0)));
-      chunks.add_lengths(x.shape(0));
+      chunks.add_positions(std::exchange(position, position + x.steps));
+      chunks.add_lengths(x.steps);
       Append(x, *chunks.mutable_x());
     }
   }
@@ -220,7 +226,7 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
 void Ledger::Lose(SequenceId id, const Error& cause) {
   Track& track = tracks_[id];
   track.snapshot.reset();
-  track.journal = {};
+  track.journal.Clear(0);
   track.lost = {cause.code, Format("sequence {} could not resume: {}", id, cause.message)};
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "client/cpp/journal.h"
@@ -37,8 +38,6 @@ class Ledger {
 
  private:
   struct Track {
-    void Rebase(v1::Snapshot latest);
-
     // As planned.
     uint64_t last_request = 0;
     int64_t next_position = 0;
@@ -52,10 +51,12 @@ class Ledger {
   };
 
   Track& Touch(SequenceId id);
+  void Rebase(Track& track, v1::Snapshot latest) const;
   void Record(const v1::Chunks& chunks, const StreamReply& reply);
   void Forget(SequenceId id);
 
   StreamOptions options_;
+  std::set<Journal::Kind> kinds_;
   absl::flat_hash_map<SequenceId, Track> tracks_;
   uint64_t planned_ = 0, settled_ = 0;  // Requests.
 };

@@ -1,0 +1,83 @@
+#include "client/cpp/ledger.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "proto/translate.h"
+
+namespace rondo {
+namespace {
+
+// Answers as a server does, and returns how many snapshots that took.
+int Exchange(Ledger& ledger, v1::StreamRequest request) {
+  ledger.Plan(request);
+  std::map<SequenceId, int64_t> positions;
+  for (int at = 0; at < request.chunks().ids_size(); ++at) {
+    positions[request.chunks().ids(at)] = request.chunks().positions(at) + 1;
+  }
+  v1::StreamResponse response;
+  for (const SequenceId id : request.exports()) {
+    v1::SequenceSnapshot& added = *response.add_snapshots();
+    added.set_id(id);
+    added.mutable_snapshot()->set_position(positions[id]);
+  }
+  EXPECT_TRUE(ledger.Settle(request, 0, response));
+  return request.exports_size();
+}
+
+v1::StreamRequest Opening(const std::vector<SequenceId>& ids) {
+  v1::StreamRequest request;
+  request.mutable_opens()->mutable_ids()->Assign(ids.begin(), ids.end());
+  return request;
+}
+
+v1::StreamRequest OneStep(const std::vector<SequenceId>& ids, int64_t width) {
+  v1::StreamRequest request;
+  v1::Chunks& chunks = *request.mutable_chunks();
+  chunks.mutable_ids()->Assign(ids.begin(), ids.end());
+  chunks.mutable_lengths()->resize(chunks.ids_size(), 1);
+  *chunks.mutable_x() = ToProto(Tensor::Zeros(DType::kF32, {std::ssize(ids), width}));
+  return request;
+}
+
+TEST(Ledger, EachStepIsReplayedWithItsOwnWidth) {
+  const std::map<SequenceId, std::vector<int64_t>> widths = {{1, {8, 4, 12, 12}}, {2, {4, 4, 8}}};
+  Ledger ledger({});
+  Exchange(ledger, Opening({1, 2}));
+  for (const auto& [id, own] : widths) {
+    for (const int64_t width : own) Exchange(ledger, OneStep({id}, width));
+  }
+
+  std::map<SequenceId, std::vector<int64_t>> replayed;
+  for (const v1::StreamRequest& message : ledger.Restoration()) {
+    const v1::Chunks& chunks = message.chunks();
+    ASSERT_TRUE(ViewOf("x", chunks.x()));
+    for (int at = 0; at < chunks.ids_size(); ++at) {
+      std::vector<int64_t>& own = replayed[chunks.ids(at)];
+      EXPECT_EQ(chunks.positions(at), std::ssize(own));
+      own.insert(own.end(), chunks.lengths(at), chunks.x().shape(1));
+    }
+  }
+  EXPECT_EQ(replayed, widths);
+}
+
+TEST(Ledger, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
+  std::vector<SequenceId> ids(1024);
+  std::ranges::iota(ids, 0);
+  // Each limit is met after 32 steps.
+  for (const StreamOptions& options :
+       {StreamOptions{.snapshot_steps = 32}, {.snapshot_bytes = 2048}}) {
+    Ledger ledger(options);
+    Exchange(ledger, Opening(ids));
+    std::vector<int> snapshots(70);
+    std::ranges::generate(snapshots, [&] { return Exchange(ledger, OneStep(ids, 16)); });
+    EXPECT_THAT(snapshots, ::testing::Each(::testing::AllOf(::testing::Ge(16), ::testing::Le(48))));
+  }
+}
+
+}  // namespace
+}  // namespace rondo

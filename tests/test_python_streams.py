@@ -11,6 +11,8 @@ from grpc import StatusCode
 from harness import Server, assert_close, save_model, wait_until
 
 import rondo
+from rondo._ledger import Ledger
+from rondo.v1 import rondo_pb2
 
 
 def assert_equal(got, want):
@@ -204,3 +206,14 @@ def test_a_forgotten_stream_frees_its_sequences_and_its_thread(server):
     del stream
     gc.collect()
     wait_until(lambda: server.metric("rondo_sequences") == 0 and not working())
+
+
+@pytest.mark.parametrize("limits", [(32, 1 << 20), (1 << 20, 2048)], ids=["steps", "bytes"])
+def test_snapshots_are_spread_out_whichever_limit_comes_first(limits):
+    ledger, ids = Ledger(*limits), range(1024)
+    ledger.plan(rondo_pb2.StreamRequest(opens={"ids": ids}))
+    x = {"shape": [1024, 16], "data": bytes(1024 * 64)}
+    for _ in range(70):
+        request = rondo_pb2.StreamRequest(chunks={"ids": ids, "lengths": [1] * 1024, "x": x})
+        ledger.plan(request)
+        assert len(request.exports) == 32

@@ -13,6 +13,7 @@ from rondo.v1 import rondo_pb2
 # A message of a restoration ends once it has this much.
 _RESTORATION_BYTES = 1 << 20
 _RESTORATION_SEQUENCES = 1024
+_PHASES = 1024  # Of the limit on bytes.
 
 
 class Kind(NamedTuple):
@@ -161,7 +162,8 @@ class Ledger:
         track = self._touch(id_)
         track.next_position = position
         # Sequences that begin together should not all want their snapshots together.
-        track.steps_unsaved, track.bytes_unsaved = id_ % self._snapshot_steps, 0
+        track.steps_unsaved = id_ % self._snapshot_steps
+        track.bytes_unsaved = self._snapshot_bytes // _PHASES * (id_ % _PHASES)
 
     def _record(self, chunks: rondo_pb2.Chunks, errors: dict[int, RondoError]) -> None:
         data = chunks.x.data

@@ -22,8 +22,18 @@ int64_t Version::sequences() const {
                                 int64_t{0}, std::plus());
 }
 
+Runtime::~Runtime() {
+  std::unique_lock lock(mutex_);
+  catalog_.clear();
+  lock.unlock();
+  // The last version to go breaks the promise.
+  const std::future<void> unused = std::exchange(lease_, nullptr)->get_future();
+  unused.wait();
+}
+
 Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   auto version = std::make_shared<Version>();
+  version->lease = lease_;
   version->model = std::make_shared<const Model>(std::move(model));
   version->notes = version->model->notes;
   bool lacks_kernel = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <shared_mutex>
@@ -23,6 +24,7 @@ struct Version : std::enable_shared_from_this<Version> {
   std::shared_ptr<Placement> Least(int64_t (Device::*load)() const) const;
   int64_t sequences() const;
 
+  std::shared_ptr<void> lease;  // On the runtime's devices. It goes after the placements.
   std::shared_ptr<const Model> model;
   std::vector<std::unique_ptr<Placement>> placements;  // One at least.
   std::vector<std::string> notes;  // The model's, and of the devices that lack it.
@@ -41,6 +43,8 @@ class Runtime {
   using Catalog = std::map<std::string, CatalogEntry, std::less<>>;
 
   explicit Runtime(Devices devices) : devices_(std::move(devices)) {}
+  // Waits for the jobs, since one on any device keeps its version's placements on all.
+  ~Runtime();
 
   // Puts the model on each device that has a kernel for it, while they go on serving.
   Result<std::shared_ptr<const Version>> Place(Model model) const;
@@ -63,6 +67,7 @@ class Runtime {
   void Retire(const CatalogEntry& entry);
 
   Devices devices_;
+  std::shared_ptr<std::promise<void>> lease_ = std::make_shared<std::promise<void>>();
   mutable std::shared_mutex mutex_;  // Guards the two below.
   Catalog catalog_;
   std::vector<std::weak_ptr<const Version>> retired_;

@@ -104,6 +104,24 @@ TEST_P(RuntimeTest, LoadingAndUnloadingInALoopLeavesNothingBehind) {
   EXPECT_LE(in_use_after(30), 2 * early);  // The last but one may still be on its way out.
 }
 
+TEST_P(RuntimeTest, EveryDeviceOutlastsTheLastJobOfAny) {
+  const Version& version = Add(Cell::kGru, DType::kF32);
+  const PaddedBatch batch(*version.model, {3}, 3);
+  Device& first = version.placements.front()->device();
+  const std::string description = first.description();
+  std::atomic<bool> answered = false;
+  ASSERT_TRUE(
+      Device::Submit({.call = batch.MakeCall(Pass::kForward),
+                      .done =
+                          [&](auto) {
+                            std::this_thread::sleep_for(std::chrono::milliseconds(100));
+                            answered = first.description() == description;
+                          },
+                      .placement = {version.shared_from_this(), version.placements.back().get()}}));
+  runtime_.reset();
+  EXPECT_TRUE(answered);
+}
+
 INSTANTIATE_TEST_SUITE_P(, RuntimeTest, DeviceLists(), DeviceListName);
 
 TEST(StartDevices, RefusesAnUnknownDeviceByName) {

@@ -1,4 +1,7 @@
-"""Prints "N passed, N failed" for the reports that `./dev test` leaves in a folder."""
+"""Prints "N passed, N failed" for the reports that `./dev test` leaves in a folder.
+
+The second argument is the tests' exit status. A sanitizer or a compiler fails with no failing case.
+"""
 
 import json
 import sys
@@ -30,7 +33,7 @@ def main() -> None:
         for case in ElementTree.parse(report).iter("testcase")
     )
     print(f"{counts['skipped']} skipped")
-    print(f"{counts['passed']} passed, {counts['failed']} failed")
+    print(f"{counts['passed']} passed, {max(counts['failed'], int(sys.argv[2]))} failed")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ command_test() {
     fi
     (use_environment deploy && use_environment python && pytest -q -rs --junitxml="$reports/pytest.xml" tests) || status=1
   fi
-  "$python" tools/count_tests.py "$reports"
+  "$python" tools/count_tests.py "$reports" "$status"
   return $status
 }
 

@@ -12,6 +12,7 @@ CAUSES = {
     "uncounted_bytes": "bytes; i64 of shape",
     "huge_constant": "the limit is 1048576 values",
     "overflowing_probe": "ONNX Runtime refuses",
+    "old_opset": "its opset is 6; export it with opset 7 or later",
     "shape_without_values": "too few values for its shape, [2147483649]",
 }
 

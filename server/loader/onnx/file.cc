@@ -31,6 +31,17 @@ constexpr std::array<std::pair<int32_t, DType>, 10> kTypes = {{{1, DType::kF32},
 // What one Protobuf message holds, less some room.
 constexpr uint64_t kMaxBytes = uint64_t{2000} << 20;
 
+// ONNX Runtime supports none before it, and can crash on their recurrent nodes.
+constexpr int64_t kOldestOpset = 7;
+
+bool IsStandardDomain(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
+
+Status CheckOpset(const Model::OperatorSet& set) {
+  if (!IsStandardDomain(set.domain())) return {};
+  if (set.version() >= kOldestOpset && std::in_range<int32_t>(set.version())) return {};
+  return Invalid("its opset is {}; export it with opset {} or later", set.version(), kOldestOpset);
+}
+
 Result<fs::path> Locate(const fs::path& folder, const std::string& location) {
   std::error_code error;
   const fs::path root = fs::canonical(folder, error);
@@ -99,6 +110,7 @@ Result<Model> Parse(std::string_view bytes, const ExternalData& external) {
     return Invalid("its {} bytes are no ONNX model: is the file cut short?", bytes.size());
   }
   model.clear_training_info();
+  RONDO_TRY(ForEach<Model::OperatorSet>(model, CheckOpset));
   uint64_t room =
       std::min<uint64_t>(kMaxBytes - bytes.size(), std::max<int64_t>(external.max_bytes, 0));
   RONDO_TRY(ForEach<Tensor>(model, [&](Tensor& tensor) -> Status {
@@ -168,7 +180,7 @@ int64_t IntegerAttribute(const Node& node, std::string_view name, int64_t absent
   return attribute == nullptr ? absent : attribute->i();
 }
 
-bool IsStandard(const Node& node) { return node.domain().empty() || node.domain() == "ai.onnx"; }
+bool IsStandard(const Node& node) { return IsStandardDomain(node.domain()); }
 
 bool IsRecurrent(const Node& node) {
   return IsStandard(node) &&

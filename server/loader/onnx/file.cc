@@ -37,7 +37,7 @@ constexpr int64_t kOldestOpset = 7;
 bool IsStandardDomain(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
 
 Status CheckOpset(const Model::OperatorSet& set) {
-  if (!IsStandardDomain(set.domain())) return {};
+  if (!IsStandard(set)) return {};
   if (set.version() >= kOldestOpset && std::in_range<int32_t>(set.version())) return {};
   return Invalid("its opset is {}; export it with opset {} or later", set.version(), kOldestOpset);
 }
@@ -179,6 +179,8 @@ int64_t IntegerAttribute(const Node& node, std::string_view name, int64_t absent
   const Attribute* attribute = FindAttribute(node, name);
   return attribute == nullptr ? absent : attribute->i();
 }
+
+bool IsStandard(const Model::OperatorSet& set) { return IsStandardDomain(set.domain()); }
 
 bool IsStandard(const Node& node) { return IsStandardDomain(node.domain()); }
 

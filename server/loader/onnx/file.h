@@ -37,6 +37,7 @@ Result<Port> PortOf(const Value& value, std::optional<Shape> shape = std::nullop
 const Attribute* FindAttribute(const Node& node, std::string_view name);
 int64_t IntegerAttribute(const Node& node, std::string_view name, int64_t absent);
 
+bool IsStandard(const Model::OperatorSet& set);
 bool IsStandard(const Node& node);
 bool IsRecurrent(const Node& node);
 

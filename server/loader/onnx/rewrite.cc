@@ -140,7 +140,7 @@ void RemoveBatchFirstLayouts(Model& model) {
 
 void ConvolveBatchesAtOnce(Model& model) {
   const auto squeezes_by_input = [](const Model::OperatorSet& set) {
-    return set.domain().empty() && set.version() >= 13;
+    return IsStandard(set) && set.version() >= 13;
   };
   if (std::ranges::none_of(model.opset_import(), squeezes_by_input)) return;
   int count = 0;

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 from harness import RefusedError, Server, assert_close, save_model
 from safetensors.torch import save_file
@@ -87,6 +88,45 @@ def test_files_that_are_out_of_place_are_not_passed_over_in_silence(small_models
     assert '"v2" is passed over' in listed["b"]["notes"][0]
     assert '"1" is passed over' in listed["c"]["refusal"]
     assert "a pipe" in listed["d"]["refusal"]
+
+
+def test_a_config_in_any_wrong_place_refuses_its_model(small_models, tmp_path):
+    flat, second, own = "{0}.safetensors", "{0}/2/model.safetensors", "{0}/config.json"
+    layouts = {  # The last is the config.
+        "a": [flat, own],
+        "b": [flat, "{0}.safetensors.json"],
+        "c": [flat, second, "{0}/2/config.json"],
+        "d": [flat, second, own],
+        "e": [second, own, "{0}/2/config.json"],
+        "f": [second, own, "{0}.json"],
+        "g": [second, "{0}/{0}.json"],
+        "config": [second, own],
+    }
+    weights = (small_models / "lstm.safetensors").read_bytes()
+    for name, layout in layouts.items():
+        for path in (tmp_path / pattern.format(name) for pattern in layout):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(b"{}" if path.suffix == ".json" else weights)
+    with Server(tmp_path, "--devices=cpu") as server:
+        listed = server.models()
+    assert listed.pop("config")["refusal"] == ""
+    assert listed.keys() == set("abcdefg")
+    for name, model in listed.items():
+        assert f'{layouts[name][-1].format(name)}" is out of place' in model["refusal"]
+
+
+@pytest.mark.parametrize("path", ["m.pt", "m/1/model.pth"])
+def test_the_line_that_converts_a_pickle_runs_as_it_is(tmp_path, path):
+    gru = nn.GRU(5, 5)
+    gru.weight_hh_l0 = gru.weight_ih_l0
+    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(gru.state_dict(), tmp_path / path)
+    x = torch.randn(4, 2, 5)
+    with Server(tmp_path, "--devices=cpu") as server:
+        line = server.models()["m"]["refusal"].partition("convert it with ")[2]
+        exec(line, {"torch": torch, "safetensors": safetensors})
+        server.rondo("reload")
+        assert_close({"y": server.call("forward", "m", {"x": x})["y"]}, {"y": gru(x)[0].detach()})
 
 
 def test_a_large_checkpoint_is_refused_briefly_and_served_with_the_rest_ignored(tmp_path):

@@ -77,18 +77,19 @@ void FindVersions(const fs::path& folder, ModelFiles& files) {
   if (files.versions.empty()) files.refusal = Join(files.notes, "; ");
 }
 
-void FindConfig(const fs::path& folder, ModelFiles& files) {
-  files.config = folder / "config.json";
-  if (IsThere(files.config)) return;
-  // Without the config that was meant for it, a model may load and compute something else.
-  std::vector<fs::path> astray = {folder.native() + ".json", folder / "model.json"};
+// Without the config that was meant for it, a model may load and compute something else.
+void RefuseStrayConfig(const fs::path& folder, ModelFiles& files) {
+  std::vector<fs::path> places = {folder.native() + ".json", folder / "config.json",
+                                  folder / "model.json", folder / (files.name + ".json")};
   for (const auto& [version, weights] : files.versions) {
-    astray.insert(astray.end(),
-                  {weights.parent_path() / "model.json", weights.parent_path() / "config.json"});
+    places.emplace_back(weights.native() + ".json");
+    if (const fs::path own = weights.parent_path(); own.parent_path() == folder) {
+      places.insert(places.end(), {own / "model.json", own / "config.json"});
+    }
   }
-  if (const auto found = std::ranges::find_if(astray, IsThere);
-      found != astray.end() && !files.versions.empty()) {
-    files.refusal = Format("{} is out of place; with versions, the config is {}",
+  std::erase(places, files.config);
+  if (const auto found = std::ranges::find_if(places, IsThere); found != places.end()) {
+    files.refusal = Format("{} is out of place; the config of every version is {}",
                            JsonString(found->string()), JsonString(files.config.string()));
   }
 }
@@ -99,9 +100,13 @@ Result<Model> LoadVersion(const fs::path& weights, const fs::path& config, int64
     return Invalid("its weights or its config are a pipe or a device, not a file");
   }
   if (!IsServable(weights)) {
+    // safetensors refuses tensors that share memory, as tied weights do.
     return Invalid(
         "a pickle can run code, so it is never loaded; convert it with "
-        "safetensors.torch.save_file(torch.load(PATH), \"NAME.safetensors\")");
+        "safetensors.torch.save_file({{name: tensor.contiguous().clone() for name, tensor in "
+        "torch.load({}, \"cpu\").items()}}, {})",
+        JsonString(weights.string()),
+        JsonString(fs::path(weights).replace_extension(".safetensors").string()));
   }
   if (const int64_t bytes = FileSize(weights); bytes > max_bytes) {
     return Fail(Code::kResourceExhausted, "{} has {} bytes; the limit is {} (--max-model-bytes)",
@@ -145,14 +150,15 @@ Result<std::vector<ModelFiles>> FindModels(const fs::path& folder) {
     if (flat && files.versions.empty()) {
       files = {name, {{1, *flat}}, folder / (name + ".json")};
     } else if (!flat || !IsServable(*flat)) {
-      FindConfig(folder / name, files);
-    } else if (files.versions.rbegin()->first > 1 && !IsThere(folder / name / "config.json")) {
+      files.config = folder / name / "config.json";
+    } else if (files.versions.rbegin()->first > 1) {
       files.versions[1] = *flat;
       files.config = folder / (name + ".json");
     } else {
       files.refusal = "both a file and a folder of versions have this name; keep one";
     }
     if (files.versions.empty() && files.refusal.empty()) continue;
+    if (files.refusal.empty()) RefuseStrayConfig(folder / name, files);
     if (const std::string quoted = Quoted(name); quoted != '"' + name + '"') {
       files.name = quoted;
       files.refusal =

@@ -1,6 +1,7 @@
 """The Python client's unary calls: arrays of every kind, errors, addresses and credentials."""
 
 import asyncio
+import multiprocessing
 import pickle
 
 import numpy as np
@@ -207,3 +208,19 @@ def test_bad_credentials_are_refused_without_showing_them():
 
 def test_the_package_has_the_servers_version():
     assert rondo.__version__ in run(PROGRAMS / "rondo-server", "--version").stdout.split()
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_child_gets_an_error_in_place_of_a_call_that_never_ends(server, client):
+    def child():
+        for own in (client, rondo.Client(server.address)):
+            with pytest.raises(RuntimeError, match="spawn"):
+                own.models()
+
+    client.models()
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+    assert "lstm" in client.models()

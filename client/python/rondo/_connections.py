@@ -47,6 +47,8 @@ _OPTIONS = (
 _STREAMS_PER_CONNECTION = 16
 _FRESH_SECONDS = 1
 
+_connected_processes: set[int] = set()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tls:
@@ -84,12 +86,22 @@ class Tls:
 _PEM_FIELDS = ("root_certificates", "key", "certificate")  # In gRPC's order.
 
 
+def _check_not_forked() -> None:
+    """gRPC's threads are not in the child, whose calls would wait for ever."""
+    if _connected_processes - {os.getpid()}:
+        raise RuntimeError(
+            "this process was forked from one that had connected, so gRPC does not work in it; "
+            'start it with multiprocessing\'s "spawn", or before the first call'
+        )
+
+
 class Connection:
     """One channel. It closes when its last user lets go of it."""
 
     def __init__(
         self, address: str, policy: object, tls: Tls | None, metadata: tuple[tuple[str, str], ...]
     ) -> None:
+        _connected_processes.add(os.getpid())
         self.address = address
         self._metadata = metadata
         options = [
@@ -104,6 +116,7 @@ class Connection:
         self.channel = grpc.secure_channel(address, tls._credentials(), options)
 
     def unary(self, request: Message, timeout: float | None, *, blocking: bool) -> Any:  # noqa: ANN401
+        _check_not_forked()
         path, read = _METHODS[request.DESCRIPTOR.name]
         method: Any = self.channel.unary_unary(path, response_deserializer=read)
         start = method if blocking else method.future
@@ -212,6 +225,7 @@ class Connections:
             connection.channel.close()
 
     def check_open(self) -> None:
+        _check_not_forked()
         if self.closed:
             raise ValueError("the client is closed")
 

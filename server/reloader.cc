@@ -14,7 +14,8 @@ namespace {
 bool AreSame(const Model& a, const Model& b) {
   // An ONNX file also gives names and layouts, which its hash leaves out.
   return !a.from_onnx && !b.from_onnx && a.version == b.version && a.hash == b.hash &&
-         a.GradientNames() == b.GradientNames() && a.expects_sequences == b.expects_sequences;
+         a.GradientNames() == b.GradientNames() && a.expects_sequences == b.expects_sequences &&
+         a.padding_id == b.padding_id;
 }
 
 }  // namespace

@@ -91,6 +91,10 @@ def accepted():
             headed(lambda net, x: net.fc(net.rnn(x)[1][0][-1]).softmax(1), nn.LSTM(4, 5, 2)),
             {"after": [last, fc, {"activation": "softmax"}]},
         ),
+        "one_layers_state": (
+            headed(lambda net, x: net.fc(net.rnn(x)[1][-1:])),
+            {"after": [last, fc]},
+        ),
         "packing": (headed(packing), {"after": [last, fc]}),
         "looping": (headed(looping, nn.GRUCell(4, 5)), {"after": [fc]}),
         "normed": (
@@ -152,6 +156,34 @@ def test_a_later_version_keeps_the_config_that_it_shares(tmp_path, first):
         assert "m  version 2, bf16 gru" in server.rondo("models").stdout
 
 
+@pytest.mark.parametrize(
+    ("first", "config"), [("m.onnx", "m.json"), ("m/1/model.onnx", "m/config.json")]
+)
+def test_a_later_version_keeps_an_onnx_files_config(tmp_path, first, config):
+    (tmp_path / "m/1").mkdir(parents=True)
+    (tmp_path / first).touch()
+    (tmp_path / config).write_text('{"precision": "bf16"}')
+    second = tmp_path / "m/2/model.safetensors"
+    with pytest.raises(ValueError, match=r'other versions share .*"after"'):
+        rondo.save(headed(packing), second)
+    assert rondo.save(nn.GRU(4, 5), second) == {"precision": "bf16"}
+    assert list(tmp_path.rglob("*.json")) == [tmp_path / config]
+    (tmp_path / config).write_text('{"overlap": 64}')
+    with pytest.raises(ValueError, match=r'other versions share .*"overlap"'):
+        rondo.save(nn.GRU(4, 5), second)
+
+
+def test_saving_again_keeps_the_settings_and_replaces_the_layers(tmp_path):
+    path, config = tmp_path / "m.safetensors", tmp_path / "m.json"
+    settings = {"precision": "bf16", "expectsSequences": True}
+    config.write_text(json.dumps(settings | {"after": [{"linear": "fc"}]}))
+    assert rondo.save(nn.GRU(4, 5), path) == json.loads(config.read_text()) == settings
+    assert rondo.save(nn.GRU(4, 5), path, precision="f16") == settings | {"precision": "f16"}
+    config.write_text("{")
+    with pytest.raises(ValueError, match=r'm\.json" is no config'):
+        rondo.save(nn.GRU(4, 5), path)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_model_gets_no_second_first_version(tmp_path, order):
     first, second = [tmp_path / "m.safetensors", tmp_path / "m/1/model.safetensors"][::order]
@@ -174,6 +206,18 @@ def test_a_forward_with_more_arguments_needs_an_example(tmp_path):
     assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_an_initial_state_that_the_example_forgets_is_refused(tmp_path, packed):
+    def forward(net, x):
+        given = pack_padded_sequence(x, [200, 200]) if packed else x
+        return net.fc(net.rnn(given, net.h0)[1][0])
+
+    module = headed(forward)
+    module.h0 = nn.Parameter(torch.randn(1, 2, 5))
+    with pytest.raises(ValueError, match="initial state that is not zero"):
+        rondo.save(module, tmp_path / "net.safetensors", example=torch.randn(200, 2, 4))
+
+
 class OwnCell(nn.GRUCell):
     def forward(self, x, h):
         return super().forward(x, None if h is None else h / 2)
@@ -191,7 +235,13 @@ class OwnCell(nn.GRUCell):
         (headed(lambda net, x: net.rnn(net.rnn(x)[0][..., :4])[0]), "2 recurrent stacks"),
         (headed(lambda net, x: net.rnn(x if x.max() < 99 else -x)[0]), "branches on the values"),
         (headed(lambda net, x: torch.ones(3)), "not computed from its first argument"),
-        (headed(lambda net, x: net.rnn(x, torch.ones(1, 3, 5))[0]), "output differs"),
+        (headed(lambda net, x: net.rnn(x, torch.ones(1, 3, 5))[0]), "initial state"),
+        (headed(lambda net, x: net.rnn(x[:64])[0][-1]), "cut a longer input"),
+        (headed(lambda net, x: net.rnn(x[:7])[0]), "cut a longer input"),
+        (headed(lambda net, x: net.rnn(x[-10:])[0][-1]), "cut a longer input"),
+        (headed(lambda net, x: net.fc(net.rnn(x)[0][-24:, :])), "cut a longer input"),
+        (headed(lambda net, x: net.rnn(x.narrow(0, 0, min(len(x), 64)))[0]), "cut a longer input"),
+        (headed(lambda net, x: torch.cat([net.rnn(p)[0] for p in x.split(20)])), "cut a longer"),
         (headed(lambda net, x: net.rnn(x)[0].softmax(0)), "output differs"),
         (headed(lambda net, x: net.fc(net.rnn(x)[0][0])), "output differs"),
         (headed(lambda net, x: net.fc(net.rnn(x)[1][0]), nn.GRU(4, 5, 2)), "output differs"),

@@ -123,6 +123,26 @@ def test_fifty_steps_follow_pytorchs_losses(client, module, shakespeare, device,
     assert reply.loss < 3.6  # From log(128), which is 4.85.
 
 
+@pytest.mark.parametrize("padding", [0, -1])
+def test_an_embeddings_padding_row_takes_no_gradient(setting, client, module, padding):
+    module.emb = nn.Embedding(128, 16, padding_idx=padding)
+    name, row = f"padded{padding}", module.emb.padding_idx
+    rondo.save(module, setting[0].folder / f"{name}.safetensors")
+    client.reload()
+    x, targets = random_batch()
+    x[3:, 1:] = row
+    y = module(x)[0]
+    dy = torch.randn_like(y)
+    y.backward(dy)
+    got = client.backward(name, x, dy=dy, gradients="grad.emb.weight").gradients
+    assert_close(got, {"grad.emb.weight": module.emb.weight.grad})
+    with client.create_trainer(name, ADAM) as trainer:
+        assert not step(trainer, (torch.full_like(x, row), targets)).skipped
+        step(trainer, (x, targets))
+        moved = changes(trainer.weights(), module.state_dict())["emb.weight"].any(1)
+    assert set(moved.nonzero().flatten().tolist()) == set(x.flatten().tolist()) - {row}
+
+
 @pytest.mark.parametrize("given", ["targets", "dy"])
 def test_a_ragged_step_moves_only_what_is_not_frozen(client, module, given):
     start = copy.deepcopy(module.double().state_dict())

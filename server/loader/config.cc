@@ -1,5 +1,6 @@
 #include "server/loader/config.h"
 
+#include <google/protobuf/struct.pb.h>
 #include <google/protobuf/util/json_util.h>
 
 #include "base/text.h"
@@ -10,8 +11,11 @@ namespace rondo {
 Result<v1::ModelConfig> ParseConfig(std::string_view json) {
   RONDO_TRY(CheckJsonDepth("the config", json));
   v1::ModelConfig config;
-  const absl::Status status =
-      google::protobuf::util::JsonStringToMessage(WithoutByteOrderMark(json), &config);
+  using google::protobuf::util::JsonStringToMessage;
+  absl::Status status = JsonStringToMessage(WithoutByteOrderMark(json), &config);
+  // That joins the lists of a key that comes twice, which a Struct refuses.
+  google::protobuf::Struct keys;
+  status.Update(JsonStringToMessage(WithoutByteOrderMark(json), &keys));
   if (!status.ok()) return Invalid("the config does not parse: {}", JsonString(status.message()));
   return config;
 }

@@ -42,6 +42,9 @@ Result<Parameter> TakeWeight(StateDict& dict, const std::string& module, Extent 
 }
 
 Result<Operation> ReadOperation(StateDict& dict, const LayerConfig& layer, Extent known) {
+  if (layer.has_padding_id() && !layer.has_embedding()) {
+    return Invalid(R"(the config has a "paddingId" in a layer that is no "embedding")");
+  }
   if (layer.has_activation()) return ParseActivation(layer.activation());
   if (!layer.has_linear()) {
     return Invalid(R"(the config has a layer that is empty or out of place; an "embedding" comes )"
@@ -55,12 +58,23 @@ Result<Operation> ReadOperation(StateDict& dict, const LayerConfig& layer, Exten
   return linear;
 }
 
+Status ReadEmbedding(StateDict& dict, const LayerConfig& layer, Model& model) {
+  RONDO_ASSIGN(model.embedding, TakeWeight(dict, layer.embedding(), {0, model.input_size()}));
+  if (!layer.has_padding_id()) return {};
+  if (const int64_t ids = model.embedding->extent.rows; layer.padding_id() >= ids) {
+    return Invalid(R"(the config's "paddingId" is {}; the embedding has {} ids)",
+                   layer.padding_id(), ids);
+  }
+  model.padding_id = layer.padding_id();
+  return {};
+}
+
 // Both read outwards from the stack, whose widths are known.
 Status ReadBefore(StateDict& dict, const v1::ModelConfig& config, Model& model) {
   for (int index = config.before_size() - 1; index >= 0; --index) {
     const LayerConfig& layer = config.before(index);
     if (index == 0 && layer.has_embedding()) {
-      RONDO_ASSIGN(model.embedding, TakeWeight(dict, layer.embedding(), {0, model.input_size()}));
+      RONDO_TRY(ReadEmbedding(dict, layer, model));
     } else {
       RONDO_ASSIGN(Operation operation, ReadOperation(dict, layer, {model.input_size(), 0}));
       model.before.insert(model.before.begin(), std::move(operation));
@@ -71,7 +85,7 @@ Status ReadBefore(StateDict& dict, const v1::ModelConfig& config, Model& model) 
 
 Status ReadAfter(StateDict& dict, const v1::ModelConfig& config, Model& model) {
   for (const LayerConfig& layer : config.after()) {
-    if (layer.last_step() && !model.last_step()) {
+    if (layer.last_step() && !model.last_step() && !layer.has_padding_id()) {
       model.after.emplace_back(LastStep());
     } else {
       RONDO_ASSIGN(Operation operation, ReadOperation(dict, layer, {0, model.output_size()}));

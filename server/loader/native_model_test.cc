@@ -115,6 +115,16 @@ TEST(BuildModel, RefusesAWeightThatItsPrecisionCannotHold) {
   EXPECT_THAT(BuildModel(tensors, "{}").error().message, HasSubstr("holds nan"));
 }
 
+TEST(BuildModel, APaddingIdIsOneOfTheEmbeddings) {
+  NamedTensors tensors = Stack("", 4);
+  const int64_t width = tensors.at("weight_ih_l0").shape[1];
+  tensors["e.weight"] = Tensor::FromFloats({7, width}, std::vector(7 * width, 1.0F));
+  EXPECT_EQ(BuildModel(tensors, R"({"before": [{"embedding": "e", "paddingId": 6}]})")->padding_id,
+            6);
+  EXPECT_THAT(Refusal(tensors, R"({"before": [{"embedding": "e", "paddingId": 7}]})"),
+              HasSubstr("has 7 ids"));
+}
+
 TEST(BuildModel, NamesWhatIsWrongWithAConfig) {
   const std::map<std::string, std::string> causes = {
       {R"({"presicion": "f16"})", "presicion"},
@@ -126,6 +136,8 @@ TEST(BuildModel, NamesWhatIsWrongWithAConfig) {
       {R"({"before": [{"lastStep": true}]})", "out of place"},
       {R"({"after": [{"lastStep": true}, {"lastStep": true}]})", "out of place"},
       {R"({"ignore": ["norm"]})", "norm"},
+      {R"({"after": [{"activation": "relu", "paddingId": 0}]})", "paddingId"},
+      {R"({"after": [{"activation": "relu"}], "after": [{"activation": "tanh"}]})", "repeated"},
       {"{", "does not parse"}};
   for (const auto& [config, cause] : causes)
     EXPECT_THAT(Refusal(Stack("", 4), config), HasSubstr(cause));

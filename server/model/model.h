@@ -39,6 +39,7 @@ struct Model {
   std::string hash;  // Of what it computes, in hexadecimal. Snapshots name their model by it.
 
   std::optional<Parameter> embedding;  // [token ids, width].
+  std::optional<int32_t> padding_id;   // Whose row takes no gradient from the embedding.
   std::vector<Operation> before;
   StackSpec spec;
   StackWeights weights;

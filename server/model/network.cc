@@ -81,16 +81,18 @@ Resumable Network::Backward(Buffer& gradient, State dstate, Trace& trace,
 
 void Network::AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const {
   // The tokens are sorted by id, by counting.
-  std::vector<int32_t> places(embedding_.rows), starts = {0}, rows, members(trace.ids.size());
-  for (const int32_t id : trace.ids) ++places[id];
+  std::vector<int32_t> places(embedding_.rows), starts = {0}, rows;
+  for (const int32_t id : trace.ids) places[id] += int{id != model_.padding_id};
   for (auto [id, place] : std::views::enumerate(places)) {
     const int32_t count = std::exchange(place, starts.back());
     if (count == 0) continue;
     rows.push_back(static_cast<int32_t>(id));
     starts.push_back(place + count);
   }
+  if (rows.empty()) return;
+  std::vector<int32_t> members(starts.back());
   for (const auto [token, id] : std::views::enumerate(trace.ids)) {
-    members[places[id]++] = static_cast<int32_t>(token);
+    if (id != model_.padding_id) members[places[id]++] = static_cast<int32_t>(token);
   }
   backend_.SumGroups(dx, {backend_.Upload(members), backend_.Upload(starts), backend_.Upload(rows)},
                      to);

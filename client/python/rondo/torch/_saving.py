@@ -13,6 +13,10 @@ from rondo._tensors import encode
 from rondo.torch._translation import translate
 from rondo.v1 import rondo_pb2
 
+_ENDINGS = (".safetensors", ".onnx")
+# The config's keys that are a user's choice, and say nothing of the layers.
+_SETTINGS = {"precision", "expectsSequences", "expects_sequences"}
+
 
 def save(
     module: nn.Module,
@@ -44,8 +48,12 @@ def save(
     config = ({"precision": precision} if precision else {}) | model.config()
 
     config_path, shared = _find_config(path)
+    present = _read_config(config_path)
     if shared:
-        config = _agree(config_path, config)
+        _check_agreement(config_path, present, config)
+        config = present
+    else:
+        config = {key: present[key] for key in present if key in _SETTINGS} | config
     path.parent.mkdir(parents=True, exist_ok=True)
     # The weights come last, since without a config they may load as another model.
     if not shared:
@@ -58,32 +66,37 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
     """Where the server looks for it, and whether other versions depend on it."""
     versioned = weights.stem == "model" and weights.parent.name.isdecimal()
     folder = weights.parent.parent.absolute() if versioned else weights.with_suffix("")
-    flat = Path(f"{folder}.safetensors")
-    others = [*folder.glob("[0-9]*/model.safetensors"), *filter(Path.exists, [flat])]
+    flats = [flat for ending in _ENDINGS if (flat := Path(f"{folder}{ending}")).exists()]
+    others = [*flats, *(one for ending in _ENDINGS for one in folder.glob(f"[0-9]*/model{ending}"))]
     if versioned:
-        clashes = int(weights.parent.name) <= 1 and flat.exists()
+        clashes = int(weights.parent.name) <= 1 and bool(flats)
     else:
         clashes = (folder / "1").is_dir() or (folder / "config.json").exists()
     if clashes:
         raise ValueError(
-            f'"{flat}" would clash with the versions in "{folder}"; save it there under a later '
-            "number, or under another name"
+            f'"{flats[0] if flats else weights}" would clash with the versions in "{folder}"; save '
+            "it there under a later number, or under another name"
         )
     shared = any(other.absolute() != weights.absolute() for other in others)
-    beside = not versioned or flat.exists()
+    beside = not versioned or flats
     return Path(f"{folder}.json") if beside else folder / "config.json", shared
 
 
-def _agree(path: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """The config that is there. Changing it would change what the other versions compute."""
-    present: dict[str, Any] = json.loads(path.read_text("utf-8-sig")) if path.exists() else {}
-    for key in sorted({"before", "recurrent", "after", *config}):
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'"{path}" is no config ({error}); mend or remove it') from None
+
+
+def _check_agreement(path: Path, present: dict[str, Any], config: dict[str, Any]) -> None:
+    """Changing the config that is there would change what the other versions compute."""
+    for key in sorted({key for key in present.keys() - _SETTINGS if present[key]} | config.keys()):
         if config.get(key) != present.get(key, "f32" if key == "precision" else None):
             raise ValueError(
                 f'the model\'s other versions share "{path}", whose "{key}" is {present.get(key)}; '
                 f"this one needs {config.get(key)}, so save it under another name"
             )
-    return present
 
 
 def _safetensors(weights: dict[str, Tensor]) -> list[bytes]:

@@ -29,6 +29,7 @@ class Layer:
 
     kind: str
     name: str  # Of the module, the activation, or what is foreign.
+    padding_id: int | None = None
 
 
 Chain: TypeAlias = tuple[Layer, ...]
@@ -48,13 +49,27 @@ def child(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
 
 
+def _cuts_only_longer_inputs(name: str, arguments: list[Any], result: object) -> bool:
+    """Whether it has a bound and yet keeps everything, so that no result shows the bound."""
+    if name == "getitem":
+        indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+        bounds = [end for at in indices if isinstance(at, slice) for end in (at.start, at.stop)]
+    elif name in ("split", "narrow"):
+        bounds = arguments[1:2] if name == "split" else arguments[3:]
+    else:
+        return False
+    # A bound of one cuts any input, but not the final state of a single layer.
+    bounded = any(isinstance(bound, int) and abs(bound) > 1 for bound in bounds)
+    return bounded and next(tensors_in(result)).numel() == next(tensors_in(arguments)).numel()
+
+
 class Tracer(TorchFunctionMode):
     """While it is active, gives each tensor that is computed from `x` its chain of layers."""
 
     def __init__(self, root: nn.Module, x: Tensor) -> None:
         super().__init__()
         self.weights: dict[str, Tensor] = {}  # Of the layers beside the stack, by name.
-        self.branches = False  # Whether the pass has decided something by the values of x.
+        self.objection: str | None = None  # What no model does, wherever its result goes.
         self._root = root
         # A tensor is kept, so that no other gets its id.
         self._chains: dict[int, tuple[Tensor, Chain]] = {id(x): (x, ())}
@@ -78,16 +93,29 @@ class Tracer(TorchFunctionMode):
         arguments = [*args, *(kwargs or {}).values()]
         if not self._chains_in(arguments) or name.startswith("new") or name.endswith("s_like"):
             return result
-        self.branches |= name == "bool" and isinstance(result, bool)
+        if name == "bool" and isinstance(result, bool):
+            self.objection = "branches on the values of its input"
+        if name in _RECURRENT and self._has_initial_state(arguments):
+            self.objection = "has an initial state that is not zero"
         changed = result[0] if name in _PACKING else args[0] if name == "setitem" else result
         if outputs := list(tensors_in(changed)):
             chain = self._follow(name, arguments, kwargs or {})
             if chain is not None:
+                if _cuts_only_longer_inputs(name, arguments, result):
+                    chain = (*chain, Layer("foreign", "a slice that would cut a longer input"))
                 self._chains |= {id(tensor): (tensor, chain) for tensor in outputs}
         return result
 
     def _chains_in(self, value: object) -> set[Chain]:
         return {chain for one in tensors_in(value) if (chain := self.chain_of(one)) is not None}
+
+    def _has_initial_state(self, arguments: list[Any]) -> bool:
+        """A stack forgets it, so the last step of a long input does not show it."""
+        packed = isinstance(arguments[1], Tensor) and not arguments[1].is_floating_point()
+        return any(
+            state.any() and all(layer.kind != "stack" for layer in self.chain_of(state) or ())
+            for state in tensors_in(arguments[1 + packed])
+        )
 
     def _follow(self, name: str, arguments: list[Any], options: dict[str, Any]) -> Chain | None:
         sources = self._chains_in(arguments[2] if name == "setitem" else arguments[0])
@@ -112,13 +140,15 @@ class Tracer(TorchFunctionMode):
                     return Layer("stack", path)
         if name not in ("embedding", "linear") or self._chains_in(arguments[1:]):
             return None
-        if options.get("max_norm") is not None:
-            return Layer("foreign", "an embedding with max_norm")
+        for option in ("max_norm", "scale_grad_by_freq"):
+            if options.get(option):
+                return Layer("foreign", f"an embedding with {option}")
         path = self._path_of(arguments[1])
         self.weights[child(path, "weight")] = arguments[1]
         if name == "linear" and len(arguments) > 2 and arguments[2] is not None:
             self.weights[child(path, "bias")] = arguments[2]
-        return Layer(name, path)
+        padding = options.get("padding_idx")
+        return Layer(name, path, None if padding is None else padding % len(arguments[1]))
 
     def _path_of(self, weight: Tensor) -> str:
         """The first module with that weight, so that tied weights stay one tensor."""

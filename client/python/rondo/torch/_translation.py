@@ -52,7 +52,10 @@ class NativeModel:
 
 
 def _listed(layers: Chain) -> list[dict[str, Any]]:
-    return [{layer.kind: layer.name} for layer in layers]
+    return [
+        {one.kind: one.name} | ({} if one.padding_id is None else {"paddingId": one.padding_id})
+        for one in layers
+    ]
 
 
 def _refuse(cause: str) -> NoReturn:
@@ -68,8 +71,8 @@ def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel
         _refuse("it has no nn.LSTM, nn.GRU or nn.RNN, nor one of their cells")
     with _evaluating(module), torch.no_grad(), parametrize.cached():
         x, tracer, output = _trace(module, example)
-        if tracer.branches:
-            _refuse("its forward branches on the values of its input")
+        if tracer.objection:
+            _refuse(f"its forward {tracer.objection}")
         model = _assemble(module, tracer.chain_of(output), tracer.weights)
         for model.last_step, batch_first in itertools.product((False, True), repeat=2):
             if _agrees(model, x.transpose(0, 1) if batch_first else x, output):
@@ -77,8 +80,8 @@ def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel
     layers = [*(one.name for one in model.before), "the stack", *(one.name for one in model.after)]
     _refuse(
         f"its output differs from that of its layers ({', '.join(layers)}) at every step and at "
-        "the last. Causes are an initial state that is not zero, the final states of both "
-        "directions or of several layers, a softmax over another axis, and a cell of its own"
+        "the last. Causes are a part of the steps, the final states of both directions or of "
+        "several layers, a softmax over another axis, and a cell of its own"
     )
 
 

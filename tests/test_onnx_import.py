@@ -174,22 +174,25 @@ def test_onnxs_gate_order_is_iofc(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("last", "constants", "reason"),
+    ("steps", "last", "constants", "reason"),
     [
-        ("Slice", [[0], [100], [0]], "part of the steps"),
-        ("Gather", [np.int64(4)], "do not give its output"),
-        ("Transpose", [], "do not give its output"),
-        ("Mul", [np.float32(1.000001)], '"Mul"'),
+        ("T", "Slice", [[0], [100], [0]], "part of the steps"),
+        (120, "Slice", [[0], [200], [0]], "part of the steps"),
+        (120, "Slice", [[119], [120], [0]], "takes step 119"),
+        (120, "Gather", [np.int64(119)], "takes step 119"),
+        ("T", "Gather", [np.int64(4)], "do not give its output"),
+        ("T", "Transpose", [], "do not give its output"),
+        ("T", "Mul", [np.float32(1.000001)], '"Mul"'),
     ],
 )
-def test_a_graph_that_only_looks_native_stays_a_graph(tmp_path, last, constants, reason):
+def test_a_graph_that_only_looks_native_stays_a_graph(tmp_path, steps, last, constants, reason):
     weights = {"W": floats(1, 5, 3), "R": floats(1, 5, 5)}
     given = {f"constant{index}": value for index, value in enumerate(constants)}
     nodes = [
         helper.make_node("RNN", ["X", "W", "R"], ["Y"], hidden_size=5),
         helper.make_node(last, ["Y", *given], ["Z"]),
     ]
-    model = save_graph(tmp_path, "m", nodes, {"X": ["T", "B", 3]}, {"Z": None}, weights | given)
+    model = save_graph(tmp_path, "m", nodes, {"X": [steps, "B", 3]}, {"Z": None}, weights | given)
     x = {"X": floats(120, 2, 3)}
     with Server(tmp_path, "--devices=cpu") as server:
         assert reason in server.models()["m"]["engineReason"]

@@ -55,23 +55,44 @@ bool IsNative(const Dataflow& flow, const Node& node) {
          (OnlyMoves(node) || Activations().contains(kind) || kind == "MatMul" || kind == "Gemm");
 }
 
+// Whether that axis of a value may hold the steps or the batch, which a file may have fixed.
+bool MayVary(const std::string& value, int64_t axis, std::span<const Probe, 2> probes) {
+  const auto size = [&](const Probe& probe) { return probe.values.at(value).shape.at(axis); };
+  return size(probes[0]) != size(probes[1]) ||
+         std::ranges::all_of(probes, [&](const Probe& at) { return size(at) == at.steps; });
+}
+
+// Where a file fixes its steps, the number of the last passes for the last of any sequence.
+Status CheckPick(const Node& node, int64_t axis, int64_t index, std::span<const Probe, 2> probes) {
+  const auto is_last = [&](const Probe& at) { return index == at.steps - 1; };
+  if (index > 0 && std::ranges::all_of(probes, is_last) && MayVary(node.input(0), axis, probes)) {
+    return Invalid("its {} takes step {}, which is the last at its fixed length alone",
+                   node.op_type(), index);
+  }
+  return {};
+}
+
+Status CheckGather(const Node& node, std::span<const Probe, 2> probes) {
+  const std::vector<int64_t> indices = probes[0].values.at(node.input(1)).view().ToIntegers();
+  int64_t axis = IntegerAttribute(node, "axis", 0);
+  if (axis < 0) axis += std::ssize(probes[0].values.at(node.input(0)).shape);
+  return indices.size() == 1 ? CheckPick(node, axis, indices[0], probes) : Status();
+}
+
 // A slice may keep all of a probe's few steps, and yet cut a longer sequence.
 Status CheckSlice(const Dataflow& flow, const Node& node, std::span<const Probe, 2> probes) {
   if (node.input_size() < 3) return Invalid("its Slice is of an opset before 10");
   const auto integers = [&](const Probe& probe, int index) {
     return probe.values.at(node.input(index)).view().ToIntegers();
   };
-  const auto shape = [&](const Probe& probe, const std::string& name) {
-    return probe.values.at(name).shape;
-  };
-  const Shape whole = shape(probes[0], node.input(0)), other = shape(probes[1], node.input(0));
+  const Shape& part = probes[0].values.at(node.output(0)).shape;
   const std::vector<int64_t> starts = integers(probes[0], 1), ends = integers(probes[0], 2);
   for (const auto [index, start] : std::views::enumerate(starts)) {
     int64_t axis =
         node.input_size() > 3 && !node.input(3).empty() ? integers(probes[0], 3).at(index) : index;
-    if (axis < 0) axis += std::ssize(whole);
-    if (whole.at(axis) == other.at(axis) || shape(probes[0], node.output(0)).at(axis) == 1)
-      continue;
+    if (axis < 0) axis += std::ssize(part);
+    RONDO_TRY(CheckPick(node, axis, start, probes));
+    if (!MayVary(node.input(0), axis, probes) || part.at(axis) == 1) continue;
     if (start != 0 || ends.at(index) < int64_t{1} << 30 || flow.IsSized(node.input(1)) ||
         flow.IsSized(node.input(2))) {
       return Invalid("its Slice takes a part of the steps or of the batch");
@@ -186,6 +207,8 @@ Result<Chain> ReadChain(const Dataflow& flow, const Outline& outline,
   ChainReader reader(flow, outline, probes[0]);
   for (const Node* node : flow.live_nodes()) {
     if (node->op_type() == "Slice") RONDO_TRY(CheckSlice(flow, *node, probes));
+    if (node->op_type() == "Gather" && node != outline.embedding)
+      RONDO_TRY(CheckGather(*node, probes));
     RONDO_TRY(reader.Read(*node));
   }
   Chain chain = reader.Take();

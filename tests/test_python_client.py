@@ -216,11 +216,16 @@ def test_a_forked_child_gets_an_error_in_place_of_a_call_that_never_ends(server,
         for own in (client, rondo.Client(server.address)):
             with pytest.raises(RuntimeError, match="spawn"):
                 own.models()
+        with pytest.raises(RuntimeError, match="spawn"), client, stream:
+            stream.open(2)
 
-    client.models()
+    stream = client.stream("lstm")
+    stream.open(1)
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join(60)
     process.kill()
     assert process.exitcode == 0
-    assert "lstm" in client.models()
+    with stream:
+        assert stream.feed(1, torch.ones(2, 3)).any()
+    assert stream.resumptions == 0

@@ -86,9 +86,13 @@ class Tls:
 _PEM_FIELDS = ("root_certificates", "key", "certificate")  # In gRPC's order.
 
 
+def is_forked() -> bool:
+    """Such a child lacks gRPC's threads, and its sockets are its parent's."""
+    return bool(_connected_processes - {os.getpid()})
+
+
 def _check_not_forked() -> None:
-    """gRPC's threads are not in the child, whose calls would wait for ever."""
-    if _connected_processes - {os.getpid()}:
+    if is_forked():
         raise RuntimeError(
             "this process was forked from one that had connected, so gRPC does not work in it; "
             'start it with multiprocessing\'s "spawn", or before the first call'
@@ -217,6 +221,8 @@ class Connections:
                 self._turn += 1
 
     def close(self) -> None:
+        if is_forked():
+            return
         with self._lock:
             self.closed = True
             self._for_calls = self._for_streams = None

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import grpc
 from grpc import StatusCode
 
-from rondo._connections import Connection, Connections
+from rondo._connections import Connection, Connections, is_forked
 from rondo._errors import RondoError, TooLargeError, from_message, from_status
 from rondo._ledger import Ledger
 from rondo._operations import Pause, running_future
@@ -86,6 +86,8 @@ class Relay:
 
     def end(self) -> Future[None] | None:
         """Takes no more requests. Returns what to wait for, until every one has its reply."""
+        if is_forked():
+            return None
         with self._lock:
             self._ending = True
             if self._call is not None and self._call.restored:
@@ -94,6 +96,8 @@ class Relay:
 
     def cancel(self) -> None:
         """Ends the stream, and fails the requests that have no reply."""
+        if is_forked():
+            return
         with self._lock:
             self._ending = self._cancelled = True
             call = self._call

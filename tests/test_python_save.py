@@ -95,6 +95,7 @@ def accepted():
             headed(lambda net, x: net.fc(net.rnn(x)[1][-1:])),
             {"after": [last, fc]},
         ),
+        "own_length": (headed(lambda net, x: net.fc(net.rnn(x)[0][: len(x)])), {"after": [fc]}),
         "packing": (headed(packing), {"after": [last, fc]}),
         "looping": (headed(looping, nn.GRUCell(4, 5)), {"after": [fc]}),
         "normed": (
@@ -173,6 +174,16 @@ def test_a_later_version_keeps_an_onnx_files_config(tmp_path, first, config):
         rondo.save(nn.GRU(4, 5), second)
 
 
+def test_a_module_takes_the_place_of_its_onnx_export_but_not_of_that_ones_config(tmp_path):
+    for name in ("a.onnx", "b.onnx"):
+        (tmp_path / name).touch()
+    for head in (packing, lambda net, x: net.fc(net.rnn(x)[0])):
+        assert "after" in rondo.save(headed(head), tmp_path / "a.safetensors")
+    (tmp_path / "b.json").write_text('{"graph": true}')
+    with pytest.raises(ValueError, match='"graph" is True'):
+        rondo.save(nn.GRU(4, 5), tmp_path / "b.safetensors")
+
+
 def test_saving_again_keeps_the_settings_and_replaces_the_layers(tmp_path):
     path, config = tmp_path / "m.safetensors", tmp_path / "m.json"
     settings = {"precision": "bf16", "expectsSequences": True}
@@ -218,6 +229,40 @@ def test_an_initial_state_that_the_example_forgets_is_refused(tmp_path, packed):
         rondo.save(module, tmp_path / "net.safetensors", example=torch.randn(200, 2, 4))
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [lambda net, x: net.rnn(x[1:])[0][-1], lambda net, x: net.rnn(x, net.encoder(x)[1])[0][-1]],
+)
+def test_a_beginning_that_the_example_forgets_is_refused(tmp_path, forward):
+    module = Net(forward, rnn=nn.GRU(4, 5), encoder=nn.GRU(4, 5))
+    with pytest.raises(ValueError, match="at 2 steps, its output differs"):
+        rondo.save(module, tmp_path / "net.safetensors", example=torch.randn(200, 2, 4))
+
+
+@pytest.mark.parametrize(
+    ("forward", "others"),
+    [
+        (lambda net, x: net.fc(net.rnn(x.view(6, -1, 4)[:, [0, 1]])[0][-1]), ()),
+        (lambda net, x, mask: packing(net, x, mask.sum(0)), (torch.ones(6, 2, dtype=torch.bool),)),
+        (lambda net, x, sizes: packing(net, x[: max(sizes)], torch.tensor(sizes)), ([6, 6],)),
+    ],
+)
+def test_other_lengths_refuse_no_sound_module(tmp_path, forward, others):
+    example = (torch.randn(6, 2, 4), *others)
+    config = rondo.save(headed(forward), tmp_path / "net.safetensors", example=example)
+    assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
+
+
+def test_a_state_that_a_module_carries_stays_as_it_was(tmp_path):
+    def forward(net, x):
+        y, net.state = net.rnn(x, net.state)
+        return y
+
+    module = Net(forward, rnn=nn.GRU(4, 5), state=None)
+    assert rondo.save(module, tmp_path / "net.safetensors") == {}
+    assert module.state is None
+
+
 class OwnCell(nn.GRUCell):
     def forward(self, x, h):
         return super().forward(x, None if h is None else h / 2)
@@ -237,10 +282,11 @@ class OwnCell(nn.GRUCell):
         (headed(lambda net, x: torch.ones(3)), "not computed from its first argument"),
         (headed(lambda net, x: net.rnn(x, torch.ones(1, 3, 5))[0]), "initial state"),
         (headed(lambda net, x: net.rnn(x[:64])[0][-1]), "cut a longer input"),
+        (headed(lambda net, x: net.rnn(x[: torch.tensor(64)])[0]), "cut a longer input"),
         (headed(lambda net, x: net.rnn(x[:7])[0]), "cut a longer input"),
+        (headed(lambda net, x: net.fc(net.rnn(x)[0][6])), "at 8 steps"),
         (headed(lambda net, x: net.rnn(x[-10:])[0][-1]), "cut a longer input"),
         (headed(lambda net, x: net.fc(net.rnn(x)[0][-24:, :])), "cut a longer input"),
-        (headed(lambda net, x: net.rnn(x.narrow(0, 0, min(len(x), 64)))[0]), "cut a longer input"),
         (headed(lambda net, x: torch.cat([net.rnn(p)[0] for p in x.split(20)])), "cut a longer"),
         (headed(lambda net, x: net.rnn(x)[0].softmax(0)), "output differs"),
         (headed(lambda net, x: net.fc(net.rnn(x)[0][0])), "output differs"),

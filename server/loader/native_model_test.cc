@@ -116,12 +116,9 @@ TEST(BuildModel, RefusesAWeightThatItsPrecisionCannotHold) {
 }
 
 TEST(BuildModel, APaddingIdIsOneOfTheEmbeddings) {
-  NamedTensors tensors = Stack("", 4);
-  const int64_t width = tensors.at("weight_ih_l0").shape[1];
-  tensors["e.weight"] = Tensor::FromFloats({7, width}, std::vector(7 * width, 1.0F));
-  EXPECT_EQ(BuildModel(tensors, R"({"before": [{"embedding": "e", "paddingId": 6}]})")->padding_id,
-            6);
-  EXPECT_THAT(Refusal(tensors, R"({"before": [{"embedding": "e", "paddingId": 7}]})"),
+  const Shapes shapes = Stack("", 4, {{"e.weight", {7, 3}}});
+  EXPECT_EQ(Refusal(shapes, R"({"before": [{"embedding": "e", "paddingId": 6}]})"), "");
+  EXPECT_THAT(Refusal(shapes, R"({"before": [{"embedding": "e", "paddingId": 7}]})"),
               HasSubstr("has 7 ids"));
 }
 

@@ -77,9 +77,12 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
             f'"{flats[0] if flats else weights}" would clash with the versions in "{folder}"; save '
             "it there under a later number, or under another name"
         )
-    shared = any(other.absolute() != weights.absolute() for other in others)
-    beside = not versioned or flats
-    return Path(f"{folder}.json") if beside else folder / "config.json", shared
+    config = Path(f"{folder}.json") if flats or not versioned else folder / "config.json"
+    replaced = {weights.absolute()}
+    # It is served in place of an ONNX file of its name, but does not overwrite that one's config.
+    if weights.exists() or not config.exists():
+        replaced.add(weights.with_suffix(".onnx").absolute())
+    return config, any(other.absolute() not in replaced for other in others)
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -95,7 +98,7 @@ def _check_agreement(path: Path, present: dict[str, Any], config: dict[str, Any]
         if config.get(key) != present.get(key, "f32" if key == "precision" else None):
             raise ValueError(
                 f'the model\'s other versions share "{path}", whose "{key}" is {present.get(key)}; '
-                f"this one needs {config.get(key)}, so save it under another name"
+                f"this one needs {config.get(key)}, so change that, or save it under another name"
             )
 
 

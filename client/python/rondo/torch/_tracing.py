@@ -49,18 +49,15 @@ def child(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
 
 
-def _cuts_only_longer_inputs(name: str, arguments: list[Any], result: object) -> bool:
-    """Whether it has a bound and yet keeps everything, so that no result shows the bound."""
-    if name == "getitem":
-        indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
-        bounds = [end for at in indices if isinstance(at, slice) for end in (at.start, at.stop)]
-    elif name in ("split", "narrow"):
-        bounds = arguments[1:2] if name == "split" else arguments[3:]
-    else:
-        return False
-    # A bound of one cuts any input, but not the final state of a single layer.
-    bounded = any(isinstance(bound, int) and abs(bound) > 1 for bound in bounds)
-    return bounded and next(tensors_in(result)).numel() == next(tensors_in(arguments)).numel()
+def _bounds(name: str, arguments: list[Any]) -> set[int]:
+    """Those of a slice, or the size of a split's parts."""
+    if name == "split" and isinstance(arguments[1], int):
+        return {arguments[1]}
+    if name != "getitem":
+        return set()
+    indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+    ends = [end for at in indices if isinstance(at, slice) for end in (at.start, at.stop)]
+    return {abs(int(end)) for end in ends if end is not None}
 
 
 class Tracer(TorchFunctionMode):
@@ -71,6 +68,8 @@ class Tracer(TorchFunctionMode):
         self.weights: dict[str, Tensor] = {}  # Of the layers beside the stack, by name.
         self.objection: str | None = None  # What no model does, wherever its result goes.
         self._root = root
+        # One cuts any input but a single layer's state. Passes of other lengths try the rest.
+        self._plain_bounds = {0, 1, *x.shape[:2]}
         # A tensor is kept, so that no other gets its id.
         self._chains: dict[int, tuple[Tensor, Chain]] = {id(x): (x, ())}
         self._unnamed: list[Tensor] = []
@@ -101,7 +100,8 @@ class Tracer(TorchFunctionMode):
         if outputs := list(tensors_in(changed)):
             chain = self._follow(name, arguments, kwargs or {})
             if chain is not None:
-                if _cuts_only_longer_inputs(name, arguments, result):
+                bounded = _bounds(name, arguments) - self._plain_bounds
+                if bounded and outputs[0].numel() == arguments[0].numel():
                     chain = (*chain, Layer("foreign", "a slice that would cut a longer input"))
                 self._chains |= {id(tensor): (tensor, chain) for tensor in outputs}
         return result

@@ -69,14 +69,29 @@ def _refuse(cause: str) -> NoReturn:
 def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel:
     if not any(isinstance(one, nn.RNNBase | nn.RNNCellBase) for one in module.modules()):
         _refuse("it has no nn.LSTM, nn.GRU or nn.RNN, nor one of their cells")
-    with _evaluating(module), torch.no_grad(), parametrize.cached():
-        x, tracer, output = _trace(module, example)
-        if tracer.objection:
-            _refuse(f"its forward {tracer.objection}")
-        model = _assemble(module, tracer.chain_of(output), tracer.weights)
-        for model.last_step, batch_first in itertools.product((False, True), repeat=2):
-            if _agrees(model, x.transpose(0, 1) if batch_first else x, output):
-                return model
+    with _evaluating(module):
+        arguments, tracer, output = _trace(module, example)
+        model = _assemble(module, _chain_of(tracer, output), tracer.weights)
+        axis = _find_steps(model, arguments[0], output)
+    # A stack forgets how a long input began, and at one length any step may pass for the last.
+    for steps in (2, arguments[0].shape[axis] + 1):
+        resized = tuple(_resized(one, arguments[0].shape, axis, steps) for one in arguments)
+        with _evaluating(module):
+            try:
+                tracer, output = _watch(module, *resized)
+            except Exception:  # It takes one length alone.
+                continue
+            _chain_of(tracer, output)
+            if not _agrees(model, resized[0].transpose(0, axis), output):
+                _refuse(f"at {steps} steps, its output differs from that of its layers")
+    return model
+
+
+def _find_steps(model: NativeModel, x: Tensor, output: Tensor) -> int:
+    """Their axis in x. Also settles whether the model keeps the last alone."""
+    for model.last_step, axis in itertools.product((False, True), (0, 1)):
+        if _agrees(model, x.transpose(0, axis), output):
+            return axis
     layers = [*(one.name for one in model.before), "the stack", *(one.name for one in model.after)]
     _refuse(
         f"its output differs from that of its layers ({', '.join(layers)}) at every step and at "
@@ -85,18 +100,30 @@ def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel
     )
 
 
+def _resized(argument: object, shape: torch.Size, axis: int, steps: int) -> Any:  # noqa: ANN401
+    """One of forward's arguments beside an x of that shape, for another number of steps."""
+    if isinstance(argument, Tensor) and argument.shape[:2] == shape[:2]:
+        return argument.index_select(axis, torch.arange(steps).to(argument.device) % shape[axis])
+    if isinstance(argument, Tensor):
+        return argument.masked_fill(argument == shape[axis], steps)
+    if isinstance(argument, list):
+        return [_resized(one, shape, axis, steps) for one in argument]
+    return steps if isinstance(argument, int) and argument == shape[axis] else argument
+
+
 @contextmanager
 def _evaluating(module: nn.Module) -> Iterator[None]:
-    """Turns dropout off, and leaves the caller's random numbers as they were."""
-    modes = {one: one.training for one in module.modules()}
+    """Turns dropout off. Leaves the random numbers, and a state that it carries, as they were."""
+    kept = [(own, own.copy()) for one in module.modules() for own in (vars(one), one._buffers)]
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), torch.no_grad(), parametrize.cached():
             torch.default_generator.manual_seed(0)
             module.eval()
             yield
     finally:
-        for one, training in modes.items():
-            one.training = training
+        for own, earlier in kept:
+            own.clear()
+            own.update(earlier)
 
 
 def _guesses(module: nn.Module) -> Iterator[tuple[Tensor]]:
@@ -127,16 +154,22 @@ def _call(module: nn.Module, x: Tensor, *others: object) -> Tensor:
     raise TypeError(f"it returns {type(result).__name__}, with no tensor")
 
 
-def _trace(module: nn.Module, example: tuple[Any, ...] | None) -> tuple[Tensor, Tracer, Tensor]:
+def _watch(module: nn.Module, x: Tensor, *others: object) -> tuple[Tracer, Tensor]:
+    own = x.clone()  # The module may write to it.
+    tracer = Tracer(module, own)
+    with tracer:
+        return tracer, _call(module, own, *others)
+
+
+def _trace(
+    module: nn.Module, example: tuple[Any, ...] | None
+) -> tuple[tuple[Any, ...], Tracer, Tensor]:
     if example is not None:
         _check_example(example)
     failures = []
-    for x, *others in _guesses(module) if example is None else [example]:
-        own = x.clone()  # The module may write to it.
-        tracer = Tracer(module, own)
+    for arguments in _guesses(module) if example is None else [example]:
         try:
-            with tracer:
-                return x, tracer, _call(module, own, *others)
+            return arguments, *_watch(module, *arguments)
         except Exception as failure:
             if example is not None:
                 raise
@@ -158,12 +191,19 @@ def _check_example(example: tuple[Any, ...]) -> None:
         raise ValueError("the example needs steps and sequences that differ, such as random ones")
 
 
-def _assemble(module: nn.Module, chain: Chain | None, weights: dict[str, Tensor]) -> NativeModel:
+def _chain_of(tracer: Tracer, output: Tensor) -> Chain:
+    if tracer.objection:
+        _refuse(f"its forward {tracer.objection}")
+    chain = tracer.chain_of(output)
     if chain is None:
         _refuse("its first output is not computed from its first argument by PyTorch's functions")
     for layer in chain:
         if layer.kind == "foreign":
             _refuse(f"its forward uses {layer.name}")
+    return chain
+
+
+def _assemble(module: nn.Module, chain: Chain, weights: dict[str, Tensor]) -> NativeModel:
     stacks = [index for index, layer in enumerate(chain) if layer.kind == "stack"]
     if len(stacks) != 1:
         names = "".join(f' "{chain[index].name}"' for index in stacks)

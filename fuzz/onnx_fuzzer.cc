@@ -1,6 +1,15 @@
 // An ONNX file, with its config, if any, as the name of its producer.
+#include <new>
+
 #include "fuzz/harness.h"
 #include "onnx/onnx.pb.h"
+
+// ONNX Runtime's arena takes its memory here, and reports a refusal. AddressSanitizer's own
+// operator would end the process in place of throwing.
+void* operator new(size_t bytes, std::align_val_t alignment) {
+  if (void* memory = operator new(bytes, alignment, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
 
 namespace rondo::fuzz {
 

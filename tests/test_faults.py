@@ -2,6 +2,7 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import grpc
 import numpy as np
@@ -20,6 +21,7 @@ from harness import (
     wait_until,
 )
 from inference import infer, save_graph
+from leaving import leaving_server
 from onnx import TensorProto, helper
 from safetensors.torch import save, save_file
 from torch import nn
@@ -227,6 +229,27 @@ def test_a_reply_arrives_whole_over_a_slow_connection_that_is_to_close(tmp_path,
         y = rondo_pb2.ForwardResponse.FromString(call.result()).y
     got = torch.frombuffer(bytearray(y.data), dtype=torch.float32).reshape(*y.shape)
     assert_close({"y": got}, {"y": model(x)[0]})
+
+
+@pytest.mark.parametrize("language", ["python", "cpp"])
+def test_a_stream_that_begins_as_its_server_stops_goes_elsewhere(small_models, language):
+    def in_python(addresses):
+        with rondo.Client(addresses) as client, client.stream("lstm") as stream:
+            stream.open(1)
+            return stream.feed(1, X[:4, 0])
+
+    def in_cpp(addresses):
+        server.peers = addresses[1:]
+        return server.call("stream", "lstm", {"x": X[:4]})["y"][:, 0]
+
+    play = {"python": in_python, "cpp": in_cpp}[language]
+    # Unlike an executor, this pool does not wait for a thread that hangs.
+    with Server(small_models, "--devices=cpu") as server, ThreadPool(1) as threads:
+        want = server.call("forward", "lstm", {"x": X[:4]})["y"][:, 0]
+        for _ in range(40):  # A client's first address is a random one.
+            with leaving_server() as leaving:
+                y = threads.apply_async(play, [[server.address, leaving]]).get(120)
+            assert_close({"y": y}, {"y": want})
 
 
 def test_a_call_that_a_leaving_server_cancels_is_sent_again_once(server):

@@ -43,6 +43,10 @@ _OPTIONS = (
     ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_Option: TypeAlias = tuple[str, int | str]
+# gRPC repeats a call that its server never saw. Where it then cannot connect, a stream's read never
+# returns. The relay repeats such a call anyway.
+_NO_RETRIES = ("grpc.enable_retries", 0)
 # Streams share a connection only up to these, so that a new replica gets its share.
 _STREAMS_PER_CONNECTION = 16
 _FRESH_SECONDS = 1
@@ -103,15 +107,16 @@ class Connection:
     """One channel. It closes when its last user lets go of it."""
 
     def __init__(
-        self, address: str, policy: object, tls: Tls | None, metadata: tuple[tuple[str, str], ...]
+        self,
+        address: str,
+        options: Iterable[_Option],
+        tls: Tls | None,
+        metadata: tuple[tuple[str, str], ...],
     ) -> None:
         _connected_processes.add(os.getpid())
         self.address = address
         self._metadata = metadata
-        options = [
-            *_OPTIONS,
-            ("grpc.service_config", json.dumps({"loadBalancingConfig": [policy]})),
-        ]
+        options = [*_OPTIONS, *options]
         if tls is None:
             self.channel = grpc.insecure_channel(address, options)
             return
@@ -200,7 +205,7 @@ class Connections:
             stale = now - self._connected > _FRESH_SECONDS
             if self._for_streams is None or stale or self._streams >= _STREAMS_PER_CONNECTION:
                 policy = {"pick_first": {"shuffleAddressList": True}}
-                self._for_streams = self._connect(self._next(), policy)
+                self._for_streams = self._connect(self._next(), policy, _NO_RETRIES)
                 self._streams, self._connected = 0, now
             self._streams += 1
             return self._for_streams
@@ -239,8 +244,9 @@ class Connections:
         self._turn += 1
         return self.addresses[(self._turn - 1) % len(self.addresses)]
 
-    def _connect(self, address: str, policy: object) -> Connection:
+    def _connect(self, address: str, policy: object, *options: _Option) -> Connection:
         self.check_open()
-        connection = Connection(address, policy, self._tls, self._metadata)
+        config = ("grpc.service_config", json.dumps({"loadBalancingConfig": [policy]}))
+        connection = Connection(address, [config, *options], self._tls, self._metadata)
         self._open.add(connection)
         return connection

@@ -10,9 +10,9 @@ import shutil
 import threading
 import time
 from collections import Counter
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import torch
@@ -155,9 +155,12 @@ class Soak:
 
     def repeat(self, work):
         turn = 0
-        while not self.over.is_set():
-            work(turn)
-            turn += 1
+        try:
+            while not self.over.is_set():
+                work(turn)
+                turn += 1
+        finally:
+            self.over.set()
 
 
 def test_every_output_is_right_through_kills_and_reloads(tmp_path):
@@ -170,14 +173,17 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
             soak.disturb,
             soak.sample,
         ]
-        with ThreadPoolExecutor(len(works)) as pool:
-            running = [pool.submit(soak.repeat, work) for work in works]
+        with ThreadPool(len(works)) as pool:  # An executor would wait for a thread that hangs.
+            running = [pool.apply_async(soak.repeat, [work]) for work in works]
             try:
-                wait(running, SECONDS, FIRST_EXCEPTION)
+                soak.over.wait(SECONDS)
             finally:
                 soak.over.set()
-        for work in running:
-            work.result()
+            for work in running:
+                work.wait(120)
+        for work, outcome in zip(works, running, strict=True):
+            assert outcome.ready(), f"{work.__name__} hangs"
+            outcome.get()
         assert soak.servers[0].metric("rondo_slots_used") == 0
     thirds = [part.amax(0).round() for part in torch.tensor(soak.samples).tensor_split(3)]
     print(dict(soak.counts))

@@ -1,0 +1,28 @@
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "graph",
+    srcs = [
+        "builder.cc",
+        "builder_loops.cc",
+        "builder_sums.cc",
+        "graph.cc",
+        "interpreter.cc",
+        "layout.cc",
+        "ports.cc",
+        "scalar.cc",
+    ],
+    hdrs = [
+        "builder.h",
+        "graph.h",
+        "interpreter.h",
+        "layout.h",
+        "ports.h",
+        "scalar.h",
+    ],
+    deps = [
+        "//base:tensor",
+        "//base:text",
+        "//kernels:spec",
+    ],
+)

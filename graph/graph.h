@@ -1,0 +1,186 @@
+// What a model computes for one call of one caller, at fixed sizes.
+//
+// No node can see the callers beside it: back ends add that axis. A node's value is a flat array,
+// and changes of layout are not nodes but the views through which nodes read each other.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/tensor.h"
+#include "graph/layout.h"
+#include "graph/scalar.h"
+#include "kernels/spec.h"
+
+namespace rondo::graph {
+
+using NodeId = int32_t;
+
+// A tensor whose elements are some of a node's.
+struct View {
+  NodeId node = 0;
+  int64_t offset = 0;
+  std::vector<Layout> axes;
+
+  Shape shape() const;
+  int64_t size() const { return flat().size(); }
+  Layout flat() const { return Layout::Merge(axes); }
+  // For each element, in row-major order, its index in the node.
+  std::vector<int64_t> Offsets() const;
+
+  auto operator<=>(const View&) const = default;
+};
+
+// Each kind of node says which operands it takes, by their axes, and what its value is.
+
+// No operands.
+struct Input {
+  int32_t port = 0;
+};
+
+// No operands. The vector of the node's type holds the values.
+struct Constant {
+  struct Values {
+    std::vector<float> floats;
+    std::vector<int64_t> integers;
+  };
+
+  std::shared_ptr<const Values> values;
+};
+
+// Operands [size].
+struct Map {
+  Op op = Op::kCopy;
+};
+
+// A table [entries, size], whose first axis has one mode, and indices [size] of its entries.
+// Element i is that of the table at (indices[i], i).
+struct Gather {};
+
+// Operands [any size], each of which fills a part of the value. The parts cover it once.
+struct Join {
+  struct Part {
+    int64_t offset = 0;
+    Layout layout;
+  };
+
+  std::vector<Part> parts;
+};
+
+enum class Reduction : uint8_t {
+  kSum,
+  kProduct,
+  kMax,  // These two keep a NaN.
+  kMin,
+  kArgMax,  // These two give an integer: the first such place.
+  kArgMin,
+  kDot,  // The sum of the products of two operands.
+};
+
+// What joins two terms, for a reduction that gives no place.
+constexpr Op OpOf(Reduction reduction) {
+  if (reduction == Reduction::kMax) return Op::kMax;
+  if (reduction == Reduction::kMin) return Op::kMin;
+  return reduction == Reduction::kProduct ? Op::kMul : Op::kAdd;
+}
+
+// "sum", "arg_max" and so on.
+std::string_view Name(Reduction reduction);
+
+// Operands [size, terms], with one term at least.
+struct Reduce {
+  Reduction reduction = Reduction::kSum;
+};
+
+// A product of floats with constant weights: activation(bias + the sum of x w over all operands).
+// Operands x [groups, places, depth]; the value is [places, groups, outputs].
+struct Product {
+  int64_t groups = 1, places = 1, outputs = 1;
+  // [groups, outputs, the operands' depths one after another].
+  std::shared_ptr<const std::vector<float>> weights;
+  std::vector<float> bias;  // [groups, outputs].
+  Op activation = Op::kCopy;
+  float parameter = 0;  // The activation's second operand.
+};
+
+// One layer of a cell that Rondo has kernels for. The second direction runs from the last step.
+// Operands x [steps, batch, inputs], h [directions, batch, hidden], and for an LSTM c likewise. The
+// value is y [steps, batch, directions, hidden], then the last h, then any last c.
+struct Recurrence {
+  LayerSpec spec;                               // With biases, and no projection.
+  std::shared_ptr<const StackWeights> weights;  // For each direction.
+};
+
+struct Graph;
+
+// Runs a body `count` times, which is once at least. Operands are the body's inputs, in its order:
+// the first values of what is `carried` [size], then all others [count, size], of which each pass
+// takes its own row. Those rows are contiguous and evenly spaced. The body gives the next carried
+// values, and then what is stacked. A loop has no value of its own.
+struct Loop {
+  int64_t count = 1;
+  int32_t carried = 0;
+  std::shared_ptr<const Graph> body;
+};
+
+// Its operand names a loop, and has no axes. The value is an output of the loop's body: the last
+// of one that is carried, and otherwise all [count, size].
+struct LoopResult {
+  int32_t output = 0;
+};
+
+struct Node {
+  using Kind = std::variant<Input, Constant, Map, Gather, Join, Reduce, Product, Recurrence, Loop,
+                            LoopResult>;
+
+  template <typename T>
+  const T* as() const {
+    return std::get_if<T>(&kind);
+  }
+
+  Kind kind;
+  Type type = Type::kFloat;
+  int64_t size = 0;
+  std::vector<View> operands;
+  std::string origin;  // What it came from in the model's file, for errors and listings.
+};
+
+// An input or an output, as callers see it.
+struct Port {
+  std::string name;
+  DType type = DType::kF32;
+  Shape shape;
+};
+
+// What back ends hold the values of a port in.
+constexpr Type TypeOf(DType type) {
+  return IsFloat(type) || type == DType::kBool ? Type::kFloat : Type::kInteger;
+}
+
+// An input that each step of a sequence takes from an output of the step before. The two have
+// the same size and type.
+struct State {
+  int32_t input = 0, output = 0;
+};
+
+struct Graph {
+  std::vector<Node> nodes;  // Each comes after its operands.
+  std::vector<Port> inputs, outputs;
+  std::vector<View> results;  // One for each output.
+  std::vector<State> states;
+};
+
+// Removes the nodes that no output needs.
+void Prune(Graph& graph);
+
+// A line for each node.
+std::string Print(const Graph& graph);
+
+// The multiply-adds and other operations of one call, roughly.
+int64_t Work(const Graph& graph);
+int64_t Work(const Node& node);
+
+}  // namespace rondo::graph

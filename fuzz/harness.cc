@@ -38,14 +38,15 @@ struct Parts {
   Trainers trainers{1};
   Quotas quotas{0};
   Metrics metrics;
-  Backing backing{runtime, streams, sequences, tapes, trainers, quotas, metrics, nullptr, kLimits};
+  ServerContext context{runtime, streams, sequences, tapes,  trainers,
+                        quotas,  metrics, nullptr,   kLimits};
 };
 
 }  // namespace
 
-Backing& Server() {
+ServerContext& Server() {
   static auto* const parts = new Parts();
-  return parts->backing;
+  return parts->context;
 }
 
 void LoadAndRun(std::string_view ending, std::string_view weights, std::string_view config) {

@@ -5,12 +5,12 @@
 #include <string_view>
 
 #include "fuzz/mutator.h"
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo::fuzz {
 
 // It serves the folder "models", within small limits.
-Backing& Server();
+ServerContext& Server();
 
 // Loads a model's file as the server does, and puts it on a device, which runs it once.
 void LoadAndRun(std::string_view ending, std::string_view weights, std::string_view config);

@@ -100,9 +100,9 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
 void Reloader::Announce(const std::string& name, const CatalogEntry& entry, bool changed) {
   if (!entry.served) return spdlog::error("model {} is refused: {}", name, entry.refusal);
   if (changed) {
-    const auto device = [](const auto& placement) { return placement->device().name(); };
+    const auto device = [](const auto& loaded) { return loaded->device().name(); };
     const auto devices =
-        entry.served->placements | std::views::transform(device) | std::ranges::to<std::vector>();
+        entry.served->loaded | std::views::transform(device) | std::ranges::to<std::vector>();
     metrics_.AddModel(name, devices);
     spdlog::info("model {} version {} is on {}", name, entry.served->model->version, Join(devices));
     if (const Model& model = *entry.served->model; model.from_onnx) {

@@ -57,12 +57,12 @@ class Credentials {
   std::map<std::string, std::string> problems_;
 };
 
-Metrics::Levels ReadLevels(const Backing& backing) {
-  const Runtime& runtime = backing.runtime;
-  Metrics::Levels levels{.streams = backing.streams.size(),
-                         .tapes = backing.tapes.size(),
-                         .tape_bytes = backing.tapes.bytes(),
-                         .trainers = backing.trainers.size()};
+Metrics::Levels ReadLevels(const ServerContext& context) {
+  const Runtime& runtime = context.runtime;
+  Metrics::Levels levels{.streams = context.streams.size(),
+                         .tapes = context.tapes.size(),
+                         .tape_bytes = context.tapes.bytes(),
+                         .trainers = context.trainers.size()};
   for (const Device* device : runtime.devices()) {
     levels.devices[device->name()] = {device->pool().bytes_in_use(),
                                       device->pool().bytes_reserved(), device->sequences(),
@@ -122,25 +122,26 @@ Status RunServer(ServerOptions options) {
   }
   Streams streams(runtime, {options.limits, Seconds(options.idle_seconds)});
   NamedSequences sequences(
-      runtime, {.idle_limit = Seconds(options.idle_seconds),
-                .on_opened = [&](auto& model) { metrics.RecordExchange(model, {.opened = 1}); },
-                .on_expired = [&](auto& model) { metrics.RecordExpiries(model, 1); }});
+      runtime,
+      {.idle_limit = Seconds(options.idle_seconds),
+       .on_opened = [&](auto& model) { metrics.RecordStreamMessage(model, {.opened = 1}); },
+       .on_expired = [&](auto& model) { metrics.RecordExpiries(model, 1); }});
   Tapes tapes(options.tapes);
   Trainers trainers(options.max_trainers);
-  Backing backing{runtime,           streams,
-                  sequences,         tapes,
-                  trainers,          quotas,
-                  metrics,           credentials.tokens.get(),
-                  options.limits,    options.allow_training,
-                  std::move(storage)};
+  ServerContext context{runtime,           streams,
+                        sequences,         tapes,
+                        trainers,          quotas,
+                        metrics,           credentials.tokens.get(),
+                        options.limits,    options.allow_training,
+                        std::move(storage)};
 
   RONDO_ASSIGN(const auto exposer,
-               metrics.Expose(options.metrics_listen, [&] { return ReadLevels(backing); }));
+               metrics.Expose(options.metrics_listen, [&] { return ReadLevels(context); }));
   spdlog::info("metrics on http://{}/metrics",
                WithPort(options.metrics_listen, exposer->GetListeningPorts().at(0)));
   stop.BeginServing();
   RONDO_ASSIGN(const auto listener,
-               Listener::Start(options.listener, credentials.certificates.get(), backing));
+               Listener::Start(options.listener, credentials.certificates.get(), context));
   if (const std::string& address = options.listener.probe_address; !address.empty()) {
     spdlog::info("probes on {}", WithPort(address, listener->probe_port()));
   }

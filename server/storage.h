@@ -2,7 +2,7 @@
 #pragma once
 
 #include "server/reloader.h"
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 #include "server/server.h"
 
 namespace rondo {

@@ -11,7 +11,7 @@ from grpc import StatusCode
 from harness import Server, assert_close, save_model, wait_until
 
 import rondo
-from rondo._ledger import Ledger
+from rondo._replay_log import ReplayLog
 from rondo.v1 import rondo_pb2
 
 
@@ -210,10 +210,10 @@ def test_a_forgotten_stream_frees_its_sequences_and_its_thread(server):
 
 @pytest.mark.parametrize("limits", [(32, 1 << 20), (1 << 20, 2048)], ids=["steps", "bytes"])
 def test_snapshots_are_spread_out_whichever_limit_comes_first(limits):
-    ledger, ids = Ledger(*limits), range(1024)
-    ledger.plan(rondo_pb2.StreamRequest(opens={"ids": ids}))
+    log, ids = ReplayLog(*limits), range(1024)
+    log.plan(rondo_pb2.StreamRequest(opens={"ids": ids}))
     x = {"shape": [1024, 16], "data": bytes(1024 * 64)}
     for _ in range(70):
         request = rondo_pb2.StreamRequest(chunks={"ids": ids, "lengths": [1] * 1024, "x": x})
-        ledger.plan(request)
+        log.plan(request)
         assert len(request.exports) == 32

@@ -6,10 +6,10 @@ cc_library(
         "connections.h",
         "journal.cc",
         "journal.h",
-        "ledger.cc",
-        "ledger.h",
-        "relay.cc",
-        "relay.h",
+        "reconnecting_call.cc",
+        "reconnecting_call.h",
+        "replay_log.cc",
+        "replay_log.h",
         "stream.cc",
     ],
     hdrs = [
@@ -31,7 +31,7 @@ cc_test(
     name = "stream_test",
     srcs = [
         "fake_server.h",
-        "ledger_test.cc",
+        "replay_log_test.cc",
         "stream_test.cc",
     ],
     deps = [

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "client/cpp/connections.h"
-#include "client/cpp/relay.h"
+#include "client/cpp/reconnecting_call.h"
 #include "inference/inference.grpc.pb.h"
 #include "proto/inference_types.h"
 #include "proto/translate.h"
@@ -136,7 +136,7 @@ Result<BackwardReply> Client::Backward(std::string_view model, const Inputs& inp
 }
 
 Stream Client::OpenStream(std::string_view model, const StreamOptions& options) const {
-  return Stream(std::make_unique<Relay>(connections_, std::string(model), options));
+  return Stream(std::make_unique<ReconnectingCall>(connections_, std::string(model), options));
 }
 
 Result<std::vector<v1::ModelInfo>> Client::ListModels() const {

@@ -3,7 +3,7 @@
 #include <future>
 #include <utility>
 
-#include "client/cpp/relay.h"
+#include "client/cpp/reconnecting_call.h"
 #include "proto/translate.h"
 
 namespace rondo {
@@ -42,13 +42,13 @@ void Ignore(const StreamReply& /*reply*/) {}
 
 }  // namespace
 
-Stream::Stream(std::unique_ptr<Relay> relay) : relay_(std::move(relay)) {}
+Stream::Stream(std::unique_ptr<ReconnectingCall> call) : call_(std::move(call)) {}
 Stream::Stream(Stream&&) noexcept = default;
 Stream& Stream::operator=(Stream&&) noexcept = default;
 Stream::~Stream() = default;
 
 void Stream::Send(const StreamRequest& request, Callback done) {
-  relay_->Send(ToProto(request), std::move(done));
+  call_->Send(ToProto(request), std::move(done));
 }
 
 Result<StreamReply> Stream::Send(const StreamRequest& request) {
@@ -89,10 +89,10 @@ Result<v1::Snapshot> Stream::Export(SequenceId id) {
 
 Status Stream::Close(SequenceId id) { return SendForOne({.closes = {id}}).transform(Ignore); }
 
-void Stream::Wait() { relay_->Wait(); }
+void Stream::Wait() { call_->Wait(); }
 
-void Stream::Cancel() { relay_->Cancel(); }
+void Stream::Cancel() { call_->Cancel(); }
 
-int64_t Stream::resumptions() const { return relay_->resumptions(); }
+int64_t Stream::resumptions() const { return call_->resumptions(); }
 
 }  // namespace rondo

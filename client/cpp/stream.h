@@ -16,7 +16,7 @@
 
 namespace rondo {
 
-class Relay;
+class ReconnectingCall;
 
 // The caller's choice, and private to its stream.
 using SequenceId = uint64_t;
@@ -93,10 +93,10 @@ class Stream {
  private:
   friend class Client;
 
-  explicit Stream(std::unique_ptr<Relay> relay);
+  explicit Stream(std::unique_ptr<ReconnectingCall> call);
   Result<StreamReply> SendForOne(const StreamRequest& request);
 
-  std::unique_ptr<Relay> relay_;
+  std::unique_ptr<ReconnectingCall> call_;
 };
 
 }  // namespace rondo

@@ -24,7 +24,7 @@ struct KeptPass {
   int64_t bytes = 0;  // On the device.
 };
 
-struct Lesson;
+struct TrainStep;
 
 // As it came, but for the tensors' sizes, which agree with their shapes. It owns no bytes or names.
 struct Request {
@@ -39,7 +39,7 @@ struct Request {
   std::unique_ptr<KeptPass>* kept = nullptr;
   // For a trainer's step.
   std::optional<TensorView> targets;
-  Lesson* lesson = nullptr;
+  TrainStep* train_step = nullptr;
   bool f32_reply = false;
   std::vector<TensorView> graph_inputs;  // In place of x, for one call of a graph.
 };

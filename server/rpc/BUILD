@@ -5,8 +5,8 @@ cc_library(
         "unary_call.cc",
     ],
     hdrs = [
-        "backing.h",
         "calls.h",
+        "server_context.h",
         "unary_call.h",
     ],
     visibility = [":__subpackages__"],
@@ -28,7 +28,7 @@ cc_library(
         "admin_service.cc",
         "admin_service.h",
         "certificates.cc",
-        "lingering.cc",
+        "graceful_close.cc",
         "listener.cc",
         "model_info.cc",
         "model_info.h",
@@ -41,7 +41,7 @@ cc_library(
     ],
     hdrs = [
         "certificates.h",
-        "lingering.h",
+        "graceful_close.h",
         "listener.h",
     ],
     linkopts = ["-lssl"],

@@ -10,9 +10,9 @@
 
 namespace rondo {
 
-Result<std::string> Admit(const Backing& backing, const grpc::ServerContextBase& context,
+Result<std::string> Admit(const ServerContext& server, const grpc::ServerContextBase& context,
                           Right right) {
-  if (backing.tokens == nullptr) {
+  if (server.tokens == nullptr) {
     const std::vector<grpc::string_ref> names = context.auth_context()->GetPeerIdentity();
     return names.empty() ? "" : std::string(names[0].begin(), names[0].end());
   }
@@ -22,7 +22,7 @@ Result<std::string> Admit(const Backing& backing, const grpc::ServerContextBase&
   if (const auto found = metadata.find("authorization"); found != metadata.end()) {
     value = {found->second.begin(), found->second.end()};
   }
-  return backing.tokens->Admit(
+  return server.tokens->Admit(
       absl::StartsWithIgnoreCase(value, kScheme) ? value.substr(kScheme.size()) : "", right);
 }
 

@@ -6,12 +6,12 @@
 #include <string>
 #include <string_view>
 
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo {
 
 // The caller's name: its token's, or else its certificate's, or else empty.
-Result<std::string> Admit(const Backing& backing, const grpc::ServerContextBase& context,
+Result<std::string> Admit(const ServerContext& server, const grpc::ServerContextBase& context,
                           Right right);
 
 grpc::Status ToStatus(const Error& error);

@@ -80,11 +80,11 @@ void CaptureGrpcLogs() {
   absl::AddLogSink(sink);
 }
 
-Listener::Listener(Backing& backing)
-    : backing_(backing), refusers_{std::make_unique<Refuser>(), std::make_unique<Refuser>()} {
+Listener::Listener(ServerContext& context)
+    : context_(context), refusers_{std::make_unique<Refuser>(), std::make_unique<Refuser>()} {
   for (const auto make :
        {MakeRondoService, MakeAdminService, MakeTrainingService, MakeInferenceService}) {
-    services_.push_back(make(backing));
+    services_.push_back(make(context));
   }
 }
 
@@ -96,13 +96,13 @@ std::string Listener::DefaultAddress() { return std::string(kDefaultAddress); }
 
 Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
                                                   const Certificates* certificates,
-                                                  Backing& backing) {
-  std::unique_ptr<Listener> listener(new Listener(backing));
+                                                  ServerContext& context) {
+  std::unique_ptr<Listener> listener(new Listener(context));
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const int keepalive_ms = options.keepalive_seconds * 1000;
   grpc::ServerBuilder builder;
-  listener->lingering_.Attach(builder);
+  listener->graceful_close_.Attach(builder);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
   builder
       .AddListeningPort(
@@ -110,7 +110,7 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
           certificates ? certificates->Credentials() : grpc::InsecureServerCredentials(),
           &listener->port_)
       .RegisterCallbackGenericService(listener->refusers_[0].get())
-      .SetMaxReceiveMessageSize(static_cast<int>(backing.limits.message_bytes))
+      .SetMaxReceiveMessageSize(static_cast<int>(context.limits.message_bytes))
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms)
       .AddChannelArgument("grpc.http2.ping_timeout_ms", keepalive_ms)
@@ -132,7 +132,7 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
 }
 
 void Listener::ReportNotServing() {
-  backing_.serving = false;
+  context_.serving = false;
   server_->GetHealthCheckService()->Shutdown();
   if (probes_) probes_->GetHealthCheckService()->Shutdown();
 }
@@ -141,7 +141,7 @@ void Listener::Drain(std::chrono::seconds patience) {
   ReportNotServing();
   const auto deadline = std::chrono::system_clock::now() + patience;
   const auto stopped = std::async(std::launch::async, [&] { server_->Shutdown(deadline); });
-  backing_.streams.HandOver();
+  context_.streams.HandOver();
   // A health watch never ends by itself, so all that remains goes once the passes have been quiet.
   int64_t running = calls();
   for (bool quiet = false; stopped.wait_for(kLinger) == std::future_status::timeout;) {
@@ -152,7 +152,7 @@ void Listener::Drain(std::chrono::seconds patience) {
   if (running > 0 && std::chrono::system_clock::now() >= deadline) {
     spdlog::warn("--drain-seconds ran out, so up to {} calls were cancelled", running);
   }
-  lingering_.Await(deadline);
+  graceful_close_.Await(deadline);
 }
 
 }  // namespace rondo

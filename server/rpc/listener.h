@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/result.h"
-#include "server/rpc/backing.h"
 #include "server/rpc/certificates.h"
-#include "server/rpc/lingering.h"
+#include "server/rpc/graceful_close.h"
+#include "server/rpc/server_context.h"
 
 namespace grpc {
 class CallbackGenericService;
@@ -37,7 +37,7 @@ class Listener {
   // `certificates` is null without TLS.
   static Result<std::unique_ptr<Listener>> Start(const Options& options,
                                                  const Certificates* certificates,
-                                                 Backing& backing);
+                                                 ServerContext& context);
   ~Listener();
 
   int port() const { return port_; }
@@ -51,12 +51,12 @@ class Listener {
   void Drain(std::chrono::seconds patience);
 
  private:
-  explicit Listener(Backing& backing);
+  explicit Listener(ServerContext& context);
 
-  int64_t calls() const { return backing_.calls + backing_.streams.size(); }
+  int64_t calls() const { return context_.calls + context_.streams.size(); }
 
-  Backing& backing_;
-  Lingering lingering_;
+  ServerContext& context_;
+  GracefulClose graceful_close_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
   std::array<std::unique_ptr<grpc::CallbackGenericService>, 2> refusers_;  // For each server.
   std::unique_ptr<grpc::Server> server_, probes_;

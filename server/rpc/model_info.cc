@@ -37,11 +37,11 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   for (const Port& port : InputsOf(model)) Describe(port, *info.add_inputs());
   for (const Port& port : OutputsOf(model)) Describe(port, *info.add_outputs());
   for (const std::string& gradient : model.GradientNames()) info.add_gradients(gradient);
-  for (const std::unique_ptr<Placement>& placement : version.placements) {
+  for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     v1::Placement& message = *info.add_placements();
-    message.set_device(placement->device().name());
-    message.set_forward_kernel(placement->kernel(Pass::kForward));
-    message.set_backward_kernel(placement->kernel(Pass::kBackward));
+    message.set_device(loaded->device().name());
+    message.set_forward_kernel(loaded->kernel(Pass::kForward));
+    message.set_backward_kernel(loaded->kernel(Pass::kBackward));
   }
   info.mutable_notes()->Add(version.notes.begin(), version.notes.end());
 }

@@ -12,17 +12,17 @@ namespace rondo {
 namespace {
 
 // A job for the least busy device of the request's model.
-Result<Job> JobOf(const Backing& backing, const auto& message) {
-  RONDO_ASSIGN(const std::shared_ptr<const Version> version, backing.runtime.Find(message.model()));
+Result<Job> JobOf(const ServerContext& server, const auto& message) {
+  RONDO_ASSIGN(const std::shared_ptr<const Version> version, server.runtime.Find(message.model()));
   RONDO_ASSIGN(Request request, ReadRequest(message));
-  RONDO_ASSIGN(Call call, Call::Check(*version->model, std::move(request), backing.limits));
-  return Job{.call = std::move(call), .placement = version->Least(&Device::jobs)};
+  RONDO_ASSIGN(Call call, Call::Check(*version->model, std::move(request), server.limits));
+  return Job{.call = std::move(call), .loaded = version->Least(&Device::jobs)};
 }
 
 // `write` fills in the response.
 Status Submit(Job job, UnaryCall& call, const auto& write) {
   job.abandoned = [&call] { return call.cancelled(); };
-  job.done = [&call, &model = job.placement->model(), write](Result<Outcome> outcome) {
+  job.done = [&call, &model = job.loaded->model(), write](Result<Outcome> outcome) {
     if (outcome) write(model, *outcome);
     call.End(outcome);
   };
@@ -31,24 +31,24 @@ Status Submit(Job job, UnaryCall& call, const auto& write) {
 
 class RondoService final : public v1::RondoService::CallbackService {
  public:
-  explicit RondoService(Backing& backing) : backing_(backing) {}
+  explicit RondoService(ServerContext& server) : server_(server) {}
 
   grpc::ServerUnaryReactor* Forward(grpc::CallbackServerContext* context,
                                     const v1::ForwardRequest* request,
                                     v1::ForwardResponse* response) override {
     const auto begin = [&](UnaryCall& call) -> Status {
-      RONDO_ASSIGN(Job job, JobOf(backing_, *request));
+      RONDO_ASSIGN(Job job, JobOf(server_, *request));
       // Only a caller who could spend a tape gets one.
-      const bool keeps = request->keep_tape() && !job.placement->model().graph &&
-                         Admit(backing_, *context, Right::kGradients);
-      const auto tape = keeps ? std::make_shared<Tape>(job.placement, job.call) : nullptr;
+      const bool keeps = request->keep_tape() && !job.loaded->model().graph &&
+                         Admit(server_, *context, Right::kGradients);
+      const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
       return Submit(std::move(job), call, [=, this, &call](const Model& model, Outcome& outcome) {
         WriteResponse(model, outcome, *response);
-        if (tape) response->set_tape(backing_.tapes.Keep(call.caller(), tape));
+        if (tape) response->set_tape(server_.tapes.Keep(call.caller(), tape));
       });
     };
-    return UnaryCall::Start(backing_, context, Right::kInfer,
-                            {{request->model(), Method::kForward}}, begin);
+    return UnaryCall::Start(server_, context, Right::kInfer, {{request->model(), Method::kForward}},
+                            begin);
   }
 
   grpc::ServerUnaryReactor* Backward(grpc::CallbackServerContext* context,
@@ -58,44 +58,44 @@ class RondoService final : public v1::RondoService::CallbackService {
       Job job;
       std::shared_ptr<Tape> tape;
       if (request->tape().empty()) {
-        RONDO_ASSIGN(job, JobOf(backing_, *request));
+        RONDO_ASSIGN(job, JobOf(server_, *request));
       } else {
         RONDO_ASSIGN(Request read, ReadRequest(*request));
         RONDO_ASSIGN(std::tie(tape, job.call),
-                     backing_.tapes.Spend(call.caller(), request->tape(), request->model(),
-                                          std::move(read), backing_.limits));
-        job.placement = tape->placement();
+                     server_.tapes.Spend(call.caller(), request->tape(), request->model(),
+                                         std::move(read), server_.limits));
+        job.loaded = tape->loaded();
       }
       return Submit(std::move(job), call, [response, tape](const Model& model, Outcome& outcome) {
         WriteResponse(model, outcome, *response);
       });
     };
-    return UnaryCall::Start(backing_, context, Right::kGradients,
+    return UnaryCall::Start(server_, context, Right::kGradients,
                             {{request->model(), Method::kBackward}}, begin);
   }
 
   grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>* Stream(
       grpc::CallbackServerContext* context) override {
-    return StartStreamReactor(backing_, *context);
+    return StartStreamReactor(server_, *context);
   }
 
   grpc::ServerUnaryReactor* ListModels(grpc::CallbackServerContext* context,
                                        const v1::ListModelsRequest* /*request*/,
                                        v1::ListModelsResponse* response) override {
-    return UnaryCall::Answer(backing_, context, Right::kAny, [&](UnaryCall&) {
-      DescribeModels(backing_.runtime, *response->mutable_models());
+    return UnaryCall::Answer(server_, context, Right::kAny, [&](UnaryCall&) {
+      DescribeModels(server_.runtime, *response->mutable_models());
       return Status();
     });
   }
 
  private:
-  Backing& backing_;
+  ServerContext& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeRondoService(Backing& backing) {
-  return std::make_unique<RondoService>(backing);
+std::unique_ptr<grpc::Service> MakeRondoService(ServerContext& server) {
+  return std::make_unique<RondoService>(server);
 }
 
 }  // namespace rondo

@@ -16,17 +16,17 @@ namespace {
 class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>,
                             private Stream::Port {
  public:
-  StreamReactor(Backing& backing, const grpc::ServerContextBase& context)
+  StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
       : context_(context),
-        streams_(backing.streams),
-        metrics_(backing.metrics),
-        limits_(backing.limits) {
-    const Result<std::string> caller = Admit(backing, context, Right::kInfer);
+        streams_(server.streams),
+        metrics_(server.metrics),
+        limits_(server.limits) {
+    const Result<std::string> caller = Admit(server, context, Right::kInfer);
     if (!caller) {
       Finish("", std::unexpected(caller.error()));
       return;
     }
-    stream_ = streams_.Open(*this, backing.quotas.Of(*caller));
+    stream_ = streams_.Open(*this, server.quotas.Of(*caller));
     stream_->Start();
   }
 
@@ -87,13 +87,13 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
                   "{} sequences of {} have an error, the first: {}", reply.errors.size(),
                   Quoted(model), first.message);
     }
-    Metrics::Exchange exchange{
+    Metrics::MessageStats stats{
         {reply.duration.count(), 0, 0}, reply.chunks, reply.opened, reply.imported, reply.forked};
     if (reply.outcome != nullptr) {
-      exchange.latency.queue = reply.outcome->queue_time.count();
-      exchange.latency.compute = reply.outcome->compute_time.count();
+      stats.latency.queue = reply.outcome->queue_time.count();
+      stats.latency.compute = reply.outcome->compute_time.count();
     }
-    metrics_.RecordExchange(model, exchange);
+    metrics_.RecordStreamMessage(model, stats);
   }
 
   const grpc::ServerContextBase& context_;
@@ -108,8 +108,8 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
 }  // namespace
 
 grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>* StartStreamReactor(
-    Backing& backing, const grpc::ServerContextBase& context) {
-  return new StreamReactor(backing, context);
+    ServerContext& server, const grpc::ServerContextBase& context) {
+  return new StreamReactor(server, context);
 }
 
 }  // namespace rondo

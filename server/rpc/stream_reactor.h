@@ -2,12 +2,12 @@
 #pragma once
 
 #include "rondo/v1/rondo.grpc.pb.h"
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo {
 
 // The reactor deletes itself when its call is done. The arguments outlive it.
 grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>* StartStreamReactor(
-    Backing& backing, const grpc::ServerContextBase& context);
+    ServerContext& server, const grpc::ServerContextBase& context);
 
 }  // namespace rondo

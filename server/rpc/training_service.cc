@@ -63,12 +63,12 @@ class TrainingService final : public v1::TrainingService::CallbackService {
   using Context = grpc::CallbackServerContext;
   using Reactor = grpc::ServerUnaryReactor;
 
-  explicit TrainingService(Backing& backing) : backing_(backing) {}
+  explicit TrainingService(ServerContext& server) : server_(server) {}
 
   Reactor* CreateTrainer(Context* context, const v1::CreateTrainerRequest* request,
                          v1::CreateTrainerResponse* response) override {
     return InTurn(context, [=, this](const UnaryCall& call) -> Status {
-      RONDO_ASSIGN(const Trainers::Summary summary, backing_.trainers.Add(call.caller(), [&] {
+      RONDO_ASSIGN(const Trainers::Summary summary, server_.trainers.Add(call.caller(), [&] {
         return Make(call.caller(), *request);
       }));
       spdlog::info("a trainer of model {} begins at step {}", summary.model, summary.steps);
@@ -83,7 +83,7 @@ class TrainingService final : public v1::TrainingService::CallbackService {
                      [=, this](UnaryCall& call, Trainer& trainer) -> Result<Outcome> {
                        call.set_labels({trainer.model().name, Method::kStep});
                        RONDO_ASSIGN(const StepRequest step, ReadRequest(*request));
-                       RONDO_ASSIGN(Outcome outcome, trainer.Step(step, backing_.limits));
+                       RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server_.limits));
                        const StepReport& report = trainer.state().last;
                        response->set_step(trainer.state().steps);
                        if (report.loss) response->set_loss(*report.loss);
@@ -102,7 +102,7 @@ class TrainingService final : public v1::TrainingService::CallbackService {
         (*response->mutable_weights())[name] = ToProto(std::move(tensor));
       }
       response->set_steps(trainer.state().steps);
-      return CheckReplyBytes(static_cast<int64_t>(response->ByteSizeLong()), backing_.limits);
+      return CheckReplyBytes(static_cast<int64_t>(response->ByteSizeLong()), server_.limits);
     });
   }
 
@@ -112,15 +112,15 @@ class TrainingService final : public v1::TrainingService::CallbackService {
         context, *request, [=, this](UnaryCall& call, const Trainer& trainer) -> Status {
           RONDO_ASSIGN(const TrainerState state, trainer.WholeState());
           response->set_steps(state.steps);
-          return backing_.storage.write_checkpoint(call.caller(), request->name(), state);
+          return server_.storage.write_checkpoint(call.caller(), request->name(), state);
         });
   }
 
   Reactor* Publish(Context* context, const v1::PublishRequest* request,
                    v1::PublishResponse* response) override {
     return OnTrainer(context, *request, [=, this](UnaryCall&, const Trainer& trainer) -> Status {
-      RONDO_TRY(Admit(backing_, *context, Right::kAdmin));
-      RONDO_ASSIGN(const int64_t version, backing_.storage.publish(trainer));
+      RONDO_TRY(Admit(server_, *context, Right::kAdmin));
+      RONDO_ASSIGN(const int64_t version, server_.storage.publish(trainer));
       response->set_model_version(version);
       response->set_steps(trainer.state().steps);
       return {};
@@ -130,7 +130,7 @@ class TrainingService final : public v1::TrainingService::CallbackService {
   Reactor* ListTrainers(Context* context, const v1::ListTrainersRequest* /*request*/,
                         v1::ListTrainersResponse* response) override {
     return Start(context, [&](UnaryCall& call) {
-      for (const Trainers::Summary& summary : backing_.trainers.List(call.caller())) {
+      for (const Trainers::Summary& summary : server_.trainers.List(call.caller())) {
         WriteInfo(summary, *response->add_trainers());
       }
       call.End(Status());
@@ -141,15 +141,15 @@ class TrainingService final : public v1::TrainingService::CallbackService {
   Reactor* DeleteTrainer(Context* context, const v1::DeleteTrainerRequest* request,
                          v1::DeleteTrainerResponse* /*response*/) override {
     return InTurn(context, [=, this](const UnaryCall& call) {
-      return backing_.trainers.Remove(call.caller(), request->trainer());
+      return server_.trainers.Remove(call.caller(), request->trainer());
     });
   }
 
  private:
   Reactor* Start(Context* context, const std::function<Status(UnaryCall&)>& begin) {
     return UnaryCall::Start(
-        backing_, context, Right::kTrain, std::nullopt, [&](UnaryCall& call) -> Status {
-          if (backing_.allow_training) return begin(call);
+        server_, context, Right::kTrain, std::nullopt, [&](UnaryCall& call) -> Status {
+          if (server_.allow_training) return begin(call);
           return Fail(Code::kFailedPrecondition,
                       "training is off; start the server with --allow-training");
         });
@@ -166,16 +166,16 @@ class TrainingService final : public v1::TrainingService::CallbackService {
 
   Reactor* OnTrainer(Context* context, const auto& request, auto work) {
     return Start(context, [&](UnaryCall& call) {
-      return backing_.trainers.Post(call.caller(), request.trainer(),
-                                    [&call, work](Trainer& trainer) {
-                                      return Perform(call, [&] { return work(call, trainer); });
-                                    });
+      return server_.trainers.Post(call.caller(), request.trainer(),
+                                   [&call, work](Trainer& trainer) {
+                                     return Perform(call, [&] { return work(call, trainer); });
+                                   });
     });
   }
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 backing_.runtime.Find(request.model()));
+                 server_.runtime.Find(request.model()));
     RONDO_ASSIGN(TrainerState state, request.checkpoint().empty() ? Begin(*version->model, request)
                                                                   : Resume(caller, request));
     return Trainer::Create(*version, std::move(state));
@@ -196,17 +196,17 @@ class TrainingService final : public v1::TrainingService::CallbackService {
     if (request.has_optimizer() || !request.frozen().empty() || !request.precision().empty()) {
       return Invalid("a checkpoint has its own optimiser, frozen tensors and precision; give none");
     }
-    return backing_.storage.read_checkpoint(caller, request.checkpoint());
+    return server_.storage.read_checkpoint(caller, request.checkpoint());
   }
 
-  Backing& backing_;
-  Couriers worker_{1};
+  ServerContext& server_;
+  ReplyPool worker_{1};
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeTrainingService(Backing& backing) {
-  return std::make_unique<TrainingService>(backing);
+std::unique_ptr<grpc::Service> MakeTrainingService(ServerContext& server) {
+  return std::make_unique<TrainingService>(server);
 }
 
 }  // namespace rondo

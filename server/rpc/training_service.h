@@ -5,10 +5,10 @@
 
 #include <memory>
 
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo {
 
-std::unique_ptr<grpc::Service> MakeTrainingService(Backing& backing);
+std::unique_ptr<grpc::Service> MakeTrainingService(ServerContext& server);
 
 }  // namespace rondo

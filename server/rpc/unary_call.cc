@@ -4,17 +4,17 @@
 
 namespace rondo {
 
-UnaryCall::UnaryCall(Backing& backing, grpc::CallbackServerContext& context,
+UnaryCall::UnaryCall(ServerContext& server, grpc::CallbackServerContext& context,
                      std::optional<Labels> labels)
-    : backing_(backing), context_(context), labels_(std::move(labels)) {
-  ++backing_.calls;
+    : server_(server), context_(context), labels_(std::move(labels)) {
+  ++server_.calls;
 }
 
-UnaryCall* UnaryCall::Start(Backing& backing, grpc::CallbackServerContext* context, Right right,
-                            std::optional<Labels> labels,
+UnaryCall* UnaryCall::Start(ServerContext& server, grpc::CallbackServerContext* context,
+                            Right right, std::optional<Labels> labels,
                             const std::function<Status(UnaryCall&)>& begin) {
-  auto* call = new UnaryCall(backing, *context, std::move(labels));
-  const Status begun = Admit(backing, *context, right).and_then([&](std::string caller) {
+  auto* call = new UnaryCall(server, *context, std::move(labels));
+  const Status begun = Admit(server, *context, right).and_then([&](std::string caller) {
     call->caller_ = std::move(caller);
     return begin(*call);
   });
@@ -22,9 +22,9 @@ UnaryCall* UnaryCall::Start(Backing& backing, grpc::CallbackServerContext* conte
   return call;
 }
 
-UnaryCall* UnaryCall::Answer(Backing& backing, grpc::CallbackServerContext* context, Right right,
-                             const std::function<Status(UnaryCall&)>& answer) {
-  return Start(backing, context, right, std::nullopt, [&](UnaryCall& call) {
+UnaryCall* UnaryCall::Answer(ServerContext& server, grpc::CallbackServerContext* context,
+                             Right right, const std::function<Status(UnaryCall&)>& answer) {
+  return Start(server, context, right, std::nullopt, [&](UnaryCall& call) {
     call.End(answer(call));
     return Status();
   });
@@ -36,18 +36,18 @@ void UnaryCall::End(const Status& status) {
   if (error.code == Code::kCancelled && context_.deadline() <= std::chrono::system_clock::now()) {
     error.code = Code::kDeadlineExceeded;
   }
-  if (labels_) NoteFailure(backing_.metrics, labels_->model, labels_->method, error);
+  if (labels_) NoteFailure(server_.metrics, labels_->model, labels_->method, error);
   Finish(ToStatus(error));
 }
 
 void UnaryCall::End(const Result<Outcome>& outcome) {
   if (outcome && labels_)
-    NoteReply(backing_.metrics, labels_->model, labels_->method, arrived_, *outcome);
+    NoteReply(server_.metrics, labels_->model, labels_->method, arrived_, *outcome);
   End(outcome.transform([](auto&) {}));
 }
 
 void UnaryCall::OnDone() {
-  --backing_.calls;
+  --server_.calls;
   delete this;
 }
 

@@ -23,11 +23,11 @@ class UnaryCall final : public grpc::ServerUnaryReactor {
 
   // Calls `begin` if the caller has the right. An error from it ends the call, and otherwise it
   // sees to the end itself.
-  static UnaryCall* Start(Backing& backing, grpc::CallbackServerContext* context, Right right,
+  static UnaryCall* Start(ServerContext& server, grpc::CallbackServerContext* context, Right right,
                           std::optional<Labels> labels,
                           const std::function<Status(UnaryCall&)>& begin);
   // The same for a call that `answer` ends at once.
-  static UnaryCall* Answer(Backing& backing, grpc::CallbackServerContext* context, Right right,
+  static UnaryCall* Answer(ServerContext& server, grpc::CallbackServerContext* context, Right right,
                            const std::function<Status(UnaryCall&)>& answer);
 
   const std::string& caller() const { return caller_; }
@@ -39,11 +39,12 @@ class UnaryCall final : public grpc::ServerUnaryReactor {
   void End(const Result<Outcome>& outcome);
 
  private:
-  UnaryCall(Backing& backing, grpc::CallbackServerContext& context, std::optional<Labels> labels);
+  UnaryCall(ServerContext& server, grpc::CallbackServerContext& context,
+            std::optional<Labels> labels);
 
   void OnDone() override;
 
-  Backing& backing_;
+  ServerContext& server_;
   grpc::CallbackServerContext& context_;
   std::optional<Labels> labels_;
   std::string caller_;

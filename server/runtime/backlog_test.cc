@@ -50,13 +50,13 @@ TEST_F(BacklogTest, AGapThatRefusalsMadeLetsNoBurstInButALongerOneDoes) {
   EXPECT_EQ(Offer(1000, 1ms), 1000);
 }
 
-TEST(Pace, FollowsTheLastBatches) {
-  Pace pace;
-  EXPECT_EQ(pace.Of(10), 0ms);
-  pace.Note(10, 10ms);
-  EXPECT_NEAR(pace.Of(500).count(), 0.5, 1e-9);
-  for (int i = 0; i < 50; ++i) pace.Note(50, 10ms);
-  EXPECT_NEAR(pace.Of(500).count(), 0.1, 1e-6);
+TEST(CostEstimate, FollowsTheLastBatches) {
+  CostEstimate cost;
+  EXPECT_EQ(cost.Of(10), 0ms);
+  cost.Note(10, 10ms);
+  EXPECT_NEAR(cost.Of(500).count(), 0.5, 1e-9);
+  for (int i = 0; i < 50; ++i) cost.Note(50, 10ms);
+  EXPECT_NEAR(cost.Of(500).count(), 0.1, 1e-6);
 }
 
 }  // namespace

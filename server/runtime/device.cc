@@ -12,11 +12,11 @@ namespace {
 
 // A job moves its tensors in about this much for each window that its lane stands for.
 constexpr int64_t kWindowBytes = int64_t{4} << 20;
-// A lone reply up to this size is sent sooner than a courier wakes.
+// A lone reply up to this size is sent sooner than a reply thread wakes.
 constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
-// Past either, a courier's errand takes far longer than waking another does.
-constexpr size_t kRepliesPerErrand = 16;
-constexpr int64_t kErrandBytes = int64_t{128} << 10;
+// Past either, a reply thread's task takes far longer than waking another does.
+constexpr size_t kRepliesPerTask = 16;
+constexpr int64_t kTaskBytes = int64_t{128} << 10;
 
 std::unexpected<Error> Abandoned() {
   return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
@@ -60,13 +60,13 @@ class Device::Running {
       sequences += job.call.batch();
       work += WorkOf(job.call);
     }
-    stepper_ = std::make_unique<Stepper>(jobs[0].placement->engine().Run(calls_, replies));
+    stepper_ = std::make_unique<Stepper>(jobs[0].loaded->engine().Run(calls_, replies));
   }
 
   // Does the next window's work, and returns whether there is more.
   bool Step(Backend& backend) { return stepper_->Step(backend); }
 
-  std::string_view kernel() const { return jobs[0].placement->engine().KernelFor(calls_); }
+  std::string_view kernel() const { return jobs[0].loaded->engine().KernelFor(calls_); }
 
   // Lets go of the calls' tensors and of the device's memory.
   void Drop() { stepper_.reset(); }
@@ -83,7 +83,9 @@ class Device::Running {
 };
 
 Device::Device(Options options)
-    : options_(std::move(options)), couriers_(options_.couriers), thread_(&Device::Serve, this) {}
+    : options_(std::move(options)),
+      reply_pool_(options_.reply_threads),
+      thread_(&Device::Serve, this) {}
 
 Result<std::unique_ptr<Device>> Device::Start(const Opener& open, Options options) {
   std::unique_ptr<Device> device(new Device(std::move(options)));
@@ -100,12 +102,12 @@ Device::~Device() {
   changed_.notify_one();
 }
 
-Result<std::unique_ptr<Placement>> Device::Load(std::shared_ptr<const Model> model,
-                                                const EngineMaker& make) {
+Result<std::unique_ptr<LoadedModel>> Device::Load(std::shared_ptr<const Model> model,
+                                                  const EngineMaker& make) {
   std::unique_ptr<Engine> engine;
   std::unique_ptr<Stepper> loading;
-  std::unique_ptr<Placement> placement;
-  while (!placement) {
+  std::unique_ptr<LoadedModel> loaded;
+  while (!loaded) {
     RONDO_TRY(RunOnThread([&] {
       if (!engine) {
         engine = make(*backend_, *model);
@@ -115,12 +117,12 @@ Result<std::unique_ptr<Placement>> Device::Load(std::shared_ptr<const Model> mod
       Status status = backend_->Finish();
       if (status && more) return status;
       loading.reset();
-      if (status) placement = std::make_unique<Placement>(*this, model, std::move(engine));
+      if (status) loaded = std::make_unique<LoadedModel>(*this, model, std::move(engine));
       engine.reset();
       return status;
     }));
   }
-  return placement;
+  return loaded;
 }
 
 Status Device::Perform(const std::function<void()>& work) {
@@ -188,18 +190,18 @@ Status Device::AddSequence() {
 }
 
 Status Device::Submit(Job job) {
-  Device& device = job.placement->device();
+  Device& device = job.loaded->device();
   return device.Admit(std::move(job));
 }
 
-Result<Outcome> Device::Await(Call call, std::shared_ptr<Placement> placement) {
+Result<Outcome> Device::Await(Call call, std::shared_ptr<LoadedModel> loaded) {
   std::promise<Result<Outcome>> promise;
   std::future<Result<Outcome>> future = promise.get_future();
   RONDO_TRY(Submit(
       {.call = std::move(call),
        .done = [promise = std::move(promise)](
                    Result<Outcome> outcome) mutable { promise.set_value(std::move(outcome)); },
-       .placement = std::move(placement)}));
+       .loaded = std::move(loaded)}));
   return future.get();
 }
 
@@ -212,7 +214,7 @@ Status Device::Admit(Job job) {
     if (jobs_ > 0 && bytes_ + job.call.bytes > options_.max_bytes) return Full("--max-queue-bytes");
     ++jobs_;
     bytes_ += job.call.bytes;
-    job.cost = job.placement->paces_[job.lane].Of(WorkOf(job.call));
+    job.cost = job.loaded->costs_[job.lane].Of(WorkOf(job.call));
     backlogs_[job.lane].Add(job.cost, job.queued);
     Batcher& lane = lanes_[job.lane];
     lane.Push(std::move(job));
@@ -223,7 +225,7 @@ Status Device::Admit(Job job) {
 
 size_t Device::LaneOf(const Job& job) const {
   const int64_t tokens =
-      std::max<int64_t>(backend_->traits().window_work / job.placement->model().work(), 1);
+      std::max<int64_t>(backend_->traits().window_work / job.loaded->model().work(), 1);
   int64_t more_windows = std::max({(job.call.steps - 1) / Layer::kMaxSteps,
                                    (job.call.tokens - 1) / tokens, job.call.bytes / kWindowBytes});
   size_t lane = 0;
@@ -249,9 +251,9 @@ void Device::Serve() {
     idle_ = false;
     ++pulse_;
     if (!has_work()) {
-      // A reply may let go of a placement, or submit its stream's next job.
+      // A reply may let go of a loaded model, or submit its stream's next job.
       lock.unlock();
-      couriers_.Flush();
+      reply_pool_.Flush();
       lock.lock();
       if (!has_work()) break;
     }
@@ -270,7 +272,7 @@ void Device::Serve() {
     // A stream's next message becomes a job only once its last is answered. With one batch between
     // two long windows, it would fall further behind at each.
     const Clock::time_point until = Clock::now() + window;
-    while (Advance(0, running[0]) && Clock::now() < until) couriers_.FlushUntil(until);
+    while (Advance(0, running[0]) && Clock::now() < until) reply_pool_.FlushUntil(until);
     window = {};
     const Clock::time_point began = Clock::now();
     for (size_t tried = 1; tried < kLanes; ++tried) {
@@ -290,7 +292,7 @@ bool Device::Advance(size_t lane, std::unique_ptr<Running>& running) {
     lock.unlock();
     if (jobs.empty()) return false;
     running = std::make_unique<Running>(std::move(jobs));
-    options_.on_batch(*this, running->jobs[0].placement->model(), running->sequences);
+    options_.on_batch(*this, running->jobs[0].loaded->model(), running->sequences);
   }
   bool more = false;
   do {
@@ -328,7 +330,7 @@ void Device::End(size_t lane, Running& running, const Status& status) {
   const Seconds compute_time = Clock::now() - running.began;
   if (status) {
     const std::scoped_lock lock(mutex_);
-    running.jobs[0].placement->paces_[lane].Note(running.work, compute_time);
+    running.jobs[0].loaded->costs_[lane].Note(running.work, compute_time);
   }
   const std::string_view kernel = running.kernel();
   std::vector<Result<Outcome>> outcomes;
@@ -356,11 +358,11 @@ void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcom
   for (size_t next = 0; next < jobs.size();) {
     std::vector<std::pair<Job, Result<Outcome>>> replies;
     for (int64_t bytes = 0;
-         next < jobs.size() && replies.size() < kRepliesPerErrand && bytes < kErrandBytes; ++next) {
+         next < jobs.size() && replies.size() < kRepliesPerTask && bytes < kTaskBytes; ++next) {
       bytes += jobs[next].call.bytes;
       replies.emplace_back(std::move(jobs[next]), std::move(outcomes[next]));
     }
-    couriers_.Post([replies = std::move(replies)]() mutable {
+    reply_pool_.Post([replies = std::move(replies)]() mutable {
       for (auto& [job, outcome] : replies) job.done(std::move(outcome));
     });
   }

@@ -16,9 +16,9 @@
 #include "kernels/backend.h"
 #include "server/runtime/backlog.h"
 #include "server/runtime/batcher.h"
-#include "server/runtime/couriers.h"
 #include "server/runtime/job.h"
-#include "server/runtime/placement.h"
+#include "server/runtime/loaded_model.h"
+#include "server/runtime/reply_pool.h"
 
 namespace rondo {
 
@@ -42,14 +42,14 @@ class Device {
     Seconds max_backlog{0.2};  // Of each lane. Zero for no limit.
     int64_t max_sequences = 100'000;
     Seconds stuck_limit{};  // On one piece of work, for the watchdog. Zero for none.
-    int couriers = 2;
+    int reply_threads = 2;
     // Called on the device's thread.
     std::function<void(const Device&, const Model&, int64_t sequences)> on_batch = [](auto&&...) {};
   };
 
   // Calls `open` on the device's new thread.
   static Result<std::unique_ptr<Device>> Start(const Opener& open, Options options);
-  // Finishes the jobs that it has. Only those may still hold its placements.
+  // Finishes the jobs that it has. Only those may still hold its loaded models.
   ~Device();
 
   const std::string& name() const { return options_.name; }
@@ -66,8 +66,8 @@ class Device {
   Seconds stuck_limit() const { return options_.stuck_limit; }
 
   // Waits for the model's engine, which is loaded in steps with batches between them.
-  Result<std::unique_ptr<Placement>> Load(std::shared_ptr<const Model> model,
-                                          const EngineMaker& make);
+  Result<std::unique_ptr<LoadedModel>> Load(std::shared_ptr<const Model> model,
+                                            const EngineMaker& make);
 
   // Waits for operations of its back end, which `work` issues on its thread between two batches.
   Status Perform(const std::function<void()>& work);
@@ -76,13 +76,13 @@ class Device {
   void Dispose(std::unique_ptr<KeptPass> pass);
   void Trim();
 
-  // To the device of the job's placement. A full queue refuses it at once.
+  // To the device of the job's loaded model. A full queue refuses it at once.
   static Status Submit(Job job);
   // The same for a thread that waits for the outcome.
-  static Result<Outcome> Await(Call call, std::shared_ptr<Placement> placement);
+  static Result<Outcome> Await(Call call, std::shared_ptr<LoadedModel> loaded);
 
  private:
-  friend class Placement;
+  friend class LoadedModel;
   friend class Slot;
   class Running;
 
@@ -120,7 +120,7 @@ class Device {
   Status health_;
   bool idle_ = false, stopping_ = false;
 
-  Couriers couriers_;
+  ReplyPool reply_pool_;
   std::jthread thread_;
 };
 

@@ -65,7 +65,7 @@ class DeviceTest : public ::testing::Test {
                                     .max_jobs = 6,
                                     .max_bytes = 10 * kLong,
                                     .stuck_limit = 3 * Watchdog::kPeriod});
-    placement_ =
+    loaded_ =
         *device_->Load(model_, [&](auto&&...) { return std::make_unique<FakeEngine>(*this); });
   }
 
@@ -76,7 +76,7 @@ class DeviceTest : public ::testing::Test {
                                      .weight_gradients = weight_gradients,
                                      .bytes = steps},
                             .abandoned = [=, this] { return steps == abandoned_steps_; },
-                            .placement = placement_});
+                            .loaded = loaded_});
   }
 
   // Returns once the device is held inside that job's first window.
@@ -88,7 +88,7 @@ class DeviceTest : public ::testing::Test {
 
   void Drain() {
     permits_.release(100);
-    placement_.reset();
+    loaded_.reset();
     device_.reset();
   }
 
@@ -100,7 +100,7 @@ class DeviceTest : public ::testing::Test {
   Status next_status_;
   FakeBackend* backend_ = nullptr;
   std::unique_ptr<Device> device_;
-  std::shared_ptr<Placement> placement_;
+  std::shared_ptr<LoadedModel> loaded_;
 };
 
 TEST_F(DeviceTest, WorkThatArrivesDuringABatchFormsTheNext) {

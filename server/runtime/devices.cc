@@ -57,7 +57,7 @@ Result<std::unique_ptr<Device>> StartGpu(int ordinal, const DeviceOptions& optio
   Device::Options each = options.each;
   each.name = Format("cuda:{}", ordinal);
   each.stuck_limit = Seconds(options.stuck_seconds.value_or(kGpuStuckSeconds));
-  each.couriers = std::clamp(cpu::AvailableThreads() / 4, each.couriers, 8);
+  each.reply_threads = std::clamp(cpu::AvailableThreads() / 4, each.reply_threads, 8);
   return Device::Start([&] { return cuda::Open(gpu); }, each).transform_error([&](Error error) {
     error.message = Format("{} does not open: {}", each.name, error.message);
     return error;

@@ -10,7 +10,7 @@
 #include "base/result.h"
 #include "base/tensor.h"
 #include "server/model/call.h"
-#include "server/runtime/placement.h"
+#include "server/runtime/loaded_model.h"
 
 namespace rondo {
 
@@ -32,7 +32,7 @@ struct Job {
   std::function<bool()> abandoned = [] { return false; };
   // Called exactly once where the job is admitted, on one of its device's threads.
   std::move_only_function<void(Result<Outcome>)> done;
-  std::shared_ptr<Placement> placement;
+  std::shared_ptr<LoadedModel> loaded;
 
   // The device sets these.
   Clock::time_point queued;

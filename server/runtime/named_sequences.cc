@@ -80,7 +80,7 @@ Status NamedSequences::Begin(Position at, Turn& turn) try {
                 "expired (--idle-seconds), or lives on another replica",
                 key.id, Quoted(ReplicaName()));
   }
-  RONDO_ASSIGN(Job job, turn.make(slot->placement()));
+  RONDO_ASSIGN(Job job, turn.make(slot->loaded()));
   if (job.call.batch() != 1) {
     return Invalid("a request of a sequence needs a batch of 1; this one has {}", job.call.batch());
   }

@@ -40,8 +40,8 @@ class NamedSequences {
   struct Turn {
     bool start = false, end = false;  // A start replaces any sequence of that name.
     Quota* quota = nullptr;
-    // A job of one row on that placement, without its `done`.
-    std::move_only_function<Result<Job>(std::shared_ptr<Placement>)> make;
+    // A job of one row on that loaded model, without its `done`.
+    std::move_only_function<Result<Job>(std::shared_ptr<LoadedModel>)> make;
     std::move_only_function<void(Result<Outcome>)> done;
   };
 

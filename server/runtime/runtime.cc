@@ -11,15 +11,15 @@
 
 namespace rondo {
 
-std::shared_ptr<Placement> Version::Least(int64_t (Device::*load)() const) const {
+std::shared_ptr<LoadedModel> Version::Least(int64_t (Device::*load)() const) const {
   const auto least =
-      std::ranges::min_element(placements, {}, [&](auto& at) { return (at->device().*load)(); });
+      std::ranges::min_element(loaded, {}, [&](auto& at) { return (at->device().*load)(); });
   return {shared_from_this(), least->get()};
 }
 
 int64_t Version::sequences() const {
-  return std::ranges::fold_left(placements | std::views::transform(&Placement::sequences),
-                                int64_t{0}, std::plus());
+  return std::ranges::fold_left(loaded | std::views::transform(&LoadedModel::sequences), int64_t{0},
+                                std::plus());
 }
 
 Runtime::~Runtime() {
@@ -38,18 +38,18 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   version->notes = version->model->notes;
   bool lacks_kernel = false;
   const auto place = [&](Device& device) {
-    if (auto placement = device.Load(version->model,
-                                     version->model->graph ? MakeGraphEngine : MakeNativeEngine)) {
-      version->placements.push_back(*std::move(placement));
+    if (auto loaded = device.Load(version->model,
+                                  version->model->graph ? MakeGraphEngine : MakeNativeEngine)) {
+      version->loaded.push_back(*std::move(loaded));
     } else {
-      version->notes.push_back(Format("not on {}: {}", device.name(), placement.error().message));
-      lacks_kernel |= placement.error().code == Code::kUnimplemented;
+      version->notes.push_back(Format("not on {}: {}", device.name(), loaded.error().message));
+      lacks_kernel |= loaded.error().code == Code::kUnimplemented;
     }
     device.Trim();  // Of what tuning took.
   };
   for (const std::unique_ptr<Device>& device : devices_.chosen) place(*device);
-  if (version->placements.empty() && lacks_kernel && devices_.fallback) place(*devices_.fallback);
-  if (!version->placements.empty()) return version;
+  if (version->loaded.empty() && lacks_kernel && devices_.fallback) place(*devices_.fallback);
+  if (!version->loaded.empty()) return version;
   return Fail(Code::kFailedPrecondition, "{}", Join(version->notes, "; "));
 }
 

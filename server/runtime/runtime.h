@@ -13,20 +13,20 @@
 
 #include "server/model/model.h"
 #include "server/runtime/devices.h"
-#include "server/runtime/placement.h"
+#include "server/runtime/loaded_model.h"
 
 namespace rondo {
 
 // One version of a model, on its devices. It lasts as long as the catalog, a job or a sequence
-// holds it or one of its placements.
+// holds it or one of its loaded models.
 struct Version : std::enable_shared_from_this<Version> {
-  // The placement whose device has the least of that load.
-  std::shared_ptr<Placement> Least(int64_t (Device::*load)() const) const;
+  // The loaded model whose device has the least of that load.
+  std::shared_ptr<LoadedModel> Least(int64_t (Device::*load)() const) const;
   int64_t sequences() const;
 
-  std::shared_ptr<void> lease;  // On the runtime's devices. It goes after the placements.
+  std::shared_ptr<void> lease;  // On the runtime's devices. It goes after the loaded models.
   std::shared_ptr<const Model> model;
-  std::vector<std::unique_ptr<Placement>> placements;  // One at least.
+  std::vector<std::unique_ptr<LoadedModel>> loaded;  // One at least.
   std::vector<std::string> notes;  // The model's, and of the devices that lack it.
 };
 
@@ -43,7 +43,7 @@ class Runtime {
   using Catalog = std::map<std::string, CatalogEntry, std::less<>>;
 
   explicit Runtime(Devices devices) : devices_(std::move(devices)) {}
-  // Waits for the jobs, since one on any device keeps its version's placements on all.
+  // Waits for the jobs, since one on any device keeps its version's loaded models on all.
   ~Runtime();
 
   // Puts the model on each device that has a kernel for it, while they go on serving.

@@ -107,7 +107,7 @@ TEST_P(RuntimeTest, LoadingAndUnloadingInALoopLeavesNothingBehind) {
 TEST_P(RuntimeTest, EveryDeviceOutlastsTheLastJobOfAny) {
   const Version& version = Add(Cell::kGru, DType::kF32);
   const PaddedBatch batch(*version.model, {3}, 3);
-  Device& first = version.placements.front()->device();
+  Device& first = version.loaded.front()->device();
   const std::string description = first.description();
   std::atomic<bool> answered = false;
   ASSERT_TRUE(
@@ -117,7 +117,7 @@ TEST_P(RuntimeTest, EveryDeviceOutlastsTheLastJobOfAny) {
                             std::this_thread::sleep_for(std::chrono::milliseconds(100));
                             answered = first.description() == description;
                           },
-                      .placement = {version.shared_from_this(), version.placements.back().get()}}));
+                      .loaded = {version.shared_from_this(), version.loaded.back().get()}}));
   runtime_.reset();
   EXPECT_TRUE(answered);
 }

@@ -14,15 +14,15 @@ constexpr int64_t kHostBytes = 16 << 10;
 
 }  // namespace
 
-Tape::Tape(std::shared_ptr<Placement> placement, Call& forward)
-    : placement_(std::move(placement)),
+Tape::Tape(std::shared_ptr<LoadedModel> loaded, Call& forward)
+    : loaded_(std::move(loaded)),
       x_{forward.request.x.type, forward.request.x.shape},
       lengths_(Tensor::FromIntegers({forward.batch()}, forward.lengths)),
       batch_first_(forward.request.batch_first) {
   forward.request.kept = &pass_;
 }
 
-Tape::~Tape() { placement_->device().Dispose(std::move(pass_)); }
+Tape::~Tape() { loaded_->device().Dispose(std::move(pass_)); }
 
 int64_t Tape::bytes() const {
   return std::max<int64_t>(pass_->bytes, 0) + 3 * std::ssize(lengths_.bytes) + kHostBytes;
@@ -34,7 +34,7 @@ Result<Call> Tape::Backward(Request request, const CallLimits& limits) {
   request.lengths = lengths_.view();
   request.batch_first = batch_first_;
   request.kept = &pass_;
-  return Call::Check(placement_->model(), std::move(request), limits);
+  return Call::Check(loaded_->model(), std::move(request), limits);
 }
 
 Tapes::Position Tapes::Remove(Position entry) {
@@ -84,7 +84,7 @@ Result<std::pair<std::shared_ptr<Tape>, Call>> Tapes::Spend(std::string_view cal
                          "(--max-tape-bytes); send the inputs again");
   }
   std::shared_ptr<Tape> tape = found->second->tape;
-  if (const std::string& own = tape->placement()->model().name; own != model) {
+  if (const std::string& own = tape->loaded()->model().name; own != model) {
     return Invalid("the tape is of model {}, not of {}", Quoted(own), Quoted(model));
   }
   RONDO_ASSIGN(Call call, tape->Backward(std::move(request), limits));

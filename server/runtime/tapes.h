@@ -12,27 +12,27 @@
 #include <utility>
 
 #include "server/runtime/job.h"
-#include "server/runtime/placement.h"
+#include "server/runtime/loaded_model.h"
 
 namespace rondo {
 
 // It holds its version of the model. Any thread may destroy it, once no job uses it.
 class Tape {
  public:
-  // Has that call, which has yet to run on that placement, keep its pass here.
-  Tape(std::shared_ptr<Placement> placement, Call& forward);
+  // Has that call, which has yet to run on that loaded model, keep its pass here.
+  Tape(std::shared_ptr<LoadedModel> loaded, Call& forward);
   Tape(const Tape&) = delete;
   Tape& operator=(const Tape&) = delete;
   ~Tape();
 
-  const std::shared_ptr<Placement>& placement() const { return placement_; }
+  const std::shared_ptr<LoadedModel>& loaded() const { return loaded_; }
   int64_t bytes() const;
 
   // The call that spends the tape. `request` has the gradients at the outputs, and no inputs.
   Result<Call> Backward(Request request, const CallLimits& limits);
 
  private:
-  std::shared_ptr<Placement> placement_;
+  std::shared_ptr<LoadedModel> loaded_;
   TensorView x_;  // Without its bytes.
   Tensor lengths_;
   bool batch_first_;

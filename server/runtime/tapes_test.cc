@@ -22,8 +22,8 @@ class TapesTest : public DevicesTest {
 
   std::shared_ptr<Tape> Record() {
     Job job{batch_->MakeCall(Pass::kForward)};
-    job.placement = version_->Least(&Device::jobs);
-    auto tape = std::make_shared<Tape>(job.placement, job.call);
+    job.loaded = version_->Least(&Device::jobs);
+    auto tape = std::make_shared<Tape>(job.loaded, job.call);
     EXPECT_EQ(batch_->Misses(ValueOf(Submit(std::move(job)).get()).tensors), "");
     return tape;
   }
@@ -37,7 +37,7 @@ class TapesTest : public DevicesTest {
         {.dy = whole.dy, .dhn = whole.dhn, .dcn = whole.dcn, .gradients = std::move(gradients)},
         {});
     if (!spent) return spent.error().message;
-    auto outcome = Submit({.call = spent->second, .placement = spent->first->placement()});
+    auto outcome = Submit({.call = spent->second, .loaded = spent->first->loaded()});
     return batch_->Misses(ValueOf(outcome.get()).tensors);
   }
 

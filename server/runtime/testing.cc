@@ -15,7 +15,7 @@ std::future<Result<Outcome>> Submit(Job job) {
 }
 
 std::future<Result<Outcome>> Submit(const Version& version, Call call) {
-  return Submit({.call = std::move(call), .placement = version.Least(&Device::jobs)});
+  return Submit({.call = std::move(call), .loaded = version.Least(&Device::jobs)});
 }
 
 void DevicesTest::SetUp() {
@@ -40,10 +40,10 @@ const Version& DevicesTest::Serve(Model model) {
 void DevicesTest::Hold(const Version& version) {
   holding_ = true;
   held_x_ = Tensor::Zeros(DType::kF32, {1, 1, version.model->input_size()});
-  for (const std::unique_ptr<Placement>& placement : version.placements) {
+  for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     const int before = batches_;
     held_.push_back(Submit({.call = ValueOf(Call::Check(*version.model, {.x = held_x_.view()}, {})),
-                            .placement = {version.shared_from_this(), placement.get()}}));
+                            .loaded = {version.shared_from_this(), loaded.get()}}));
     batches_.wait(before);
   }
 }

@@ -167,13 +167,13 @@ void Metrics::RecordReply(std::string_view model, Method method, const Latency& 
   });
 }
 
-void Metrics::RecordExchange(std::string_view model, const Exchange& exchange) {
-  if (exchange.chunks > 0) RecordReply(model, Method::kStream, exchange.latency);
+void Metrics::RecordStreamMessage(std::string_view model, const MessageStats& stats) {
+  if (stats.chunks > 0) RecordReply(model, Method::kStream, stats.latency);
   With(model, [&](const PerModel& own) {
-    for (const auto& [counter, count] : {std::pair(own.chunks, exchange.chunks),
-                                         {own.opened, exchange.opened},
-                                         {own.imported, exchange.imported},
-                                         {own.forked, exchange.forked}}) {
+    for (const auto& [counter, count] : {std::pair(own.chunks, stats.chunks),
+                                         {own.opened, stats.opened},
+                                         {own.imported, stats.imported},
+                                         {own.forked, stats.forked}}) {
       if (count > 0) counter->Increment(static_cast<double>(count));
     }
   });

@@ -32,7 +32,7 @@ class Metrics {
   };
 
   // What a stream's message did.
-  struct Exchange {
+  struct MessageStats {
     Latency latency;
     int64_t chunks = 0;
     int64_t opened = 0, imported = 0, forked = 0;
@@ -64,7 +64,7 @@ class Metrics {
   void RecordLoad(bool served);
 
   void RecordReply(std::string_view model, Method method, const Latency& latency);
-  void RecordExchange(std::string_view model, const Exchange& exchange);
+  void RecordStreamMessage(std::string_view model, const MessageStats& stats);
   void RecordExpiries(std::string_view model, int64_t count);
   // For these two, a model that was never served counts under the empty name.
   void RecordError(std::string_view model, Method method, Code code);

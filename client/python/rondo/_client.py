@@ -11,9 +11,9 @@ from grpc import StatusCode
 from rondo import _environment
 from rondo._connections import Call, Connection, Connections, Tls
 from rondo._errors import RondoError
-from rondo._ledger import Ledger
 from rondo._operations import Awaiting, Blocking, Plan, operation
-from rondo._relay import Relay
+from rondo._reconnecting_call import ReconnectingCall
+from rondo._replay_log import ReplayLog
 from rondo._stream import AsyncStream, Stream
 from rondo._tensors import Array, Decoder, fill
 from rondo._trainer import AsyncTrainer, Trainer
@@ -140,8 +140,8 @@ class _Client(Generic[StreamT, TrainerT]):
         """
         if min(snapshot_steps, snapshot_bytes) < 1:
             raise ValueError("snapshot_steps and snapshot_bytes need to be 1 at least")
-        ledger = Ledger(snapshot_steps, snapshot_bytes)
-        return self._stream(Relay(self._connections, model, ledger, resume_timeout))
+        log = ReplayLog(snapshot_steps, snapshot_bytes)
+        return self._stream(ReconnectingCall(self._connections, model, log, resume_timeout))
 
     @operation
     def models(self) -> Plan[dict[str, ModelInfo]]:

@@ -45,7 +45,7 @@ _OPTIONS = (
 )
 _Option: TypeAlias = tuple[str, int | str]
 # gRPC repeats a call that its server never saw. Where it then cannot connect, a stream's read never
-# returns. The relay repeats such a call anyway.
+# returns. The stream repeats such a call anyway.
 _NO_RETRIES = ("grpc.enable_retries", 0)
 # Streams share a connection only up to these, so that a new replica gets its share.
 _STREAMS_PER_CONNECTION = 16

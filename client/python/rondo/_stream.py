@@ -7,7 +7,7 @@ from typing import Any
 
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Outcome, Plan, operation
-from rondo._relay import Relay
+from rondo._reconnecting_call import ReconnectingCall
 from rondo._tensors import Array, Decoder, fill
 from rondo.v1 import rondo_pb2
 from rondo.v1.rondo_pb2 import Execution, Snapshot
@@ -65,14 +65,14 @@ def _add_chunks(
 
 
 class _Stream:
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
-        weakref.finalize(self, relay.end)
+    def __init__(self, call: ReconnectingCall) -> None:
+        self._call = call
+        weakref.finalize(self, call.end)
 
     @property
     def resumptions(self) -> int:
         """How often its sequences have moved to another call."""
-        return self._relay.resumptions
+        return self._call.resumptions
 
     def _send(
         self,
@@ -103,7 +103,7 @@ class _Stream:
             request.forks.parents.extend(forks.values())
         _add_chunks(request, _integers(ids), x, lengths)
         wanted = set(request.exports)
-        response, errors = yield Outcome(self._relay.send(request))
+        response, errors = yield Outcome(self._call.send(request))
         snapshots = {one.id: one.snapshot for one in response.snapshots if one.id in wanted}
         return StreamReply(
             Decoder.like(x).decode(response.y), snapshots, errors, response.execution
@@ -159,8 +159,8 @@ class _Stream:
     def _end(self, *, cancel: bool = False) -> Plan[None]:
         """Ends every sequence, once each request has its reply or, with `cancel`, has failed."""
         if cancel:
-            self._relay.cancel()
-        if (working := self._relay.end()) is not None:
+            self._call.cancel()
+        if (working := self._call.end()) is not None:
             yield Outcome(working)
 
     end = operation(_end)

@@ -10,7 +10,7 @@ using std::ranges::elements_of;
 using Rows = Batch::Rows;
 
 Resumable TrainingEngine::Run(std::span<const Call* const> calls, std::span<NamedTensors> replies) {
-  Lesson& lesson = *calls[0]->request.lesson;
+  TrainStep& train_step = *calls[0]->request.train_step;
   const StackSpec& spec = model_.spec;
   co_yield elements_of(network_.Replace(std::bind_front(&FlatParameters::weight, &parameters_)));
   Network::Trace trace(network_, Batch::PackingOf(calls), Pass::kBackward);
@@ -20,7 +20,7 @@ Resumable TrainingEngine::Run(std::span<const Call* const> calls, std::span<Name
   co_yield elements_of(batch.Gather(&Request::c0, Rows::kStates, spec.c_size(), c));
   co_yield elements_of(network_.Forward(batch, {h, c}, trace));
   if (!backend_.ok()) co_return;
-  co_yield elements_of(Score(batch, lesson, trace.y(), gradient, losses));
+  co_yield elements_of(Score(batch, train_step, trace.y(), gradient, losses));
 
   parameters_.ZeroGradients();
   const GradientSink sink = [&](const std::string& name, const Matrix& own) {
@@ -37,17 +37,17 @@ Resumable TrainingEngine::Run(std::span<const Call* const> calls, std::span<Name
   co_yield elements_of(batch.MakeReplies());
   co_yield elements_of(batch.Scatter(h, Rows::kStates, "hn"));
   co_yield elements_of(batch.Scatter(c, Rows::kStates, "cn"));
-  Update(lesson, losses);
+  Update(train_step, losses);
 }
 
-Resumable TrainingEngine::Score(const Batch& batch, const Lesson& lesson, const Matrix& y,
+Resumable TrainingEngine::Score(const Batch& batch, const TrainStep& train_step, const Matrix& y,
                                 Buffer& dy, Buffer& losses) {
   const Rows rows = network_.y_rows();
-  if (!lesson.loss) {
+  if (!train_step.loss) {
     co_yield elements_of(batch.Gather(&Request::dy, rows, y.columns, dy));
     co_return;
   }
-  const auto [loss, count] = *lesson.loss;
+  const auto [loss, count] = *train_step.loss;
   Buffer targets;
   if (loss == Loss::kSquaredError) {
     co_yield elements_of(batch.Gather(&Request::targets, rows, y.columns, targets));
@@ -61,16 +61,17 @@ Resumable TrainingEngine::Score(const Batch& batch, const Lesson& lesson, const 
                   1 / static_cast<float>(count), losses, dy});
 }
 
-void TrainingEngine::Update(Lesson& lesson, const Matrix& losses) {
-  StepReport& report = lesson.report;
-  if (lesson.loss) {
+void TrainingEngine::Update(TrainStep& train_step, const Matrix& losses) {
+  StepReport& report = train_step.report;
+  if (train_step.loss) {
     report.loss = std::ranges::fold_left(backend_.DownloadFloats(losses), 0.0, std::plus()) /
-                  static_cast<double>(lesson.loss->count);
+                  static_cast<double>(train_step.loss->count);
   }
   report.gradient_norm = parameters_.GradientNorm();
   report.skipped = !std::isfinite(report.gradient_norm + report.loss.value_or(0));
   if (report.skipped) return;
-  parameters_.Descend(lesson.optimizer.NextDescent(report.gradient_norm, lesson.learning_rate));
+  parameters_.Descend(
+      train_step.optimizer.NextDescent(report.gradient_norm, train_step.learning_rate));
 }
 
 }  // namespace rondo

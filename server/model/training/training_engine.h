@@ -11,15 +11,15 @@
 namespace rondo {
 
 // What makes a call a step.
-struct Lesson {
+struct TrainStep {
   std::optional<MeanLoss> loss;  // Without one, the call has the gradients at the outputs.
   const Optimizer& optimizer;
   double learning_rate = 0;
   StepReport report;  // The engine's answer.
 };
 
-// A batch is one call with a lesson, whose reply is "hn" and "cn". A step that fails or is skipped
-// leaves the weights and the moments as they were.
+// A batch is one call with a TrainStep, whose reply is "hn" and "cn". A step that fails or is
+// skipped leaves the weights and the moments as they were.
 class TrainingEngine final : public Engine {
  public:
   // The back end and the model, which gives the layers, outlive it.
@@ -39,9 +39,9 @@ class TrainingEngine final : public Engine {
 
  private:
   // Gives the gradient at y, and with a loss that of each row.
-  Resumable Score(const Batch& batch, const Lesson& lesson, const Matrix& y, Buffer& dy,
+  Resumable Score(const Batch& batch, const TrainStep& train_step, const Matrix& y, Buffer& dy,
                   Buffer& losses);
-  void Update(Lesson& lesson, const Matrix& losses);
+  void Update(TrainStep& train_step, const Matrix& losses);
 
   Backend& backend_;
   const Model& model_;

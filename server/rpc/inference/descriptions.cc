@@ -49,14 +49,15 @@ void WriteStatistics(const Model& model, const Metrics::Totals& totals,
 
 }  // namespace
 
-Status Describe(const Backing& backing, const inference::ModelReadyRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelReadyRequest& request,
                 inference::ModelReadyResponse& response) {
-  response.set_ready(backing.serving &&
-                     FindVersion(backing.runtime, request.name(), request.version()));
+  response.set_ready(server.serving &&
+                     FindVersion(server.runtime, request.name(), request.version()));
   return {};
 }
 
-Status Describe(const Backing& /*backing*/, const inference::ServerMetadataRequest& /*request*/,
+Status Describe(const ServerContext& /*server*/,
+                const inference::ServerMetadataRequest& /*request*/,
                 inference::ServerMetadataResponse& response) {
   response.set_name("rondo");
   response.set_version(kVersion);
@@ -66,9 +67,9 @@ Status Describe(const Backing& /*backing*/, const inference::ServerMetadataReque
   return {};
 }
 
-Status Describe(const Backing& backing, const inference::ModelMetadataRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelMetadataRequest& request,
                 inference::ModelMetadataResponse& response) {
-  RONDO_ASSIGN(const auto version, FindVersion(backing.runtime, request.name(), request.version()));
+  RONDO_ASSIGN(const auto version, FindVersion(server.runtime, request.name(), request.version()));
   const Model& model = *version->model;
   response.set_name(model.name);
   response.add_versions(std::to_string(model.version));
@@ -78,9 +79,9 @@ Status Describe(const Backing& backing, const inference::ModelMetadataRequest& r
   return {};
 }
 
-Status Describe(const Backing& backing, const inference::ModelConfigRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelConfigRequest& request,
                 inference::ModelConfigResponse& response) {
-  RONDO_ASSIGN(const auto version, FindVersion(backing.runtime, request.name(), request.version()));
+  RONDO_ASSIGN(const auto version, FindVersion(server.runtime, request.name(), request.version()));
   const Model& model = *version->model;
   inference::ModelConfig& config = *response.mutable_config();
   config.set_name(model.name);
@@ -89,30 +90,30 @@ Status Describe(const Backing& backing, const inference::ModelConfigRequest& req
   for (const Port& port : OutputsOf(model)) WriteConfig(port, *config.add_output());
   if (model.expects_sequences) {
     config.mutable_sequence_batching()->set_max_sequence_idle_microseconds(
-        static_cast<uint64_t>(backing.sequences.idle_limit().count() * 1e6));
+        static_cast<uint64_t>(server.sequences.idle_limit().count() * 1e6));
   }
   return {};
 }
 
-Status Describe(const Backing& backing, const inference::ModelStatisticsRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelStatisticsRequest& request,
                 inference::ModelStatisticsResponse& response) {
   if (!request.name().empty())
-    RONDO_TRY(FindVersion(backing.runtime, request.name(), request.version()));
-  for (const auto& [name, entry] : backing.runtime.catalog()) {
+    RONDO_TRY(FindVersion(server.runtime, request.name(), request.version()));
+  for (const auto& [name, entry] : server.runtime.catalog()) {
     if (!entry.served || (!request.name().empty() && request.name() != name)) continue;
-    WriteStatistics(*entry.served->model, backing.metrics.TotalsOf(name, Method::kInfer),
+    WriteStatistics(*entry.served->model, server.metrics.TotalsOf(name, Method::kInfer),
                     *response.add_model_stats());
   }
   return {};
 }
 
-Status Describe(const Backing& backing, const inference::RepositoryIndexRequest& request,
+Status Describe(const ServerContext& server, const inference::RepositoryIndexRequest& request,
                 inference::RepositoryIndexResponse& response) {
   if (!request.repository_name().empty()) {
     return Fail(Code::kUnimplemented,
                 "repository_name is not supported; the server has one folder of models");
   }
-  for (const auto& [name, entry] : backing.runtime.catalog()) {
+  for (const auto& [name, entry] : server.runtime.catalog()) {
     if (request.ready() && !entry.served) continue;
     inference::RepositoryIndexResponse::ModelIndex& index = *response.add_models();
     index.set_name(name);

@@ -2,21 +2,21 @@
 #pragma once
 
 #include "inference/inference.pb.h"
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo {
 
-Status Describe(const Backing& backing, const inference::ModelReadyRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelReadyRequest& request,
                 inference::ModelReadyResponse& response);
-Status Describe(const Backing& backing, const inference::ServerMetadataRequest& request,
+Status Describe(const ServerContext& server, const inference::ServerMetadataRequest& request,
                 inference::ServerMetadataResponse& response);
-Status Describe(const Backing& backing, const inference::ModelMetadataRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelMetadataRequest& request,
                 inference::ModelMetadataResponse& response);
-Status Describe(const Backing& backing, const inference::ModelConfigRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelConfigRequest& request,
                 inference::ModelConfigResponse& response);
-Status Describe(const Backing& backing, const inference::ModelStatisticsRequest& request,
+Status Describe(const ServerContext& server, const inference::ModelStatisticsRequest& request,
                 inference::ModelStatisticsResponse& response);
-Status Describe(const Backing& backing, const inference::RepositoryIndexRequest& request,
+Status Describe(const ServerContext& server, const inference::RepositoryIndexRequest& request,
                 inference::RepositoryIndexResponse& response);
 
 }  // namespace rondo

@@ -119,13 +119,12 @@ class Inference {
     return {};
   }
 
-  Result<Job> MakeJob(std::shared_ptr<Placement> placement, const CallLimits& limits) {
-    RONDO_TRY(CheckVersion(placement->model(), request_.model_version()));
-    RONDO_ASSIGN(named_, NamedCall::Check(placement->model(), inputs_, std::move(wanted_), limits));
-    response_.set_model_version(std::to_string(placement->model().version));
-    return Job{.call = named_->call(),
-               .abandoned = std::move(abandoned_),
-               .placement = std::move(placement)};
+  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, const CallLimits& limits) {
+    RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
+    RONDO_ASSIGN(named_, NamedCall::Check(loaded->model(), inputs_, std::move(wanted_), limits));
+    response_.set_model_version(std::to_string(loaded->model().version));
+    return Job{
+        .call = named_->call(), .abandoned = std::move(abandoned_), .loaded = std::move(loaded)};
   }
 
   // While the job still holds the model.
@@ -185,7 +184,7 @@ Result<std::shared_ptr<const Version>> FindVersion(const Runtime& runtime, std::
   return version;
 }
 
-void Infer(Backing& backing, const std::string& caller, const ModelInferRequest& request,
+void Infer(ServerContext& server, const std::string& caller, const ModelInferRequest& request,
            inference::ModelInferResponse& response, std::function<bool()> abandoned,
            std::function<void(const Result<Outcome>&)> done) {
   response.set_model_name(request.model_name());
@@ -198,17 +197,17 @@ void Infer(Backing& backing, const std::string& caller, const ModelInferRequest&
   const auto begin = [&]() -> Status {
     RONDO_TRY(inference->Read());
     RONDO_ASSIGN(Membership sequence, ReadMembership(request.parameters()));
-    const auto make = [inference, &backing](std::shared_ptr<Placement> placement) {
-      return inference->MakeJob(std::move(placement), backing.limits);
+    const auto make = [inference, &server](std::shared_ptr<LoadedModel> loaded) {
+      return inference->MakeJob(std::move(loaded), server.limits);
     };
     if (!sequence.id.empty()) {
-      backing.sequences.Submit(
+      server.sequences.Submit(
           {caller, request.model_name(), std::move(sequence.id)},
-          {sequence.start, sequence.end, backing.quotas.Of(caller), make, finish});
+          {sequence.start, sequence.end, server.quotas.Of(caller), make, finish});
       return {};
     }
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 backing.runtime.Find(request.model_name()));
+                 server.runtime.Find(request.model_name()));
     RONDO_ASSIGN(Job job, make(version->Least(&Device::jobs)));
     job.done = finish;
     return Device::Submit(std::move(job));

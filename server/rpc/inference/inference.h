@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "inference/inference.pb.h"
-#include "server/rpc/backing.h"
+#include "server/rpc/server_context.h"
 
 namespace rondo {
 
@@ -17,8 +17,8 @@ Result<std::shared_ptr<const Version>> FindVersion(const Runtime& runtime, std::
 
 // Fills in the response, and then calls `done`, perhaps before it returns. The messages last until
 // then. The device's thread asks `abandoned`.
-void Infer(Backing& backing, const std::string& caller, const inference::ModelInferRequest& request,
-           inference::ModelInferResponse& response, std::function<bool()> abandoned,
-           std::function<void(const Result<Outcome>&)> done);
+void Infer(ServerContext& server, const std::string& caller,
+           const inference::ModelInferRequest& request, inference::ModelInferResponse& response,
+           std::function<bool()> abandoned, std::function<void(const Result<Outcome>&)> done);
 
 }  // namespace rondo

@@ -20,9 +20,9 @@ using namespace inference;  // NOLINT(google-build-using-namespace): its message
 class InferReactor final
     : public grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse> {
  public:
-  InferReactor(Backing& backing, grpc::CallbackServerContext& context,
+  InferReactor(ServerContext& server, grpc::CallbackServerContext& context,
                const Result<std::string>& caller)
-      : backing_(backing), context_(context), caller_(caller.value_or("")) {
+      : server_(server), context_(context), caller_(caller.value_or("")) {
     caller ? Update([] {}) : Finish(ToStatus(caller.error()));
   }
 
@@ -56,7 +56,7 @@ class InferReactor final
   void Forget(const Item& item) {
     bytes_ -= item.bytes;
     --held_;
-    --backing_.calls;
+    --server_.calls;
   }
 
   // The next read begins only after this request has its place, so that a sequence keeps its order.
@@ -66,10 +66,10 @@ class InferReactor final
       Update([&] {
         bytes_ += item->bytes = static_cast<int64_t>(item->request.ByteSizeLong());
         ++held_;
-        ++backing_.calls;
+        ++server_.calls;
       });
       Infer(
-          backing_, caller_, item->request, *item->response.mutable_infer_response(),
+          server_, caller_, item->request, *item->response.mutable_infer_response(),
           [this] { return cancelled_.load(); },
           [this, item, arrived = Clock::now()](const Result<Outcome>& outcome) {
             Answer(item, arrived, outcome);
@@ -85,16 +85,16 @@ class InferReactor final
               const Result<Outcome>& outcome) {
     const std::string& model = item->request.model_name();
     if (outcome) {
-      NoteReply(backing_.metrics, model, Method::kInfer, arrived, *outcome);
+      NoteReply(server_.metrics, model, Method::kInfer, arrived, *outcome);
     } else {
-      NoteFailure(backing_.metrics, model, Method::kInfer, outcome.error());
+      NoteFailure(server_.metrics, model, Method::kInfer, outcome.error());
       item->response.set_error_message(outcome.error().message);
     }
     (*item->response.mutable_infer_response()->mutable_parameters())["triton_final_response"]
         .set_bool_param(true);
     const auto bytes = static_cast<int64_t>(item->response.ByteSizeLong());
     // Only running shows a reply's size, so the window alone does not bound what is never read.
-    if (bytes_ > Stream::kWindowBytes + 2 * backing_.limits.message_bytes) context_.TryCancel();
+    if (bytes_ > Stream::kWindowBytes + 2 * server_.limits.message_bytes) context_.TryCancel();
     Update([&] {
       item->bytes += bytes;
       bytes_ += bytes;
@@ -120,7 +120,7 @@ class InferReactor final
     delete this;
   }
 
-  Backing& backing_;
+  ServerContext& server_;
   grpc::CallbackServerContext& context_;
   const std::string caller_;
   std::atomic<bool> cancelled_ = false;
@@ -138,7 +138,7 @@ class InferenceService final : public GRPCInferenceService::CallbackService {
   using Context = grpc::CallbackServerContext;
   using Reactor = grpc::ServerUnaryReactor;
 
-  explicit InferenceService(Backing& backing) : backing_(backing) {}
+  explicit InferenceService(ServerContext& server) : server_(server) {}
 
   // Like gRPC's health checks, these two need no token.
   Reactor* ServerLive(Context* context, const ServerLiveRequest* /*request*/,
@@ -148,7 +148,7 @@ class InferenceService final : public GRPCInferenceService::CallbackService {
   }
   Reactor* ServerReady(Context* context, const ServerReadyRequest* /*request*/,
                        ServerReadyResponse* response) override {
-    response->set_ready(backing_.serving);
+    response->set_ready(server_.serving);
     return Succeed(context);
   }
 
@@ -179,10 +179,10 @@ class InferenceService final : public GRPCInferenceService::CallbackService {
 
   Reactor* ModelInfer(Context* context, const ModelInferRequest* request,
                       ModelInferResponse* response) override {
-    return UnaryCall::Start(backing_, context, Right::kInfer,
+    return UnaryCall::Start(server_, context, Right::kInfer,
                             {{request->model_name(), Method::kInfer}}, [&](UnaryCall& call) {
                               Infer(
-                                  backing_, call.caller(), *request, *response,
+                                  server_, call.caller(), *request, *response,
                                   [&call] { return call.cancelled(); },
                                   [&call](const Result<Outcome>& outcome) { call.End(outcome); });
                               return Status();
@@ -191,7 +191,7 @@ class InferenceService final : public GRPCInferenceService::CallbackService {
 
   grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse>* ModelStreamInfer(
       Context* context) override {
-    return new InferReactor(backing_, *context, Admit(backing_, *context, Right::kInfer));
+    return new InferReactor(server_, *context, Admit(server_, *context, Right::kInfer));
   }
 
  private:
@@ -202,17 +202,17 @@ class InferenceService final : public GRPCInferenceService::CallbackService {
   }
 
   Reactor* Tell(Context* context, const auto& request, auto& response) {
-    return UnaryCall::Answer(backing_, context, Right::kAny,
-                             [&](UnaryCall&) { return Describe(backing_, request, response); });
+    return UnaryCall::Answer(server_, context, Right::kAny,
+                             [&](UnaryCall&) { return Describe(server_, request, response); });
   }
 
-  Backing& backing_;
+  ServerContext& server_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeInferenceService(Backing& backing) {
-  return std::make_unique<InferenceService>(backing);
+std::unique_ptr<grpc::Service> MakeInferenceService(ServerContext& server) {
+  return std::make_unique<InferenceService>(server);
 }
 
 }  // namespace rondo

@@ -1,15 +1,15 @@
 cc_library(
     name = "streams",
     srcs = [
-        "exchange.cc",
         "message.cc",
+        "pending_message.cc",
         "sequences.cc",
         "stream.cc",
         "streams.cc",
     ],
     hdrs = [
-        "exchange.h",
         "message.h",
+        "pending_message.h",
         "sequences.h",
         "stream.h",
         "streams.h",
@@ -27,7 +27,7 @@ cc_library(
 cc_test(
     name = "streams_test",
     srcs = [
-        "exchange_test.cc",
+        "pending_message_test.cc",
         "random_test.cc",
         "stream_test.cc",
         "testing.cc",

@@ -8,7 +8,7 @@
 
 #include "base/result.h"
 #include "server/runtime/job.h"
-#include "server/runtime/placement.h"
+#include "server/runtime/loaded_model.h"
 #include "server/runtime/streams/message.h"
 
 namespace rondo {
@@ -24,7 +24,7 @@ struct Sequence {
   Slot slot;
   int64_t position = 0;
   Clock::time_point used;
-  int32_t entry = kIdle;  // Its place in the exchange that is running on it.
+  int32_t entry = kIdle;  // Its place in the message that is running on it.
 };
 
 // Not thread-safe. A sequence stays where it is until it is removed.

@@ -16,15 +16,15 @@ void Stream::Update(const auto& change) {
   if (phase_ == Phase::kFinished) return;
   change();
   do {
-    BeginExchanges();
+    BeginMessages();
     WriteReply();
-  } while (phase_ == Phase::kHandingOver && exchanges_.empty() && HandOverSome());
+  } while (phase_ == Phase::kHandingOver && pending_.empty() && HandOverSome());
   if (const int64_t count = sequences_.TakeExpiries()) port_.CountExpiries(model_, count);
   if (phase_ == Phase::kOpen) {
     const bool full =
-        exchanges_.size() >= kWindowMessages || request_bytes_ + reply_bytes_ >= kWindowBytes;
+        pending_.size() >= kWindowMessages || request_bytes_ + reply_bytes_ >= kWindowBytes;
     if (!full && !std::exchange(reading_, true)) port_.Read();
-  } else if (exchanges_.empty()) {
+  } else if (pending_.empty()) {
     phase_ = Phase::kFinished;
     sequences_.Clear();
     port_.Finish(model_, ending_);
@@ -44,8 +44,9 @@ Status Stream::Bind(std::string_view model) {
 
 void Stream::Enqueue(StreamMessage message) {
   request_bytes_ += message.bytes;
-  exchanges_.emplace_back(Exchange::Context{runtime_, options_.limits, model_, sequences_, quota_},
-                          std::move(message), options_.now());
+  pending_.emplace_back(
+      PendingMessage::Context{runtime_, options_.limits, model_, sequences_, quota_},
+      std::move(message), options_.now());
 }
 
 void Stream::Received(StreamMessage message) {
@@ -96,51 +97,51 @@ void Stream::Abort(Error error) {
 }
 
 void Stream::DropWaiting() {
-  for (; exchanges_.size() > begun_; exchanges_.pop_back()) {
-    request_bytes_ -= exchanges_.back().request_bytes();
+  for (; pending_.size() > begun_; pending_.pop_back()) {
+    request_bytes_ -= pending_.back().request_bytes();
   }
 }
 
-void Stream::BeginExchanges() {
-  while (begun_ < exchanges_.size() && reply_bytes_ < kWindowBytes &&
-         (running_ == 0 || !exchanges_[begun_].MustWait())) {
-    Begin(exchanges_[begun_++]);
+void Stream::BeginMessages() {
+  while (begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
+         (running_ == 0 || !pending_[begun_].MustWait())) {
+    Begin(pending_[begun_++]);
   }
 }
 
-void Stream::Begin(Exchange& exchange) {
-  std::vector<Job> jobs = exchange.Begin(options_.now());
-  reply_bytes_ += exchange.reply_bytes();
-  if (jobs.empty()) return exchange.Settle(options_.now());
+void Stream::Begin(PendingMessage& pending) {
+  std::vector<Job> jobs = pending.Begin(options_.now());
+  reply_bytes_ += pending.reply_bytes();
+  if (jobs.empty()) return pending.Settle(options_.now());
   ++running_;
   for (size_t index = 0; index < jobs.size(); ++index) {
     Job& job = jobs[index];
     job.abandoned = [this] { return abandoned_.load(); };
-    job.done = [self = shared_from_this(), &exchange, index](Result<Outcome> outcome) {
-      self->Update([&] { self->Record(exchange, index, std::move(outcome)); });
+    job.done = [self = shared_from_this(), &pending, index](Result<Outcome> outcome) {
+      self->Update([&] { self->Record(pending, index, std::move(outcome)); });
     };
     if (const Status admitted = Device::Submit(std::move(job)); !admitted) {
-      Record(exchange, index, std::unexpected(admitted.error()));
+      Record(pending, index, std::unexpected(admitted.error()));
     }
   }
 }
 
-void Stream::Record(Exchange& exchange, size_t job, Result<Outcome> outcome) {
+void Stream::Record(PendingMessage& pending, size_t job, Result<Outcome> outcome) {
   // The device has failed for good. The client can resume elsewhere, from what it has seen.
   if (!outcome && outcome.error().code == Code::kUnavailable) Abort(outcome.error());
-  exchange.Record(job, std::move(outcome));
-  if (exchange.running()) return;
+  pending.Record(job, std::move(outcome));
+  if (pending.running()) return;
   --running_;
-  exchange.Settle(options_.now());
+  pending.Settle(options_.now());
 }
 
 void Stream::WriteReply() {
-  while (!writing_ && begun_ > 0 && !exchanges_.front().running()) {
+  while (!writing_ && begun_ > 0 && !pending_.front().running()) {
     if (phase_ == Phase::kFailed) {
       Pop();
       continue;
     }
-    StreamReply& reply = exchanges_.front().reply();
+    StreamReply& reply = pending_.front().reply();
     reply.handover = to_hand_over_.has_value();
     if (reply.handover) {  // A sequence that gave no snapshot resumes from an earlier one.
       reply.errors.clear();
@@ -152,9 +153,9 @@ void Stream::WriteReply() {
 }
 
 void Stream::Pop() {
-  request_bytes_ -= exchanges_.front().request_bytes();
-  reply_bytes_ -= exchanges_.front().reply_bytes();
-  exchanges_.pop_front();
+  request_bytes_ -= pending_.front().request_bytes();
+  reply_bytes_ -= pending_.front().reply_bytes();
+  pending_.pop_front();
   --begun_;
 }
 
@@ -166,7 +167,7 @@ bool Stream::HandOverSome() {
        to_hand_over_->pop_back()) {
     if (const Sequence* sequence = sequences_.Find(to_hand_over_->back(), options_.now())) {
       ids->push_back(to_hand_over_->back());
-      room -= Exchange::SnapshotBytes(sequence->slot.model());
+      room -= PendingMessage::SnapshotBytes(sequence->slot.model());
     }
   }
   if (!ids->empty()) Enqueue({.owner = ids, .exports = *ids, .closes = *ids});

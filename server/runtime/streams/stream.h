@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "server/runtime/runtime.h"
-#include "server/runtime/streams/exchange.h"
 #include "server/runtime/streams/message.h"
+#include "server/runtime/streams/pending_message.h"
 #include "server/runtime/streams/sequences.h"
 
 namespace rondo {
@@ -76,9 +76,9 @@ class Stream : public std::enable_shared_from_this<Stream> {
   // Ends with that error, and sends no more replies.
   void Abort(Error error);
   void DropWaiting();
-  void BeginExchanges();
-  void Begin(Exchange& exchange);
-  void Record(Exchange& exchange, size_t job, Result<Outcome> outcome);
+  void BeginMessages();
+  void Begin(PendingMessage& pending);
+  void Record(PendingMessage& pending, size_t job, Result<Outcome> outcome);
   void WriteReply();
   void Pop();
   // Returns whether any sequence was left.
@@ -95,8 +95,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
   Status ending_;
   std::string model_;
   Sequences sequences_;
-  std::deque<Exchange> exchanges_;  // Until their replies are written.
-  size_t begun_ = 0;                // How many of them, from the front.
+  std::deque<PendingMessage> pending_;  // Until their replies are written.
+  size_t begun_ = 0;                    // How many of them, from the front.
   size_t running_ = 0;
   int64_t request_bytes_ = 0, reply_bytes_ = 0;
   bool reading_ = false, writing_ = false;

@@ -17,7 +17,7 @@ using ::testing::Key;
 class StreamTest : public StreamsTest {};
 
 TEST_P(StreamTest, ChunksOfAnyLengthFromAnyCallJoinABatchWithUnaryCalls) {
-  if (version_->placements.size() > 1) GTEST_SKIP() << "each device has batches of its own";
+  if (version_->loaded.size() > 1) GTEST_SKIP() << "each device has batches of its own";
   const PaddedBatch unary(lstm_, {3, 9}, 9);
   std::array callers = {Caller(*streams_), Caller(*streams_), Caller(*streams_)};
   const std::array<Script::Chunk, 3> chunks = {{{0, 0, 1}, {1, 0, 7}, {2, 0, 32}}};

@@ -71,28 +71,28 @@ Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
     RONDO_TRY(CheckAlike("a moment of", state.optimizer.*moments, fresh.optimizer.*moments));
   }
   Device& device = version.Least(&Device::jobs)->device();
-  RONDO_ASSIGN(std::shared_ptr<Placement> placement,
+  RONDO_ASSIGN(std::shared_ptr<LoadedModel> loaded,
                device.Load(version.model, [&](Backend& backend, const Model& layers) {
                  return std::make_unique<TrainingEngine>(backend, layers, state);
                }));
   state.weights = state.optimizer.first_moments = state.optimizer.second_moments = {};
-  return Trainer(std::move(placement), std::move(state));
+  return Trainer(std::move(loaded), std::move(state));
 }
 
 const FlatParameters& Trainer::parameters() const {
-  return static_cast<TrainingEngine&>(placement_->engine()).parameters();
+  return static_cast<TrainingEngine&>(loaded_->engine()).parameters();
 }
 
 Result<NamedTensors> Trainer::Weights() const {
   NamedTensors weights;
-  RONDO_TRY(placement_->device().Perform([&] { weights = parameters().DownloadWeights(); }));
+  RONDO_TRY(loaded_->device().Perform([&] { weights = parameters().DownloadWeights(); }));
   return weights;
 }
 
 Result<TrainerState> Trainer::WholeState() const {
   TrainerState whole = state_;
   RONDO_ASSIGN(whole.weights, Weights());
-  RONDO_TRY(placement_->device().Perform([&] { parameters().DownloadMoments(whole.optimizer); }));
+  RONDO_TRY(loaded_->device().Perform([&] { parameters().DownloadMoments(whole.optimizer); }));
   return whole;
 }
 
@@ -130,19 +130,20 @@ Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits)
                 state_.steps + 1, step.step);
   }
   RONDO_ASSIGN(Call call, CheckForward(step, limits));
-  Lesson lesson{
+  TrainStep train_step{
       .optimizer = state_.optimizer,
       .learning_rate = step.learning_rate.value_or(state_.optimizer.settings.learning_rate)};
   if (step.loss && step.request.targets) {
-    RONDO_ASSIGN(lesson.loss, MeanLoss::Check(*step.loss, model(), call, *step.request.targets));
+    RONDO_ASSIGN(train_step.loss,
+                 MeanLoss::Check(*step.loss, model(), call, *step.request.targets));
     call.bytes += std::ssize(step.request.targets->bytes);
   }
   call.bytes -= Elements(call.outputs.extract("y").mapped()) * SizeOf(DType::kF32);
   call.request.pass = Pass::kBackward;
-  call.request.lesson = &lesson;
-  RONDO_ASSIGN(Outcome outcome, Device::Await(std::move(call), placement_));
+  call.request.train_step = &train_step;
+  RONDO_ASSIGN(Outcome outcome, Device::Await(std::move(call), loaded_));
 
-  state_.last = lesson.report;
+  state_.last = train_step.report;
   state_.carried = std::exchange(outcome.tensors, {});
   if (state_.last.skipped) state_.carried.clear();
   state_.optimizer.updates += state_.last.skipped ? 0 : 1;

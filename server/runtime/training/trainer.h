@@ -39,20 +39,20 @@ class Trainer {
   Result<TrainerState> WholeState() const;
 
   // The one that it began with.
-  const Model& model() const { return placement_->model(); }
-  const Device& device() const { return placement_->device(); }
+  const Model& model() const { return loaded_->model(); }
+  const Device& device() const { return loaded_->device(); }
 
   // The result has the times, and state().last the rest. An error changes nothing.
   Result<Outcome> Step(const StepRequest& step, const CallLimits& limits);
 
  private:
-  Trainer(std::shared_ptr<Placement> placement, TrainerState state)
-      : placement_(std::move(placement)), state_(std::move(state)) {}
+  Trainer(std::shared_ptr<LoadedModel> loaded, TrainerState state)
+      : loaded_(std::move(loaded)), state_(std::move(state)) {}
 
   const FlatParameters& parameters() const;
   Result<Call> CheckForward(const StepRequest& step, const CallLimits& limits) const;
 
-  std::shared_ptr<Placement> placement_;
+  std::shared_ptr<LoadedModel> loaded_;
   TrainerState state_;
 };
 

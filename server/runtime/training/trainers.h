@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/runtime/couriers.h"
+#include "server/runtime/reply_pool.h"
 #include "server/runtime/training/trainer.h"
 
 namespace rondo {
@@ -54,7 +54,7 @@ class Trainers {
     Trainer trainer;
     const Summary first;
     std::atomic<int64_t> steps, tasks = 0;
-    Couriers thread{1};
+    ReplyPool thread{1};
   };
 
   // With the lock held.

@@ -21,7 +21,7 @@ using ::testing::Key;
 using ::testing::StartsWith;
 using Chunks = std::vector<Script::Chunk>;
 
-class ExchangeTest : public StreamsTest {
+class PendingMessageTest : public StreamsTest {
  protected:
   // Cuts each sequence at random, and sends every message before it reads any reply.
   void PlayAtRandom(const Model& model, uint32_t seed) {
@@ -58,7 +58,7 @@ class ExchangeTest : public StreamsTest {
   }
 };
 
-TEST_P(ExchangeTest, AnyChunkingEqualsOneForwardPass) {
+TEST_P(PendingMessageTest, AnyChunkingEqualsOneForwardPass) {
   uint32_t seed = 0;
   for (const Cell cell : kCells) {
     for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
@@ -74,7 +74,7 @@ TEST_P(ExchangeTest, AnyChunkingEqualsOneForwardPass) {
   EXPECT_EQ(UsedSlots(), 0);
 }
 
-TEST_P(ExchangeTest, AGapOrARepeatFailsThatSequenceAloneAndChangesNothing) {
+TEST_P(PendingMessageTest, AGapOrARepeatFailsThatSequenceAloneAndChangesNothing) {
   Caller caller(*streams_);
   ASSERT_EQ(script_.Play(caller, {{0, 0, 4}, {1, 0, 4}, {2, 0, 4}}, {.opens = {0, 1, 2}}), "");
   const Chunks chunks = {{0, 5, 2}, {1, 4, 3}, {2, 3, 2}};
@@ -86,7 +86,7 @@ TEST_P(ExchangeTest, AGapOrARepeatFailsThatSequenceAloneAndChangesNothing) {
   EXPECT_EQ(script_.Play(caller, {{0, 4, 2}, {1, 7, 3}, {2, 4, 2}}), "");
 }
 
-TEST_P(ExchangeTest, AMalformedMessageIsRefusedWholeAndTheStreamGoesOn) {
+TEST_P(PendingMessageTest, AMalformedMessageIsRefusedWholeAndTheStreamGoesOn) {
   Caller caller(*streams_);
   const auto refusal = [&](const auto& spoil) {
     Draft draft = script_.Feed({{0, 0, 4}}, {.opens = {0}});
@@ -106,7 +106,7 @@ TEST_P(ExchangeTest, AMalformedMessageIsRefusedWholeAndTheStreamGoesOn) {
   EXPECT_EQ(script_.Play(caller, {{0, 0, 4}}, {.opens = {0}}), "");
 }
 
-TEST_P(ExchangeTest, IdsArePrivateToTheirCall) {
+TEST_P(PendingMessageTest, IdsArePrivateToTheirCall) {
   Caller first(*streams_), second(*streams_);
   ASSERT_EQ(script_.Play(first, {{0, 0, 4}}, {.opens = {0}}), "");
   EXPECT_THAT(second.Ask({.exports = {0}}).Complaints(), StartsWith("NOT_FOUND"));
@@ -115,7 +115,7 @@ TEST_P(ExchangeTest, IdsArePrivateToTheirCall) {
   EXPECT_EQ(script_.Play(first, {{0, 4, 4}}), "");
 }
 
-TEST_P(ExchangeTest, ASnapshotGoesOnElsewhereAndAsAnInitialState) {
+TEST_P(PendingMessageTest, ASnapshotGoesOnElsewhereAndAsAnInitialState) {
   Caller first(*streams_), second(*streams_);
   Saved saved =
       first.Ask(script_.Feed({{0, 0, 9}}, {.opens = {0}, .exports = {0}})).snapshots.at(0);
@@ -128,7 +128,7 @@ TEST_P(ExchangeTest, ASnapshotGoesOnElsewhereAndAsAnInitialState) {
   EXPECT_EQ(script_.Misses(second.Ask(draft), rest), "");
 }
 
-TEST_P(ExchangeTest, ASnapshotOfAnotherModelOrShapeIsRefusedByName) {
+TEST_P(PendingMessageTest, ASnapshotOfAnotherModelOrShapeIsRefusedByName) {
   Caller caller(*streams_);
   const Saved good = caller.Ask({.opens = {0}, .exports = {0}, .closes = {0}}).snapshots.at(0);
   const auto refusal = [&](const auto& spoil) {
@@ -144,7 +144,7 @@ TEST_P(ExchangeTest, ASnapshotOfAnotherModelOrShapeIsRefusedByName) {
   EXPECT_EQ(UsedSlots(), 0);
 }
 
-TEST_P(ExchangeTest, AForkBeginsWhereItsParentWasBeforeTheMessagesChunks) {
+TEST_P(PendingMessageTest, AForkBeginsWhereItsParentWasBeforeTheMessagesChunks) {
   Caller caller(*streams_);
   ASSERT_EQ(script_.Play(caller, {{0, 0, 6}}, {.opens = {0}}), "");
   const Draft forks = {.forks = {7, 8}, .parents = {0, 7}};
@@ -154,10 +154,10 @@ TEST_P(ExchangeTest, AForkBeginsWhereItsParentWasBeforeTheMessagesChunks) {
   EXPECT_EQ(UsedSlots(), 2);
 }
 
-TEST_P(ExchangeTest, FullSlotsRefuseNewSequencesAndKeepTheLiveOnes) {
+TEST_P(PendingMessageTest, FullSlotsRefuseNewSequencesAndKeepTheLiveOnes) {
   Caller caller(*streams_);
   Draft many;
-  many.opens.resize(kSlots * version_->placements.size() + 1);
+  many.opens.resize(kSlots * version_->loaded.size() + 1);
   std::iota(many.opens.begin(), many.opens.end(), 0);
   const Answer answer = caller.Ask(many);
   EXPECT_THAT(answer.errors, ElementsAre(Key(many.opens.back())));
@@ -166,19 +166,19 @@ TEST_P(ExchangeTest, FullSlotsRefuseNewSequencesAndKeepTheLiveOnes) {
   EXPECT_EQ(caller.Ask({.opens = {0}}).Complaints(), "");
 }
 
-TEST_P(ExchangeTest, NewSequencesGoToTheLeastLoadedDevice) {
+TEST_P(PendingMessageTest, NewSequencesGoToTheLeastLoadedDevice) {
   Caller caller(*streams_);
   caller.Ask({.opens = {0, 1, 2, 3, 4, 5}});
   caller.Ask({.closes = {0, 2}});
   caller.Ask({.opens = {6, 7}});
-  for (const auto& placement : version_->placements) {
-    EXPECT_EQ(placement->sequences(), 6 / std::ssize(version_->placements));
+  for (const auto& loaded : version_->loaded) {
+    EXPECT_EQ(loaded->sequences(), 6 / std::ssize(version_->loaded));
   }
 }
 
-TEST_P(ExchangeTest, SlotsThatHeldNanAreCleanForTheNextSequence) {
+TEST_P(PendingMessageTest, SlotsThatHeldNanAreCleanForTheNextSequence) {
   Caller caller(*streams_);
-  const auto count = static_cast<int64_t>(kSlots * version_->placements.size());
+  const auto count = static_cast<int64_t>(kSlots * version_->loaded.size());
   Draft nans{.positions = std::vector<int64_t>(count),
              .lengths = std::vector<int64_t>(count, 1),
              .x = Tensor::FromFloats({count, 5}, std::vector<float>(count * 5, NAN))};
@@ -192,7 +192,7 @@ TEST_P(ExchangeTest, SlotsThatHeldNanAreCleanForTheNextSequence) {
   EXPECT_EQ(script_.Play(caller, {{0, 0, 8}, {1, 0, 8}}, {.opens = {1}}), "");
 }
 
-TEST_P(ExchangeTest, ALongPauseExpiresASequenceAndEveryMessageIsStillAnswered) {
+TEST_P(PendingMessageTest, ALongPauseExpiresASequenceAndEveryMessageIsStillAnswered) {
   Caller caller(*streams_);
   caller.Ask({.opens = {0, 1}});
   Wait(0.6 * kIdleLimit);
@@ -207,7 +207,7 @@ TEST_P(ExchangeTest, ALongPauseExpiresASequenceAndEveryMessageIsStillAnswered) {
   EXPECT_EQ(UsedSlots(), 1);
 }
 
-TEST_P(ExchangeTest, ASequenceStaysOnItsVersionWhichGoesWithItsLastSequence) {
+TEST_P(PendingMessageTest, ASequenceStaysOnItsVersionWhichGoesWithItsLastSequence) {
   Caller caller(*streams_);
   const Saved saved =
       caller.Ask(script_.Feed({{0, 0, 5}}, {.opens = {0}, .exports = {0}})).snapshots.at(0);
@@ -216,11 +216,11 @@ TEST_P(ExchangeTest, ASequenceStaysOnItsVersionWhichGoesWithItsLastSequence) {
   EXPECT_EQ(newer.Play(caller, {{1, 0, 5}}, {.opens = {1}}), "");
   EXPECT_EQ(runtime_->Retired().size(), 1);
   caller.Ask({.closes = {0, 2}});
-  while (!runtime_->Retired().empty()) std::this_thread::yield();  // A courier may hold a job.
+  while (!runtime_->Retired().empty()) std::this_thread::yield();  // A reply thread may hold a job.
   EXPECT_THAT(caller.Ask({.imports = {{2, saved}}}).Complaints(), HasSubstr("version 2"));
 }
 
-TEST_P(ExchangeTest, ALastStepHeadGivesOneRowForEachChunk) {
+TEST_P(PendingMessageTest, ALastStepHeadGivesOneRowForEachChunk) {
   Model model = lstm_;
   model.after = {LastStep{}};
   Serve(model);
@@ -232,7 +232,7 @@ TEST_P(ExchangeTest, ALastStepHeadGivesOneRowForEachChunk) {
   EXPECT_EQ(script_.Misses(answer, {{0, 2, 1}, {2, 6, 1}}), "");
 }
 
-INSTANTIATE_TEST_SUITE_P(, ExchangeTest, DeviceLists(), DeviceListName);
+INSTANTIATE_TEST_SUITE_P(, PendingMessageTest, DeviceLists(), DeviceListName);
 
 }  // namespace
 }  // namespace rondo::testing

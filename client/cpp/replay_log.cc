@@ -1,4 +1,4 @@
-#include "client/cpp/ledger.h"
+#include "client/cpp/replay_log.h"
 
 #include <algorithm>
 #include <map>
@@ -39,14 +39,14 @@ void Append(const Journal::Run& run, v1::Tensor& to) {
 
 }  // namespace
 
-void Ledger::Rebase(Track& track, v1::Snapshot latest) const {
+void ReplayLog::Rebase(Track& track, v1::Snapshot latest) const {
   track.position = latest.position();
   track.snapshot = std::move(latest);
   track.journal.Clear(options_.snapshot_bytes);
   track.lost.reset();
 }
 
-Ledger::Track& Ledger::Touch(SequenceId id) {
+ReplayLog::Track& ReplayLog::Touch(SequenceId id) {
   Track& track = tracks_[id];
   // Only now is it known which of the earlier chunks ran.
   if (track.last_request <= settled_) track.next_position = track.position;
@@ -54,7 +54,7 @@ Ledger::Track& Ledger::Touch(SequenceId id) {
   return track;
 }
 
-void Ledger::Plan(v1::StreamRequest& request) {
+void ReplayLog::Plan(v1::StreamRequest& request) {
   ++planned_;
   const auto begin = [&](SequenceId id, int64_t position) {
     Track& track = Touch(id);
@@ -98,7 +98,7 @@ void Ledger::Plan(v1::StreamRequest& request) {
   }
 }
 
-void Ledger::Record(const v1::Chunks& chunks, const StreamReply& reply) {
+void ReplayLog::Record(const v1::Chunks& chunks, const StreamReply& reply) {
   const v1::Tensor& x = chunks.x();
   if (x.shape().empty()) return;
   const Journal::Kind& kind =
@@ -116,8 +116,8 @@ void Ledger::Record(const v1::Chunks& chunks, const StreamReply& reply) {
   }
 }
 
-Result<StreamReply> Ledger::Settle(const v1::StreamRequest& request, int wanted,
-                                   v1::StreamResponse& response) {
+Result<StreamReply> ReplayLog::Settle(const v1::StreamRequest& request, int wanted,
+                                      v1::StreamResponse& response) {
   if (response.has_refusal()) {
     Drop(request);
     return std::unexpected(FromProto(response.refusal()));
@@ -155,7 +155,7 @@ Result<StreamReply> Ledger::Settle(const v1::StreamRequest& request, int wanted,
   return reply;
 }
 
-void Ledger::Drop(const v1::StreamRequest& request) {
+void ReplayLog::Drop(const v1::StreamRequest& request) {
   ++settled_;
   for (const v1::SequenceSnapshot& given : request.imports()) Forget(given.id());
   for (const auto* ids : {&request.opens().ids(), &request.forks().ids(),
@@ -165,14 +165,14 @@ void Ledger::Drop(const v1::StreamRequest& request) {
 }
 
 // Unless it is open, or a planned request has it.
-void Ledger::Forget(SequenceId id) {
+void ReplayLog::Forget(SequenceId id) {
   const auto found = tracks_.find(id);
   if (found == tracks_.end()) return;
   const Track& track = found->second;
   if (!track.snapshot && track.last_request <= settled_) tracks_.erase(found);
 }
 
-void Ledger::TakeHandover(v1::StreamResponse& response) {
+void ReplayLog::TakeHandover(v1::StreamResponse& response) {
   for (v1::SequenceSnapshot& taken : *response.mutable_snapshots()) {
     const auto track = tracks_.find(taken.id());
     // A server that leaves in the middle of a restoration is behind.
@@ -182,7 +182,7 @@ void Ledger::TakeHandover(v1::StreamResponse& response) {
   }
 }
 
-std::vector<v1::StreamRequest> Ledger::Restoration() const {
+std::vector<v1::StreamRequest> ReplayLog::Restoration() const {
   struct Group {
     std::vector<v1::StreamRequest> messages;
     size_t bytes = kRestorationBytes;  // Of the last.
@@ -223,7 +223,7 @@ std::vector<v1::StreamRequest> Ledger::Restoration() const {
   return messages;
 }
 
-void Ledger::Lose(SequenceId id, const Error& cause) {
+void ReplayLog::Lose(SequenceId id, const Error& cause) {
   Track& track = tracks_[id];
   track.snapshot.reset();
   track.journal.Clear(0);

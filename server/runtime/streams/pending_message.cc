@@ -1,4 +1,4 @@
-#include "server/runtime/streams/exchange.h"
+#include "server/runtime/streams/pending_message.h"
 
 #include <algorithm>
 #include <array>
@@ -16,7 +16,7 @@ constexpr int64_t kItemBytes = 256;
 // Enough of a hash to tell versions apart.
 std::string_view Short(std::string_view hash) { return hash.substr(0, 12); }
 
-Result<std::shared_ptr<Placement>> LeastLoaded(const Result<std::shared_ptr<const Version>>& at) {
+Result<std::shared_ptr<LoadedModel>> LeastLoaded(const Result<std::shared_ptr<const Version>>& at) {
   RONDO_TRY(at);
   RONDO_TRY(CheckStreamable(*(*at)->model));
   return (*at)->Least(&Device::sequences);
@@ -37,22 +37,22 @@ void AppendState(const std::optional<TensorView>& state, const Shape& own, int64
 
 }  // namespace
 
-int64_t Exchange::SnapshotBytes(const Model& model) {
+int64_t PendingMessage::SnapshotBytes(const Model& model) {
   return model.state_size() * SizeOf(DType::kF32) + std::ssize(model.name) + kItemBytes;
 }
 
-bool Exchange::MustWait() const {
+bool PendingMessage::MustWait() const {
   return message_.AnyId([&](SequenceId id) { return context_.sequences.IsBusy(id); });
 }
 
-void Exchange::Refuse(SequenceId id, Error error) {
+void PendingMessage::Refuse(SequenceId id, Error error) {
   if (!failed_.insert(id).second) return;
   Sequence* sequence = context_.sequences.Find(id, began_);
   if (sequence != nullptr) EntryOf(id, *sequence).failed = true;
   reply_.errors.emplace_back(id, std::move(error));
 }
 
-Exchange::Entry& Exchange::EntryOf(SequenceId id, Sequence& sequence) {
+PendingMessage::Entry& PendingMessage::EntryOf(SequenceId id, Sequence& sequence) {
   if (sequence.entry == Sequence::kIdle) {
     sequence.entry = static_cast<int32_t>(entries_.size());
     entries_.push_back({.id = id, .sequence = &sequence, .row = {.from = sequence.slot.index()}});
@@ -60,7 +60,7 @@ Exchange::Entry& Exchange::EntryOf(SequenceId id, Sequence& sequence) {
   return entries_[sequence.entry];
 }
 
-Exchange::Entry* Exchange::Find(SequenceId id) {
+PendingMessage::Entry* PendingMessage::Find(SequenceId id) {
   Sequence* sequence = context_.sequences.Find(id, began_);
   if (sequence == nullptr) {
     Refuse(id, context_.sequences.Missing(id));
@@ -70,11 +70,11 @@ Exchange::Entry* Exchange::Find(SequenceId id) {
   return entry.failed ? nullptr : &entry;
 }
 
-Exchange::Entry* Exchange::Create(SequenceId id, int64_t StreamReply::* origin,
-                                  const auto& placement) {
+PendingMessage::Entry* PendingMessage::Create(SequenceId id, int64_t StreamReply::* origin,
+                                              const auto& loaded) {
   if (failed_.contains(id)) return nullptr;
   Result<Slot> slot = context_.sequences.Find(id, began_) == nullptr
-                          ? placement().and_then(std::bind_back(Slot::Take, context_.quota))
+                          ? loaded().and_then(std::bind_back(Slot::Take, context_.quota))
                           : Fail(Code::kAlreadyExists, "sequence {} is open already", id);
   if (!slot) {
     Refuse(id, slot.error());
@@ -86,7 +86,7 @@ Exchange::Entry* Exchange::Create(SequenceId id, int64_t StreamReply::* origin,
   return &entry;
 }
 
-Status Exchange::Open() {
+Status PendingMessage::Open() {
   if (message_.opens.empty()) {
     return message_.h0 || message_.c0 ? Invalid("the opens have a state, but no ids") : Status();
   }
@@ -110,7 +110,7 @@ Status Exchange::Open() {
   return {};
 }
 
-Result<std::shared_ptr<const Version>> Exchange::FindVersion(const Snapshot& snapshot) const {
+Result<std::shared_ptr<const Version>> PendingMessage::FindVersion(const Snapshot& snapshot) const {
   Result<std::shared_ptr<const Version>> served = context_.runtime.Find(context_.model);
   if (served && (*served)->model->hash == snapshot.model_hash) return served;
   for (std::shared_ptr<const Version>& retired : context_.runtime.Retired(context_.model)) {
@@ -125,7 +125,7 @@ Result<std::shared_ptr<const Version>> Exchange::FindVersion(const Snapshot& sna
       Quoted(model.name), model.version, Quoted(Short(model.hash)));
 }
 
-void Exchange::Import() {
+void PendingMessage::Import() {
   for (const auto& [id, snapshot] : message_.imports) {
     Entry* entry = Create(id, &StreamReply::imported, [&] {
       return LeastLoaded(
@@ -141,14 +141,14 @@ void Exchange::Import() {
   }
 }
 
-void Exchange::Fork() {
+void PendingMessage::Fork() {
   for (const auto [id, parent_id] : std::views::zip(message_.forks, message_.parents)) {
     const Entry* parent = nullptr;
-    Entry* entry = Create(id, &StreamReply::forked, [&]() -> Result<std::shared_ptr<Placement>> {
+    Entry* entry = Create(id, &StreamReply::forked, [&]() -> Result<std::shared_ptr<LoadedModel>> {
       Sequence* found = context_.sequences.Find(parent_id, began_);
       if (found == nullptr) return std::unexpected(context_.sequences.Missing(parent_id));
       parent = &EntryOf(parent_id, *found);
-      if (!parent->failed) return found->slot.placement();
+      if (!parent->failed) return found->slot.loaded();
       return Fail(Code::kFailedPrecondition, "the parent, {}, has an error", parent_id);
     });
     if (entry == nullptr) continue;
@@ -157,7 +157,7 @@ void Exchange::Fork() {
   }
 }
 
-Status Exchange::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
+Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
   const TensorView& x = *message_.x;  // NOLINT(bugprone-unchecked-optional-access): by Check.
   const Model& model = entry.sequence->slot.model();
   if (entry.fed) return Invalid("sequence {} has two chunks in one message; join them", entry.id);
@@ -186,7 +186,7 @@ Status Exchange::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
   return {};
 }
 
-void Exchange::Feed() {
+void PendingMessage::Feed() {
   int64_t first = 0;
   for (size_t chunk = 0; chunk < message_.chunks.size(); first += message_.lengths[chunk++]) {
     Entry* entry = Find(message_.chunks[chunk]);
@@ -202,7 +202,7 @@ void Exchange::Feed() {
   }
 }
 
-Status Exchange::Plan() {
+Status PendingMessage::Plan() {
   if (!message_.model.empty() && message_.model != context_.model) {
     return Invalid("the message is for model {}, and this stream for {}; open another stream",
                    Quoted(message_.model), Quoted(context_.model));
@@ -224,10 +224,10 @@ Status Exchange::Plan() {
     const bool changes = !entry.closes && (entry.origin != nullptr || entry.length > 0);
     if (entry.failed || !(changes || entry.fed || entry.row.exported)) continue;
     if (changes) entry.row.to = entry.sequence->slot.index();
-    const std::shared_ptr<Placement>& placement = entry.sequence->slot.placement();
-    const auto group = std::ranges::find(groups_, placement, &Group::placement);
-    (group == groups_.end() ? groups_.emplace_back(placement) : *group).entries.push_back(&entry);
-    if (entry.row.exported) reply_bytes_ += SnapshotBytes(placement->model());
+    const std::shared_ptr<LoadedModel>& loaded = entry.sequence->slot.loaded();
+    const auto group = std::ranges::find(groups_, loaded, &Group::loaded);
+    (group == groups_.end() ? groups_.emplace_back(loaded) : *group).entries.push_back(&entry);
+    if (entry.row.exported) reply_bytes_ += SnapshotBytes(loaded->model());
   }
   if (fed_model_ != nullptr && message_.x) {
     const DType type = IsFloat(message_.x->type) ? message_.x->type : DType::kF32;
@@ -236,8 +236,8 @@ Status Exchange::Plan() {
   return CheckReplyBytes(reply_bytes_, context_.limits);
 }
 
-Job Exchange::MakeJob(const Group& group) const {
-  Job job{.placement = group.placement};
+Job PendingMessage::MakeJob(const Group& group) const {
+  Job job{.loaded = group.loaded};
   Call& call = job.call;
   call.lengths.reserve(group.entries.size());
   call.stream_rows.reserve(group.entries.size());
@@ -250,13 +250,13 @@ Job Exchange::MakeJob(const Group& group) const {
   if (message_.x && std::ranges::any_of(group.entries, &Entry::fed)) {
     call.request.x = *message_.x;
     call.outputs["y"] = y_shape_;
-    call.NoteSteps(group.placement->model(), context_.limits);
+    call.NoteSteps(group.loaded->model(), context_.limits);
   }
   call.bytes = message_.bytes + reply_bytes_;
   return job;
 }
 
-std::vector<Job> Exchange::Begin(Clock::time_point now) {
+std::vector<Job> PendingMessage::Begin(Clock::time_point now) {
   began_ = now;
   reply_.accepted = Plan();
   if (!reply_.accepted) {
@@ -272,18 +272,18 @@ std::vector<Job> Exchange::Begin(Clock::time_point now) {
   return jobs;
 }
 
-void Exchange::Record(size_t job, Result<Outcome> outcome) {
+void PendingMessage::Record(size_t job, Result<Outcome> outcome) {
   groups_[job].outcome = std::move(outcome);
   --unrecorded_;
 }
 
-void Exchange::Collect(Group& group) {
+void PendingMessage::Collect(Group& group) {
   if (!group.outcome) {
     for (const Entry* entry : group.entries) Refuse(entry->id, group.outcome.error());
     return;
   }
   Outcome& outcome = *group.outcome;
-  const Model& model = group.placement->model();
+  const Model& model = group.loaded->model();
   const auto time = [](const Outcome& of) { return of.queue_time + of.compute_time; };
   if (reply_.outcome == nullptr || time(outcome) > time(*reply_.outcome)) {
     reply_.model = &model;
@@ -320,7 +320,7 @@ void Exchange::Collect(Group& group) {
   }
 }
 
-void Exchange::Settle(Clock::time_point now) {
+void PendingMessage::Settle(Clock::time_point now) {
   for (Group& group : groups_) Collect(group);
   for (const Entry& entry : entries_) {
     entry.sequence->entry = Sequence::kIdle;

@@ -1,4 +1,4 @@
-#include "server/rpc/lingering.h"
+#include "server/rpc/graceful_close.h"
 
 #include <grpc/event_engine/event_engine.h>
 #include <grpcpp/server_builder.h>
@@ -158,7 +158,7 @@ class Handle final : public Endpoint {
 }  // namespace
 
 // gRPC's own engine, but for the connections that it accepts.
-class Lingering::Engine final : public EventEngine {
+class GracefulClose::Engine final : public EventEngine {
  public:
   void Await(std::chrono::system_clock::time_point deadline) const {
     std::unique_lock lock(open_->mutex);
@@ -217,11 +217,11 @@ class Lingering::Engine final : public EventEngine {
   std::shared_ptr<Open> open_ = std::make_shared<Open>();
 };
 
-Lingering::Lingering() : engine_(std::make_shared<Engine>()) {}
+GracefulClose::GracefulClose() : engine_(std::make_shared<Engine>()) {}
 
-void Lingering::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
+void GracefulClose::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
 
-void Lingering::Await(std::chrono::system_clock::time_point deadline) const {
+void GracefulClose::Await(std::chrono::system_clock::time_point deadline) const {
   engine_->Await(deadline);
 }
 

@@ -18,9 +18,9 @@ namespace rondo {
 
 // All that the message does to a sequence is one row of a job, so a sequence with an error is left
 // as it was. Begin comes once, then Record for each of its jobs, then Settle. Not thread-safe.
-class Exchange {
+class PendingMessage {
  public:
-  // They outlive the exchange.
+  // They outlive the message.
   struct Context {
     const Runtime& runtime;
     const CallLimits& limits;
@@ -29,16 +29,16 @@ class Exchange {
     Quota* quota = nullptr;
   };
 
-  Exchange(const Context& context, StreamMessage message, Clock::time_point arrived)
+  PendingMessage(const Context& context, StreamMessage message, Clock::time_point arrived)
       : context_(context), message_(std::move(message)), arrived_(arrived) {}
 
   // In a reply, at most.
   static int64_t SnapshotBytes(const Model& model);
 
-  // Whether an earlier exchange still runs on one of its sequences.
+  // Whether an earlier message still runs on one of its sequences.
   bool MustWait() const;
 
-  // Marks its sequences busy, and returns a job for each placement that has some of them. The
+  // Marks its sequences busy, and returns a job for each loaded model that has some of them. The
   // caller adds the jobs' functions.
   std::vector<Job> Begin(Clock::time_point now);
 
@@ -48,7 +48,7 @@ class Exchange {
   // Moves the sequences on, frees them, and makes the reply.
   void Settle(Clock::time_point now);
 
-  // It views the exchange.
+  // It views the message.
   StreamReply& reply() { return reply_; }
   int64_t request_bytes() const { return message_.bytes; }
   // At most, once it has begun.
@@ -67,7 +67,7 @@ class Exchange {
 
   // The entries of one job.
   struct Group {
-    std::shared_ptr<Placement> placement;
+    std::shared_ptr<LoadedModel> loaded;
     std::vector<Entry*> entries;
     Result<Outcome> outcome;
   };
@@ -84,7 +84,7 @@ class Exchange {
 
   // These give null after an error for that sequence.
   Entry* Find(SequenceId id);
-  Entry* Create(SequenceId id, int64_t StreamReply::* origin, const auto& placement);
+  Entry* Create(SequenceId id, int64_t StreamReply::* origin, const auto& loaded);
   Entry& EntryOf(SequenceId id, Sequence& sequence);
   void Refuse(SequenceId id, Error error);
 

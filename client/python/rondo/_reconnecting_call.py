@@ -14,8 +14,8 @@ from grpc import StatusCode
 
 from rondo._connections import Connection, Connections, is_forked
 from rondo._errors import RondoError, TooLargeError, from_message, from_status
-from rondo._ledger import Ledger
 from rondo._operations import Pause, running_future
+from rondo._replay_log import ReplayLog
 from rondo.v1 import rondo_pb2
 
 # A server that has never answered is most likely a wrong address.
@@ -45,7 +45,7 @@ class _Call:
         self.refusal: RondoError | None = None  # Of a whole message of the restoration.
 
 
-class Relay:
+class ReconnectingCall:
     """Any thread may call it. A call begins when a request needs one, on a thread of its own.
 
     It first restores the sequences, and only once that has succeeded carries the requests that have
@@ -53,13 +53,13 @@ class Relay:
     """
 
     def __init__(
-        self, connections: Connections, model: str, ledger: Ledger, resume_timeout: float
+        self, connections: Connections, model: str, log: ReplayLog, resume_timeout: float
     ) -> None:
         self.resumptions = 0
         self._connections, self._model, self._resume_timeout = connections, model, resume_timeout
         # Guards all below, and the call's own state. The garbage collector may call `end`.
         self._lock = threading.RLock()
-        self._ledger = ledger
+        self._log = log
         self._pending: deque[_Pending] = deque()
         self._call: _Call | None = None
         self._thread: Future[None] | None = None  # Done when the thread is.
@@ -74,7 +74,7 @@ class Relay:
         with self._lock:
             if self._ending:
                 raise ValueError("the stream has ended")
-            self._ledger.plan(request)
+            self._log.plan(request)
             pending = _Pending(request, request.SerializeToString())
             self._pending.append(pending)
             if self._thread is None:
@@ -141,7 +141,7 @@ class Relay:
             with self._lock:
                 self._has_had_reply = True
                 if response.handover:
-                    self._ledger.take_handover(response)
+                    self._log.take_handover(response)
                     continue
             yield response
 
@@ -150,7 +150,7 @@ class Relay:
             if self._cancelled:
                 return False
             self._call = call
-            messages = self._ledger.restoration()
+            messages = self._log.restoration()
         for message in messages:
             message.model = self._model
             call.outbox.put(message.SerializeToString())
@@ -180,7 +180,7 @@ class Relay:
                 pending.refusal = from_message(response.refusal)
             if pending.refusal is not None:
                 return self._fail_first(pending.refusal)
-            errors = self._ledger.settle(pending.request, response)
+            errors = self._log.settle(pending.request, response)
             self._pop().answer.set_result((response, errors))
 
     def _pop(self) -> _Pending:
@@ -189,7 +189,7 @@ class Relay:
 
     def _fail_first(self, error: Exception) -> None:
         pending = self._pop()
-        self._ledger.drop(pending.request)
+        self._log.drop(pending.request)
         pending.answer.set_exception(pending.refusal or error)
 
     def _obstacle(self, call: _Call, error: RondoError) -> RondoError | None:
@@ -214,7 +214,7 @@ class Relay:
         self._refusals += bool(refused)
         if refused and self._refusals >= _MOST_REFUSALS:
             for id_, cause in refused.items():
-                self._ledger.lose(id_, cause)
+                self._log.lose(id_, cause)
             return None
         passing = call.unrestored or error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
         patience = self._resume_timeout

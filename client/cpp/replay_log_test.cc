@@ -1,4 +1,4 @@
-#include "client/cpp/ledger.h"
+#include "client/cpp/replay_log.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -13,8 +13,8 @@ namespace rondo {
 namespace {
 
 // Answers as a server does, and returns how many snapshots that took.
-int Exchange(Ledger& ledger, v1::StreamRequest request) {
-  ledger.Plan(request);
+int RoundTrip(ReplayLog& log, v1::StreamRequest request) {
+  log.Plan(request);
   std::map<SequenceId, int64_t> positions;
   for (int at = 0; at < request.chunks().ids_size(); ++at) {
     positions[request.chunks().ids(at)] = request.chunks().positions(at) + 1;
@@ -25,7 +25,7 @@ int Exchange(Ledger& ledger, v1::StreamRequest request) {
     added.set_id(id);
     added.mutable_snapshot()->set_position(positions[id]);
   }
-  EXPECT_TRUE(ledger.Settle(request, 0, response));
+  EXPECT_TRUE(log.Settle(request, 0, response));
   return request.exports_size();
 }
 
@@ -44,16 +44,16 @@ v1::StreamRequest OneStep(const std::vector<SequenceId>& ids, int64_t width) {
   return request;
 }
 
-TEST(Ledger, EachStepIsReplayedWithItsOwnWidth) {
+TEST(ReplayLog, EachStepIsReplayedWithItsOwnWidth) {
   const std::map<SequenceId, std::vector<int64_t>> widths = {{1, {8, 4, 12, 12}}, {2, {4, 4, 8}}};
-  Ledger ledger({});
-  Exchange(ledger, Opening({1, 2}));
+  ReplayLog log({});
+  RoundTrip(log, Opening({1, 2}));
   for (const auto& [id, own] : widths) {
-    for (const int64_t width : own) Exchange(ledger, OneStep({id}, width));
+    for (const int64_t width : own) RoundTrip(log, OneStep({id}, width));
   }
 
   std::map<SequenceId, std::vector<int64_t>> replayed;
-  for (const v1::StreamRequest& message : ledger.Restoration()) {
+  for (const v1::StreamRequest& message : log.Restoration()) {
     const v1::Chunks& chunks = message.chunks();
     ASSERT_TRUE(ViewOf("x", chunks.x()));
     for (int at = 0; at < chunks.ids_size(); ++at) {
@@ -65,16 +65,16 @@ TEST(Ledger, EachStepIsReplayedWithItsOwnWidth) {
   EXPECT_EQ(replayed, widths);
 }
 
-TEST(Ledger, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
+TEST(ReplayLog, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
   std::vector<SequenceId> ids(1024);
   std::ranges::iota(ids, 0);
   // Each limit is met after 32 steps.
   for (const StreamOptions& options :
        {StreamOptions{.snapshot_steps = 32}, {.snapshot_bytes = 2048}}) {
-    Ledger ledger(options);
-    Exchange(ledger, Opening(ids));
+    ReplayLog log(options);
+    RoundTrip(log, Opening(ids));
     std::vector<int> snapshots(70);
-    std::ranges::generate(snapshots, [&] { return Exchange(ledger, OneStep(ids, 16)); });
+    std::ranges::generate(snapshots, [&] { return RoundTrip(log, OneStep(ids, 16)); });
     EXPECT_THAT(snapshots, ::testing::Each(::testing::AllOf(::testing::Ge(16), ::testing::Le(48))));
   }
 }

@@ -12,12 +12,12 @@
 namespace rondo {
 
 // Any thread may call it.
-class Couriers {
+class ReplyPool {
  public:
-  explicit Couriers(int threads);
+  explicit ReplyPool(int threads);
 
-  void Post(std::move_only_function<void()> errand);
-  // Waits until every errand so far has run and has been destroyed.
+  void Post(std::move_only_function<void()> task);
+  // Waits until every task so far has run and has been destroyed.
   void Flush();
   // The same, but no longer than that.
   void FlushUntil(std::chrono::steady_clock::time_point deadline);
@@ -26,7 +26,7 @@ class Couriers {
   void Serve(const std::stop_token& stop);
 
   std::mutex mutex_;  // Guards the two below.
-  std::deque<std::move_only_function<void()>> errands_;
+  std::deque<std::move_only_function<void()>> tasks_;
   int unfinished_ = 0;
   std::condition_variable_any posted_;
   std::condition_variable finished_;

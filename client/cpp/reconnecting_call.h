@@ -15,16 +15,17 @@
 #include <string>
 
 #include "client/cpp/connections.h"
-#include "client/cpp/ledger.h"
+#include "client/cpp/replay_log.h"
 
 namespace rondo {
 
 // Any thread may call it. A call begins when a request needs one. It first restores the sequences,
 // and only once that has succeeded carries the requests that have no reply.
-class Relay {
+class ReconnectingCall {
  public:
-  Relay(std::shared_ptr<Connections> connections, std::string model, const StreamOptions& options);
-  ~Relay();
+  ReconnectingCall(std::shared_ptr<Connections> connections, std::string model,
+                   const StreamOptions& options);
+  ~ReconnectingCall();
 
   void Send(v1::StreamRequest request, Stream::Callback done);
   void Wait();
@@ -59,7 +60,7 @@ class Relay {
 
   std::mutex mutex_;  // Guards all below, and the call's own state.
   std::condition_variable changed_;
-  Ledger ledger_;
+  ReplayLog log_;
   std::deque<Pending> pending_;
   size_t pending_bytes_ = 0;
   std::unique_ptr<Call> call_;

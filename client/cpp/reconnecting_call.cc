@@ -1,4 +1,4 @@
-#include "client/cpp/relay.h"
+#include "client/cpp/reconnecting_call.h"
 
 #include <grpcpp/grpcpp.h>
 
@@ -31,9 +31,11 @@ Error Cancelled() { return {Code::kCancelled, "the stream was cancelled"}; }
 }  // namespace
 
 // gRPC runs no reaction on the thread that starts an operation, so these start under the lock.
-class Relay::Call final : public grpc::ClientBidiReactor<v1::StreamRequest, v1::StreamResponse> {
+class ReconnectingCall::Call final
+    : public grpc::ClientBidiReactor<v1::StreamRequest, v1::StreamResponse> {
  public:
-  explicit Call(Relay& relay) : connection(relay.connections_->ForStream()), relay_(relay) {
+  explicit Call(ReconnectingCall& owner)
+      : connection(owner.connections_->ForStream()), owner_(owner) {
     connection->Sign(context);
     connection->rondo->async()->Stream(&context, this);
     AddHold();  // For the writes, which other threads start.
@@ -58,36 +60,36 @@ class Relay::Call final : public grpc::ClientBidiReactor<v1::StreamRequest, v1::
 
  private:
   void OnWriteDone(bool ok) override {
-    const std::scoped_lock lock(relay_.mutex_);
+    const std::scoped_lock lock(owner_.mutex_);
     writing.reset();
     writable &= ok;
-    relay_.Write();
+    owner_.Write();
   }
 
   void OnReadDone(bool ok) override {
     if (ok) {
-      relay_.Received(response_);
+      owner_.Received(response_);
       return StartRead(&response_);
     }
-    const std::scoped_lock lock(relay_.mutex_);
+    const std::scoped_lock lock(owner_.mutex_);
     writable = false;
     RemoveHold();
   }
 
-  void OnDone(const grpc::Status& status) override { relay_.Ended(status); }
+  void OnDone(const grpc::Status& status) override { owner_.Ended(status); }
 
-  Relay& relay_;
+  ReconnectingCall& owner_;
   v1::StreamResponse response_;
 };
 
-Relay::Relay(std::shared_ptr<Connections> connections, std::string model,
-             const StreamOptions& options)
+ReconnectingCall::ReconnectingCall(std::shared_ptr<Connections> connections, std::string model,
+                                   const StreamOptions& options)
     : connections_(std::move(connections)),
       model_(std::move(model)),
       resume_timeout_(options.resume_timeout),
-      ledger_(options) {}
+      log_(options) {}
 
-Relay::~Relay() {
+ReconnectingCall::~ReconnectingCall() {
   Wait();
   std::unique_lock lock(mutex_);
   closing_ = true;
@@ -95,7 +97,7 @@ Relay::~Relay() {
   changed_.wait(lock, [&] { return idle_; });
 }
 
-void Relay::Send(v1::StreamRequest request, Stream::Callback done) {
+void ReconnectingCall::Send(v1::StreamRequest request, Stream::Callback done) {
   request.set_model(model_);
   const size_t bytes = request.ByteSizeLong();
   const int wanted = request.exports_size();
@@ -103,34 +105,34 @@ void Relay::Send(v1::StreamRequest request, Stream::Callback done) {
   changed_.wait(lock, [&] {
     return in_callback || (pending_.size() < kWindowRequests && pending_bytes_ < kWindowBytes);
   });
-  ledger_.Plan(request);
+  log_.Plan(request);
   pending_bytes_ += bytes;
   pending_.push_back(
       {std::make_shared<v1::StreamRequest>(std::move(request)), wanted, bytes, std::move(done)});
   idle_ ? Connect() : Write();
 }
 
-void Relay::Wait() {
+void ReconnectingCall::Wait() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return pending_.empty() && !delivering_; });
 }
 
-void Relay::Cancel() {
+void ReconnectingCall::Cancel() {
   const std::scoped_lock lock(mutex_);
   cancelled_ = true;
   if (call_) call_->context.TryCancel();
 }
 
-void Relay::Connect() {
+void ReconnectingCall::Connect() {
   idle_ = false;
   call_ = std::make_unique<Call>(*this);
   if (cancelled_) return call_->context.TryCancel();
-  std::ranges::move(ledger_.Restoration(), std::back_inserter(call_->to_restore));
+  std::ranges::move(log_.Restoration(), std::back_inserter(call_->to_restore));
   call_->restoring = call_->to_restore.size();
   Write();
 }
 
-void Relay::Write() {
+void ReconnectingCall::Write() {
   if (!call_ || !call_->writable || call_->writing || cancelled_) return;
   Call& call = *call_;
   const auto send = [&](v1::StreamRequest own) {
@@ -149,7 +151,7 @@ void Relay::Write() {
   }
 }
 
-void Relay::NoteRestored(const v1::StreamResponse& response) {
+void ReconnectingCall::NoteRestored(const v1::StreamResponse& response) {
   Call& call = *call_;
   if (response.has_refusal()) call.refusal = FromProto(response.refusal());
   for (const v1::SequenceError& failed : response.errors()) {
@@ -164,7 +166,7 @@ void Relay::NoteRestored(const v1::StreamResponse& response) {
   Write();
 }
 
-Relay::Pending Relay::Pop() {
+ReconnectingCall::Pending ReconnectingCall::Pop() {
   Pending first = std::move(pending_.front());
   pending_.pop_front();
   pending_bytes_ -= first.bytes;
@@ -172,18 +174,18 @@ Relay::Pending Relay::Pop() {
   return first;
 }
 
-void Relay::Received(v1::StreamResponse& response) {
+void ReconnectingCall::Received(v1::StreamResponse& response) {
   std::unique_lock lock(mutex_);
   has_had_reply_ = true;
-  if (response.handover()) return ledger_.TakeHandover(response);
+  if (response.handover()) return log_.TakeHandover(response);
   if (call_->restoring > 0) return NoteRestored(response);
   if (call_->written == 0) return call_->context.TryCancel();  // It answers nothing.
   --call_->written;
   Pending answered = Pop();
-  if (answered.refusal) ledger_.Drop(*answered.request);
+  if (answered.refusal) log_.Drop(*answered.request);
   Result<StreamReply> reply = answered.refusal
                                   ? std::unexpected(*answered.refusal)
-                                  : ledger_.Settle(*answered.request, answered.wanted, response);
+                                  : log_.Settle(*answered.request, answered.wanted, response);
   delivering_ = true;
   lock.unlock();
   Deliver(std::move(answered.done), std::move(reply));
@@ -193,7 +195,7 @@ void Relay::Received(v1::StreamResponse& response) {
 }
 
 // Also makes `error` the real cause, and gives up what stands in the way of the next call.
-bool Relay::MayRetry(const grpc::Status& status, const Call& call, Error& error) {
+bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Error& error) {
   if (cancelled_ || call.refusal) {
     error = cancelled_ ? Cancelled() : call.refusal.value_or(error);
     return false;
@@ -207,7 +209,7 @@ bool Relay::MayRetry(const grpc::Status& status, const Call& call, Error& error)
   if (!call.unrestored.empty() && error.code != Code::kResourceExhausted &&
       ++refusals_ >= kMostRefusals) {
     for (const auto& [id, cause] : call.unrestored) {
-      if (cause.code != Code::kResourceExhausted) ledger_.Lose(id, cause);
+      if (cause.code != Code::kResourceExhausted) log_.Lose(id, cause);
     }
     return true;
   }
@@ -218,7 +220,7 @@ bool Relay::MayRetry(const grpc::Status& status, const Call& call, Error& error)
          std::chrono::steady_clock::now() - first_failure_ < patience;
 }
 
-void Relay::Ended(const grpc::Status& status) {
+void ReconnectingCall::Ended(const grpc::Status& status) {
   std::unique_lock lock(mutex_);
   std::unique_ptr<Call> call = std::move(call_);
   if (!status.ok()) connections_->Avoid(*call->connection);
@@ -239,7 +241,7 @@ void Relay::Ended(const grpc::Status& status) {
   delivering_ = true;
   for (size_t count = pending_.size(); count > 0; --count) {
     Pending failed = Pop();
-    ledger_.Drop(*failed.request);
+    log_.Drop(*failed.request);
     lock.unlock();
     Deliver(std::move(failed.done), std::unexpected(failed.refusal.value_or(error)));
     lock.lock();

@@ -13,7 +13,7 @@
 #include "base/result.h"
 #include "server/model/engine.h"
 #include "server/model/model.h"
-#include "server/runtime/pace.h"
+#include "server/runtime/cost_estimate.h"
 #include "server/runtime/quotas.h"
 
 namespace rondo {
@@ -22,10 +22,10 @@ class Device;
 
 // Any thread may use it, or destroy it, but only the device's touches the engine. The device
 // outlives it.
-class Placement {
+class LoadedModel {
  public:
-  Placement(Device& device, std::shared_ptr<const Model> model, std::unique_ptr<Engine> engine);
-  ~Placement();
+  LoadedModel(Device& device, std::shared_ptr<const Model> model, std::unique_ptr<Engine> engine);
+  ~LoadedModel();
 
   Device& device() const { return device_; }
   const Model& model() const { return *model_; }
@@ -42,32 +42,32 @@ class Placement {
   std::shared_ptr<const Model> model_;
   std::unique_ptr<Engine> engine_;
   std::array<std::string_view, 2> kernels_;
-  std::map<size_t, Pace> paces_;  // By lane. The device's lock guards it.
+  std::map<size_t, CostEstimate> costs_;  // By lane. The device's lock guards it.
 
   mutable std::mutex mutex_;  // Guards the two below.
   int32_t slots_ = 0;         // How many have ever been in use at once.
   std::vector<int32_t> free_slots_;
 };
 
-// Where one sequence's state lives. It keeps its placement, and so its model, alive.
+// Where one sequence's state lives. It keeps its loaded model, and so its model, alive.
 class Slot {
  public:
   // Fails at once where the device's slots, its queue or the quota, which may be null, are full.
-  static Result<Slot> Take(std::shared_ptr<Placement> placement, Quota* quota);
+  static Result<Slot> Take(std::shared_ptr<LoadedModel> loaded, Quota* quota);
 
   Slot(Slot&&) = default;
   Slot& operator=(Slot&&) = delete;
   ~Slot();
 
-  const std::shared_ptr<Placement>& placement() const { return placement_; }
-  const Model& model() const { return placement_->model(); }
+  const std::shared_ptr<LoadedModel>& loaded() const { return loaded_; }
+  const Model& model() const { return loaded_->model(); }
   int32_t index() const { return index_; }
 
  private:
-  Slot(std::shared_ptr<Placement> placement, Quota* quota, int32_t index)
-      : placement_(std::move(placement)), quota_(quota), index_(index) {}
+  Slot(std::shared_ptr<LoadedModel> loaded, Quota* quota, int32_t index)
+      : loaded_(std::move(loaded)), quota_(quota), index_(index) {}
 
-  std::shared_ptr<Placement> placement_;
+  std::shared_ptr<LoadedModel> loaded_;
   Quota* quota_;
   int32_t index_;
 };

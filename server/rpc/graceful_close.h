@@ -15,11 +15,11 @@ class ServerBuilder;
 namespace rondo {
 
 // Any thread may call it.
-class Lingering {
+class GracefulClose {
  public:
-  Lingering();
+  GracefulClose();
 
-  // The server's connections linger.
+  // The server's connections close this way.
   void Attach(grpc::ServerBuilder& builder) const;
   // Waits until all of them are closed.
   void Await(std::chrono::system_clock::time_point deadline) const;

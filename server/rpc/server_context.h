@@ -33,7 +33,7 @@ struct Storage {
 };
 
 // All of it outlives the services.
-struct Backing {
+struct ServerContext {
   const Runtime& runtime;
   Streams& streams;
   NamedSequences& sequences;

@@ -7,7 +7,7 @@ namespace rondo {
 
 // By its last batches, of which the larger count for more. Work is in any one unit. Not
 // thread-safe.
-class Pace {
+class CostEstimate {
  public:
   using Seconds = std::chrono::duration<double>;
 

@@ -18,9 +18,9 @@ inline Error FromProto(const v1::Error& error) {
 }
 
 // Each request is planned, and later either settled or dropped, in the same order. Not thread-safe.
-class Ledger {
+class ReplayLog {
  public:
-  explicit Ledger(const StreamOptions& options) : options_(options) {}
+  explicit ReplayLog(const StreamOptions& options) : options_(options) {}
 
   // Gives the chunks their positions, and appends the exports that are due.
   void Plan(v1::StreamRequest& request);

@@ -51,7 +51,7 @@ class _Track:
         self.journal, self.position, self.lost = [], latest.position, None
 
 
-class Ledger:
+class ReplayLog:
     """Each request is planned, and later settled or dropped, in the same order. Not thread-safe."""
 
     def __init__(self, snapshot_steps: int, snapshot_bytes: int) -> None:

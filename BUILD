@@ -11,6 +11,7 @@ filegroup(
 test_suite(
     name = "gpu_tests",
     tests = [
+        "//engine:executable_test",
         "//kernels:conformance_test",
         "//kernels:learning_test",
         "//kernels/cuda:layer_test",

@@ -66,6 +66,10 @@ class Executable {
   // is for the graph's states, in their order.
   virtual Resumable Run(std::span<Row> rows, StateTable& states) = 0;
 
+  // The seconds that the device takes for `calls` runs of those rows, whose inputs and states are
+  // on it already. It does not pause, and changes no slot.
+  virtual double Time(std::span<Row> rows, StateTable& states, int64_t calls) = 0;
+
   // Its graph, and then a line for each kernel with its memory, and its time for so many streams.
   virtual std::string Explain(int64_t streams) = 0;
 };

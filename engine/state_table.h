@@ -45,10 +45,12 @@ class StateTable {
     void Prepare();
     // Writes the state in each row to its place in host memory. Waits for the back end.
     void Export(std::span<const int32_t> rows, std::span<char* const> places) const;
-    // Makes a row from Spare the slot's. It cannot fail.
+    // Makes one of its rows that of a slot which First has seen. It cannot fail.
     void Commit(int32_t slot, int32_t row);
 
    private:
+    int32_t Hold(int32_t row);
+
     StateTable& table_;
     std::vector<int32_t> held_;
     std::vector<std::pair<int32_t, std::string_view>> given_;
@@ -68,11 +70,12 @@ class StateTable {
     int64_t first = 0, words = 0;
   };
 
+  void Release(int32_t row);
+
   Backend& backend_;
   std::vector<Span> spans_;
   int64_t width_ = 0, bytes_ = 0;
   Buffer rows_;                 // The first is all zeros, and is never written.
-  int32_t named_ = 1;           // How many rows have been handed out.
   std::vector<int32_t> slots_;  // The row of each.
   std::vector<int32_t> spare_;
   std::vector<int32_t> holders_;  // For each row, how many slots and leases hold it.

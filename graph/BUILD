@@ -26,3 +26,18 @@ cc_library(
         "//kernels:spec",
     ],
 )
+
+cc_library(
+    name = "passes",
+    srcs = [
+        "expand.cc",
+        "fuse.cc",
+        "schedule.cc",
+        "simplify.cc",
+    ],
+    hdrs = [
+        "passes.h",
+        "schedule.h",
+    ],
+    deps = [":graph"],
+)

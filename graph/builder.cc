@@ -14,15 +14,6 @@ namespace {
 // Of a view, which may repeat its elements. Products of sizes stay far from overflowing.
 constexpr double kMostViewed = 0x1p52;
 
-std::vector<Layout> RowMajor(const Shape& shape) {
-  std::vector<Layout> axes(shape.size());
-  int64_t stride = 1;
-  for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
-    axes[axis] = Layout(shape[axis], stride);
-  }
-  return axes;
-}
-
 // Zero for an axis that does not move through memory.
 int64_t StrideOf(const Layout& axis) {
   for (auto mode = axis.modes().rbegin(); mode != axis.modes().rend(); ++mode) {

@@ -7,10 +7,6 @@
 namespace rondo::graph {
 namespace {
 
-Port PortFor(Type type, int64_t size) {
-  return {"", type == Type::kFloat ? DType::kF32 : DType::kI64, {size}};
-}
-
 // Whether it is [count, size], with rows that are contiguous and evenly spaced.
 bool HasEvenRows(const Value& value) {
   return value.view.axes[0].modes().size() <= 1 && value.view.axes[1].contiguous();

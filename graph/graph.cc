@@ -88,6 +88,34 @@ std::string_view Name(Reduction reduction) {
   return kNames[std::to_underlying(reduction)];
 }
 
+std::vector<Layout> RowMajor(const Shape& shape) {
+  std::vector<Layout> axes(shape.size());
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
+    axes[axis] = Layout(shape[axis], stride);
+  }
+  return axes;
+}
+
+std::pair<int64_t, int64_t> View::Bounds() const {
+  std::pair bounds(offset, offset);
+  for (const Layout& axis : axes) {
+    for (const Layout::Mode& mode : axis.modes()) {
+      (mode.stride < 0 ? bounds.first : bounds.second) += (mode.size - 1) * mode.stride;
+    }
+  }
+  return bounds;
+}
+
+std::vector<int32_t> CountUses(const Graph& graph) {
+  std::vector<int32_t> uses(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    for (const View& operand : node.operands) ++uses[operand.node];
+  }
+  for (const View& result : graph.results) ++uses[result.node];
+  return uses;
+}
+
 Shape View::shape() const {
   Shape sizes;
   for (const Layout& axis : axes) sizes.push_back(axis.size());

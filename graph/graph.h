@@ -30,9 +30,16 @@ struct View {
   Layout flat() const { return Layout::Merge(axes); }
   // For each element, in row-major order, its index in the node.
   std::vector<int64_t> Offsets() const;
+  // The least and the greatest of those.
+  std::pair<int64_t, int64_t> Bounds() const;
+  // Whether it shows a node of that size whole and in order.
+  bool Shows(int64_t whole) const { return offset == 0 && size() == whole && flat().contiguous(); }
 
   auto operator<=>(const View&) const = default;
 };
+
+// The axes of a contiguous tensor.
+std::vector<Layout> RowMajor(const Shape& shape);
 
 // Each kind of node says which operands it takes, by their axes, and what its value is.
 
@@ -98,6 +105,10 @@ struct Reduce {
 // A product of floats with constant weights: activation(bias + the sum of x w over all operands).
 // Operands x [groups, places, depth]; the value is [places, groups, outputs].
 struct Product {
+  static constexpr size_t kMostOperands = 2;
+
+  int64_t depth() const { return std::ssize(*weights) / (groups * outputs); }
+
   int64_t groups = 1, places = 1, outputs = 1;
   // [groups, outputs, the operands' depths one after another].
   std::shared_ptr<const std::vector<float>> weights;
@@ -160,6 +171,11 @@ constexpr Type TypeOf(DType type) {
   return IsFloat(type) || type == DType::kBool ? Type::kFloat : Type::kInteger;
 }
 
+// A port without a name, for values that pass between graphs.
+inline Port PortFor(Type type, int64_t size) {
+  return {"", type == Type::kFloat ? DType::kF32 : DType::kI64, {size}};
+}
+
 // An input that each step of a sequence takes from an output of the step before. The two have
 // the same size and type.
 struct State {
@@ -172,6 +188,9 @@ struct Graph {
   std::vector<View> results;  // One for each output.
   std::vector<State> states;
 };
+
+// For each node, how many operands and results view it.
+std::vector<int32_t> CountUses(const Graph& graph);
 
 // Removes the nodes that no output needs.
 void Prune(Graph& graph);

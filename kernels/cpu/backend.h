@@ -26,6 +26,8 @@ class Backend : public rondo::Backend {
   Result<std::unique_ptr<Layer>> MakeLayer(const LayerSpec& spec,
                                            const LayerWeights& weights) override;
 
+  const InstructionSet& instruction_set() const { return kernels_; }
+  const Workers& workers() const { return workers_; }
   // For work of the caller's own, between operations.
   Workers& workers() { return workers_; }
 

@@ -1,0 +1,125 @@
+#include "engine/cpu/compile.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/format.h"
+#include "engine/compiled.h"
+#include "engine/cuda/compile.h"
+
+namespace rondo::engine {
+namespace {
+
+using graph::Schedule;
+
+constexpr int64_t kWindowBytes = int64_t{256} << 20;
+constexpr int64_t kMostWindowTokens = 1 << 15;
+constexpr size_t kMostListedBytes = 1 << 20;
+
+class Compiler {
+ public:
+  Compiler(const Backend& backend, const CompileOptions& options, int64_t work, Compiled& compiled)
+      : backend_(backend), options_(options), work_(work), compiled_(compiled) {}
+
+  Result<CompiledSchedule> Run(const Schedule& schedule) && {
+    CompiledSchedule own{schedule.tensors};
+    for (const Schedule::Stage& stage : schedule.stages) {
+      RONDO_ASSIGN(own.stages.emplace_back(), CompileStage(stage));
+    }
+    if (schedule.opening && schedule.closing) {
+      RONDO_ASSIGN(own.opening, CompileStage(*schedule.opening));
+      RONDO_ASSIGN(own.closing, CompileStage(*schedule.closing));
+    }
+    int64_t token_bytes = std::max<int64_t>(needs_.row_bytes, 1);
+    for (const Schedule::Tensor& tensor : own.tensors) {
+      token_bytes += tensor.size * SizeOf(tensor.type);
+    }
+    const int64_t limit = backend_.pool().limit();
+    if (const int64_t bytes = token_bytes + needs_.weight_bytes + needs_.fixed_bytes;
+        bytes > limit) {
+      return Fail(Code::kResourceExhausted,
+                  "one call of these sizes needs {} MiB; the limit is {} MiB (--max-device-bytes)",
+                  bytes >> 20, limit >> 20);
+    }
+    const int64_t by_time = std::max(backend_.traits().window_work / work_, needs_.least_rows);
+    own.window_tokens =
+        std::clamp<int64_t>(std::min(by_time / needs_.least_rows * needs_.least_rows,
+                                     std::min(kWindowBytes, limit / 8) / token_bytes),
+                            1, kMostWindowTokens);
+    return own;
+  }
+
+ private:
+  Result<CompiledStage> CompileStage(const Schedule::Stage& stage) {
+    CompiledStage own{Schedule::Delay(), stage.reads, stage.writes};
+    if (const auto* layer = std::get_if<Schedule::Layer>(&stage.work)) own.work = *layer;
+    const auto* graph = std::get_if<graph::Graph>(&stage.work);
+    if (graph == nullptr) return own;
+    const auto* processor = dynamic_cast<const rondo::cpu::Backend*>(&backend_);
+    RONDO_ASSIGN(std::unique_ptr<const ProgramCode> code,
+                 processor ? cpu::Compile(*graph, *processor, compiled_.faults)
+                           : cuda::Compile(*graph, backend_, options_, compiled_.faults));
+    const ProgramCode::Needs needs = code->needs();
+    needs_.weight_bytes += needs.weight_bytes;
+    needs_.row_bytes = std::max(needs_.row_bytes, needs.row_bytes);
+    needs_.fixed_bytes = std::max(needs_.fixed_bytes, needs.fixed_bytes);
+    needs_.least_rows = std::max(needs_.least_rows, needs.least_rows);
+    own.work = std::move(code);
+    return own;
+  }
+
+  const Backend& backend_;
+  const CompileOptions& options_;
+  int64_t work_;
+  Compiled& compiled_;
+  ProgramCode::Needs needs_;
+};
+
+void SortPorts(const graph::Graph& graph, Compiled& compiled) {
+  const auto inputs = static_cast<int32_t>(graph.inputs.size());
+  for (const graph::State& state : graph.states) {
+    compiled.state_ports.push_back(graph.inputs[state.input]);
+    compiled.states.push_back(state.input);
+    compiled.next_states.push_back(inputs + state.output);
+  }
+  for (int32_t tensor = 0; tensor < inputs + std::ssize(graph.outputs); ++tensor) {
+    const bool input = tensor < inputs;
+    if (std::ranges::contains(input ? compiled.states : compiled.next_states, tensor)) continue;
+    (input ? compiled.inputs : compiled.outputs).push_back(tensor);
+  }
+}
+
+std::string List(const Schedule& schedule) {
+  std::string text;
+  for (const Schedule::Stage& stage : schedule.stages) {
+    if (const auto* graph = std::get_if<graph::Graph>(&stage.work)) text += Print(*graph);
+    if (const auto* layer = std::get_if<Schedule::Layer>(&stage.work)) {
+      text += Format("{} of {} over {} steps\n", Name(layer->recurrence.spec.cell),
+                     layer->recurrence.spec.hidden_size, layer->steps);
+    }
+  }
+  if (text.size() > kMostListedBytes)
+    text.replace(text.rfind('\n', kMostListedBytes), -1, "\n...\n");
+  return text;
+}
+
+}  // namespace
+
+Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
+                                                const CompileOptions& options) {
+  const auto compiled = std::make_shared<Compiled>();
+  compiled->precision = options.precision;
+  compiled->on_host = dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;
+  SortPorts(graph, *compiled);
+  const int64_t work = Work(graph);
+  RONDO_ASSIGN(const Schedule step, ScheduleStep(graph));
+  RONDO_ASSIGN(compiled->step, Compiler(backend, options, work, *compiled).Run(step));
+  RONDO_ASSIGN(const std::optional<Schedule> steps, ScheduleSteps(graph));
+  if (steps) {
+    RONDO_ASSIGN(compiled->steps, Compiler(backend, options, work, *compiled).Run(*steps));
+  }
+  compiled->listing = List(step);
+  return compiled;
+}
+
+}  // namespace rondo::engine

@@ -1,0 +1,7 @@
+cc_library(
+    name = "cuda",
+    srcs = ["absent.cc"],
+    hdrs = ["compile.h"],
+    visibility = ["//engine:__pkg__"],
+    deps = ["//engine:interface"],
+)

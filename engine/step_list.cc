@@ -1,0 +1,122 @@
+#include "engine/step_list.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace rondo::engine {
+namespace {
+
+using Kind = Instruction::Kind;
+
+constexpr size_t kMostInstructions = 160;  // Of a map that others join.
+constexpr size_t kMostStepsBack = 1024;
+
+// Whether each element of `later` can run right after the same element of `earlier`.
+bool CanJoin(const MapStep& earlier, const MapStep& later) {
+  if (earlier.size != later.size || earlier.code.size() + later.code.size() > kMostInstructions) {
+    return false;
+  }
+  for (const Instruction& own : later.code) {
+    for (const Instruction& other : earlier.code) {
+      const bool one_writes = (own.kind == Kind::kStore) != (other.kind == Kind::kStore);
+      if (one_writes && own.has_access() && other.has_access() &&
+          own.access.storage == other.access.storage && own.access != other.access) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+// Appends those instructions of `from` that are `kept`.
+void AppendAll(const MapStep& from, const std::vector<bool>& kept, MapStep& to) {
+  std::vector<int32_t> renamed(from.code.size());
+  for (size_t at = 0; at < from.code.size(); ++at) {
+    if (!kept[at]) continue;
+    Instruction instruction = from.code[at];
+    for (int32_t& operand : instruction.operands) operand = renamed[operand];
+    renamed[at] = Append(std::move(instruction), to);
+  }
+}
+
+void RemoveDeadCode(const std::vector<bool>& wanted, std::vector<Step>& steps) {
+  for (Step& step : steps) {
+    if (auto* loop = std::get_if<LoopStep>(&step.work)) RemoveDeadCode(wanted, loop->body);
+    auto* map = std::get_if<MapStep>(&step.work);
+    if (map == nullptr) continue;
+    std::vector<bool> kept(map->code.size());
+    for (size_t at = kept.size(); at-- > 0;) {
+      const Instruction& own = map->code[at];
+      if (own.fault != 0 || (own.kind == Kind::kStore && wanted[own.access.storage])) {
+        kept[at] = true;
+      }
+      for (int operand = 0; kept[at] && operand < own.operand_count(); ++operand) {
+        kept[own.operands[operand]] = true;
+      }
+    }
+    MapStep live{map->size};
+    AppendAll(*map, kept, live);
+    *map = std::move(live);
+  }
+  std::erase_if(steps, [](const Step& step) {
+    const auto* map = std::get_if<MapStep>(&step.work);
+    return map != nullptr && map->code.empty();
+  });
+}
+
+}  // namespace
+
+int32_t Append(Instruction instruction, MapStep& map) {
+  for (size_t at = map.code.size(); instruction.kind == Kind::kLoad && at-- > 0;) {
+    const Instruction& earlier = map.code[at];
+    if (!earlier.has_access() || earlier.access != instruction.access) continue;
+    return earlier.kind == Kind::kStore ? earlier.operands[0] : static_cast<int32_t>(at);
+  }
+  map.code.push_back(std::move(instruction));
+  return static_cast<int32_t>(map.code.size() - 1);
+}
+
+void StepList::Touched::Add(const Step& step) {
+  step.ForEachAccess(
+      [&](const Access& access, bool writes) { (writes ? written : read).insert(access.storage); });
+}
+
+// Two steps write the same storage only in parts of their own, or with a reader between them.
+bool StepList::Touched::WaitsFor(const Touched& earlier) const {
+  return std::ranges::any_of(read, [&](int32_t at) { return earlier.written.contains(at); }) ||
+         std::ranges::any_of(written, [&](int32_t at) { return earlier.read.contains(at); });
+}
+
+void StepList::Add(Step step, bool eager) {
+  Touched touched;
+  touched.Add(step);
+  size_t place = steps_.size();
+  const auto* map = std::get_if<MapStep>(&step.work);
+  for (size_t at = place; map && at-- > 0 && steps_.size() - at < kMostStepsBack;) {
+    if (!touched.WaitsFor(touched_[at])) continue;
+    if (auto* earlier = std::get_if<MapStep>(&steps_[at].work);
+        earlier && CanJoin(*earlier, *map)) {
+      AppendAll(*map, std::vector(map->code.size(), true), *earlier);
+      return touched_[at].Add(steps_[at]);
+    }
+    if (eager) place = at + 1;
+    break;
+  }
+  steps_.insert(steps_.begin() + static_cast<ptrdiff_t>(place), std::move(step));
+  touched_.insert(touched_.begin() + static_cast<ptrdiff_t>(place), std::move(touched));
+}
+
+void RemoveDeadCode(Plan& plan) {
+  std::vector<bool> wanted;
+  for (const Storage& storage : plan.storages) {
+    wanted.push_back(storage.kind != Storage::Kind::kScratch);
+  }
+  for (const Step& step : plan.steps) {
+    step.ForEachAccess([&](const Access& access, bool writes) {
+      if (!writes) wanted[access.storage] = true;
+    });
+  }
+  RemoveDeadCode(wanted, plan.steps);
+}
+
+}  // namespace rondo::engine

@@ -1,0 +1,39 @@
+// The steps of a plan or of a loop's body, while they are being added.
+#pragma once
+
+#include <set>
+#include <vector>
+
+#include "engine/plan.h"
+
+namespace rondo::engine {
+
+// Appends an instruction to a map's code, and returns the name of its value. A load of what the
+// code has already loaded or stored takes that value instead.
+int32_t Append(Instruction instruction, MapStep& map);
+
+class StepList {
+ public:
+  // A map joins the last step that it has to wait for, where that is a map over the same elements.
+  // Otherwise it comes last, or if it is `eager` right after that step.
+  void Add(Step step, bool eager = false);
+
+  std::vector<Step> Take() && { return std::move(steps_); }
+
+ private:
+  // The storages that a step touches.
+  struct Touched {
+    void Add(const Step& step);
+    bool WaitsFor(const Touched& earlier) const;
+
+    std::set<int32_t> read, written;
+  };
+
+  std::vector<Step> steps_;
+  std::vector<Touched> touched_;
+};
+
+// Removes the stores to scratch memory that nothing reads, and the code that only they need.
+void RemoveDeadCode(Plan& plan);
+
+}  // namespace rondo::engine

@@ -1,0 +1,142 @@
+#include <array>
+#include <limits>
+#include <utility>
+
+#include "graph/builder.h"
+#include "graph/passes.h"
+
+namespace rondo::graph {
+namespace {
+
+// Spells one recurrence out. States are [directions, batch, hidden].
+class Expander {
+ public:
+  Expander(Builder& builder, const Recurrence& layer)
+      : builder_(builder), layer_(layer), ways_(std::ssize(*layer.weights)) {}
+
+  Value Expand(std::span<const Value> operands) {
+    const Value& x = operands[0];
+    const int64_t steps = x.size(0);
+    const Value fed = InOwnOrder(
+        Affine(builder_.Reshape(x, {steps, 1, x.size(1), x.size(2)}), kWeightIh, kBiasIh));
+    const auto step = [&](std::span<const Value> state, std::span<const Value> slices) {
+      std::vector<Value> next = Step(slices[0], state);
+      next.push_back(next[0]);
+      return next;
+    };
+    const Shape h = operands[1].shape();
+    std::vector<Value> results =
+        steps == 1 ? step(operands.subspan(1),
+                          std::array{builder_.Reshape(fed, {h[0], h[1], fed.size(3)})})
+                   : builder_.Repeat(steps, operands.subspan(1), {&fed, 1}, step);
+    const Value y = InOwnOrder(builder_.Reshape(results.back(), {steps, h[0], h[1], h[2]}));
+    results.pop_back();
+    results.insert(results.begin(), builder_.Transpose(y, std::array<int64_t, 4>{0, 2, 1, 3}));
+    for (Value& result : results) result = builder_.Reshape(result, {result.size()});
+    return builder_.Concat(results, 0);
+  }
+
+ private:
+  // Turns the steps of the second direction round, in [steps, directions, ...].
+  Value InOwnOrder(const Value& all) {
+    if (ways_ == 1) return all;
+    const Value second = builder_.Slice(all, 1, 1, 1);
+    return builder_.Concat(std::array{builder_.Slice(all, 1, 0, 1),
+                                      builder_.Slice(second, 0, all.size(0) - 1, all.size(0), -1)},
+                           1);
+  }
+
+  // Of those gates, as [directions, 1, outputs, columns].
+  Value Rows(Weight weight, int64_t first, int64_t gates) {
+    const int64_t size = std::ssize((*layer_.weights)[0][weight]) / Gates(layer_.spec.cell);
+    std::vector<float> values;
+    for (const LayerWeights& own : *layer_.weights) {
+      const float* begin = own[weight].data() + first * size;
+      values.insert(values.end(), begin, begin + gates * size);
+    }
+    const int64_t units = layer_.spec.hidden_size;
+    return builder_.Floats({ways_, 1, gates * units, size / units}, std::move(values));
+  }
+
+  // From [..., directions or 1, batch, columns] to [..., directions, batch, outputs]. No count of
+  // gates means all.
+  Value Affine(const Value& x, Weight weight, Weight bias, int64_t first = 0, int64_t gates = 0) {
+    if (gates == 0) gates = Gates(layer_.spec.cell);
+    Shape shape = x.shape();
+    shape.insert(shape.end() - 1, 1);
+    const Value sums = builder_.Contract(builder_.Reshape(x, shape), Rows(weight, first, gates),
+                                         std::array{x.rank()});
+    shape = sums.shape();
+    shape.pop_back();
+    return builder_.Reshape(builder_.Apply(Op::kAdd, sums, Rows(bias, first, gates)), shape);
+  }
+
+  Value Gate(const Value& sums, int64_t gate) {
+    return builder_.Slice(sums, 2, gate * layer_.spec.hidden_size, layer_.spec.hidden_size);
+  }
+
+  std::vector<Value> Step(const Value& fed, std::span<const Value> state) {
+    const Cell cell = layer_.spec.cell;
+    if (IsGru(cell)) return {GruStep(fed, state[0])};
+    const Value sums = builder_.Apply(Op::kAdd, Affine(state[0], kWeightHh, kBiasHh), fed);
+    if (cell != Cell::kLstm) {
+      const Op op = cell == Cell::kRnnTanh   ? Op::kTanh
+                    : cell == Cell::kRnnRelu ? Op::kRelu
+                                             : Op::kSigmoid;
+      return {builder_.Apply(op, sums)};
+    }
+    const auto gated = [&](int64_t gate, const Value& value) {
+      return builder_.Apply(Op::kMul, builder_.Apply(Op::kSigmoid, Gate(sums, gate)), value);
+    };
+    const Value kept = gated(1, state[1]);
+    const Value c =
+        builder_.Apply(Op::kAdd, kept, gated(0, builder_.Apply(Op::kTanh, Gate(sums, 2))));
+    return {gated(3, builder_.Apply(Op::kTanh, c)), c};
+  }
+
+  Value GruStep(const Value& fed, const Value& h) {
+    const bool before = layer_.spec.cell == Cell::kGruResetBefore;
+    const Value own = Affine(h, kWeightHh, kBiasHh, 0, before ? 2 : 3);
+    const auto gate = [&](int64_t index) {
+      return builder_.Apply(Op::kSigmoid,
+                            builder_.Apply(Op::kAdd, Gate(own, index), Gate(fed, index)));
+    };
+    Value reset = builder_.Apply(Op::kMul, gate(0), before ? h : Gate(own, 2));
+    if (before) reset = Affine(reset, kWeightHh, kBiasHh, 2, 1);
+    const Value fresh = builder_.Apply(Op::kTanh, builder_.Apply(Op::kAdd, reset, Gate(fed, 2)));
+    const Value update = gate(1);
+    return builder_.Apply(Op::kAdd, fresh,
+                          builder_.Apply(Op::kMul, update, builder_.Apply(Op::kSub, h, fresh)));
+  }
+
+  Builder& builder_;
+  const Recurrence& layer_;
+  int64_t ways_;
+};
+
+}  // namespace
+
+Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(const Node&)>& keep) {
+  return Catching([&] {
+    Builder builder;
+    std::vector<Value> inputs;
+    for (const Port& port : graph.inputs) inputs.push_back(builder.AddInput(port));
+    const auto outermost = [&](const Node& node) {
+      return !std::less()(&node, graph.nodes.data()) && !std::less()(&graph.nodes.back(), &node);
+    };
+    const std::vector<Value> outputs =
+        builder.Call(graph, inputs, [&](const Node& node, auto operands) -> std::optional<Value> {
+          const auto* layer = node.as<Recurrence>();
+          if (layer == nullptr || (outermost(node) && keep(node))) return std::nullopt;
+          return Expander(builder, *layer).Expand(operands);
+        });
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      builder.AddOutput(graph.outputs[index].name, graph.outputs[index].type, outputs[index]);
+    }
+    Graph expanded = std::move(builder).Finish();
+    expanded.states = graph.states;
+    return expanded;
+  });
+}
+
+}  // namespace rondo::graph

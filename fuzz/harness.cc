@@ -33,7 +33,7 @@ struct Parts {
   Runtime runtime{
       StartDevices({.list = "cpu", .cpu_threads = 1, .memory_limit = 256 << 20}).value()};
   Streams streams{runtime, {kLimits}};
-  NamedSequences sequences{runtime, {.idle_limit = Seconds(1)}};
+  SequenceQueues sequences{runtime, {.idle_limit = Seconds(1)}};
   Tapes tapes{{}};
   Trainers trainers{1};
   Quotas quotas{0};

@@ -121,7 +121,7 @@ Status RunServer(ServerOptions options) {
     spdlog::warn("there are no models in {}", JsonString(options.models.string()));
   }
   Streams streams(runtime, {options.limits, Seconds(options.idle_seconds)});
-  NamedSequences sequences(
+  SequenceQueues sequences(
       runtime,
       {.idle_limit = Seconds(options.idle_seconds),
        .on_opened = [&](auto& model) { metrics.RecordStreamMessage(model, {.opened = 1}); },

@@ -11,8 +11,8 @@
 #include "base/result.h"
 #include "server/access/tokens.h"
 #include "server/model/call.h"
-#include "server/runtime/named_sequences.h"
 #include "server/runtime/runtime.h"
+#include "server/runtime/streams/sequence_queues.h"
 #include "server/runtime/streams/streams.h"
 #include "server/runtime/tapes.h"
 #include "server/runtime/training/trainers.h"
@@ -36,7 +36,7 @@ struct Storage {
 struct ServerContext {
   const Runtime& runtime;
   Streams& streams;
-  NamedSequences& sequences;
+  SequenceQueues& sequences;
   Tapes& tapes;
   Trainers& trainers;
   Quotas& quotas;

@@ -28,7 +28,6 @@ cc_library(
     srcs = [
         "devices.cc",
         "handles.cc",
-        "named_sequences.cc",
         "runtime.cc",
         "tapes.cc",
         "watchdog.cc",
@@ -36,7 +35,6 @@ cc_library(
     hdrs = [
         "devices.h",
         "handles.h",
-        "named_sequences.h",
         "runtime.h",
         "tapes.h",
         "watchdog.h",

@@ -233,59 +233,74 @@ size_t Device::LaneOf(const Job& job) const {
   return lane;
 }
 
-bool Device::HasQueued() const {
-  return !tasks_.empty() || !std::ranges::all_of(lanes_, &Batcher::empty);
+bool Device::HasWork() const {
+  return !tasks_.empty() || !std::ranges::all_of(lanes_, &Batcher::empty) ||
+         std::ranges::any_of(running_, [](auto& batch) { return batch != nullptr; });
 }
 
 void Device::Serve() {
-  std::array<std::unique_ptr<Running>, kLanes> running;
-  size_t turn = 0;
-  Clock::duration window{};  // How long the last turn of another lane than the first took.
-  while (true) {
-    std::unique_lock lock(mutex_);
-    const auto has_work = [&] {
-      return HasQueued() || std::ranges::any_of(running, [](auto& at) { return at != nullptr; });
-    };
-    idle_ = true;
-    changed_.wait(lock, [&] { return has_work() || stopping_; });
-    idle_ = false;
-    ++pulse_;
-    if (!has_work()) {
-      // A reply may let go of a loaded model, or submit its stream's next job.
-      lock.unlock();
-      reply_pool_.Flush();
-      lock.lock();
-      if (!has_work()) break;
-    }
-    std::vector<std::move_only_function<void()>> tasks = std::exchange(tasks_, {});
-    std::vector<Job> abandoned;
-    for (Batcher& lane : lanes_) lane.TakeAbandoned(abandoned);
-    lock.unlock();
-
-    for (auto& task : tasks) {
-      std::exchange(task, nullptr)();
-      ++pulse_;
-    }
-    if (const size_t count = abandoned.size(); count > 0) {
-      Complete(std::move(abandoned), std::vector<Result<Outcome>>(count, Abandoned()));
-    }
-    // A stream's next message becomes a job only once its last is answered. With one batch between
-    // two long windows, it would fall further behind at each.
-    const Clock::time_point until = Clock::now() + window;
-    while (Advance(0, running[0]) && Clock::now() < until) reply_pool_.FlushUntil(until);
-    window = {};
-    const Clock::time_point began = Clock::now();
-    for (size_t tried = 1; tried < kLanes; ++tried) {
-      turn = turn % (kLanes - 1) + 1;
-      if (!Advance(turn, running[turn])) continue;
-      window = Clock::now() - began;
-      break;
-    }
+  Clock::duration last_window{};
+  while (AwaitWork()) {
+    RunTasks();
+    DropAbandoned();
+    RunShortJobs(last_window);
+    last_window = RunLongWindow();
   }
   backend_.reset();
 }
 
-bool Device::Advance(size_t lane, std::unique_ptr<Running>& running) {
+bool Device::AwaitWork() {
+  std::unique_lock lock(mutex_);
+  idle_ = true;
+  changed_.wait(lock, [&] { return HasWork() || stopping_; });
+  idle_ = false;
+  ++pulse_;
+  if (HasWork()) return true;
+  // A reply may let go of a loaded model, or submit its stream's next job.
+  lock.unlock();
+  reply_pool_.Flush();
+  lock.lock();
+  return HasWork();
+}
+
+void Device::RunTasks() {
+  std::unique_lock lock(mutex_);
+  std::vector<std::move_only_function<void()>> tasks = std::exchange(tasks_, {});
+  lock.unlock();
+  for (auto& task : tasks) {
+    std::exchange(task, nullptr)();
+    ++pulse_;
+  }
+}
+
+void Device::DropAbandoned() {
+  std::vector<Job> abandoned;
+  std::unique_lock lock(mutex_);
+  for (Batcher& lane : lanes_) lane.TakeAbandoned(abandoned);
+  lock.unlock();
+  if (const size_t count = abandoned.size(); count > 0) {
+    Complete(std::move(abandoned), std::vector<Result<Outcome>>(count, Abandoned()));
+  }
+}
+
+// A stream's next message becomes a job only once its last is answered. With one batch between two
+// long windows, it would fall further behind at each.
+void Device::RunShortJobs(Clock::duration time) {
+  const Clock::time_point until = Clock::now() + time;
+  while (Advance(0) && Clock::now() < until) reply_pool_.FlushUntil(until);
+}
+
+Clock::duration Device::RunLongWindow() {
+  const Clock::time_point began = Clock::now();
+  for (size_t tried = 1; tried < kLanes; ++tried) {
+    last_long_lane_ = last_long_lane_ % (kLanes - 1) + 1;
+    if (Advance(last_long_lane_)) return Clock::now() - began;
+  }
+  return {};
+}
+
+bool Device::Advance(size_t lane) {
+  std::unique_ptr<Running>& running = running_[lane];
   if (!running) {
     std::unique_lock lock(mutex_);
     std::vector<Job> jobs = lanes_[lane].Take();

@@ -99,10 +99,19 @@ class Device {
   Status RunOnThread(std::move_only_function<Status()> task);
   size_t LaneOf(const Job& job) const;
   void Serve();
+  // Returns false once the device is stopping, and has none left.
+  bool AwaitWork();
+  void RunTasks();
+  void DropAbandoned();
+  // Runs one batch of the first lane, and more of them for that long.
+  void RunShortJobs(Clock::duration time);
+  // Runs one window of the next other lane that has work, and returns how long that took.
+  Clock::duration RunLongWindow();
   // Does a lane's next piece of work, and returns whether it had any.
-  bool Advance(size_t lane, std::unique_ptr<Running>& running);
+  bool Advance(size_t lane);
   void End(size_t lane, Running& running, const Status& status);
-  bool HasQueued() const;
+  // The lock is held.
+  bool HasWork() const;
   void Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes);
 
   const Options options_;
@@ -119,6 +128,10 @@ class Device {
   std::array<Backlog, kLanes> backlogs_;
   Status health_;
   bool idle_ = false, stopping_ = false;
+
+  // These two are the thread's alone.
+  std::array<std::unique_ptr<Running>, kLanes> running_;
+  size_t last_long_lane_ = 0;
 
   ReplyPool reply_pool_;
   std::jthread thread_;

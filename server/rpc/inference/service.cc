@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <deque>
-#include <mutex>
 #include <utility>
 
 #include "inference/inference.grpc.pb.h"
@@ -15,15 +14,15 @@ namespace {
 
 using namespace inference;  // NOLINT(google-build-using-namespace): its messages are the subject.
 
-// Answers each request as soon as it has run. It reads no further while it holds a window's worth
-// of requests or of bytes, and deletes itself when its call is done.
+// Answers each request as soon as it has run, and deletes itself when its call is done.
 class InferReactor final
-    : public grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse> {
+    : public grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse>,
+      private DuplexCall {
  public:
   InferReactor(ServerContext& server, grpc::CallbackServerContext& context,
                const Result<std::string>& caller)
       : server_(server), context_(context), caller_(caller.value_or("")) {
-    caller ? Update([] {}) : Finish(ToStatus(caller.error()));
+    caller ? Start() : Update([&] { Abort(caller.error()); });
   }
 
  private:
@@ -33,52 +32,44 @@ class InferReactor final
     int64_t bytes = 0;
   };
 
-  // Runs `change` under the lock, and then starts what it has made possible.
-  void Update(const auto& change) {
-    std::unique_lock lock(mutex_);
-    change();
-    for (; cancelled_ && !writing_ && !answered_.empty(); answered_.pop_front())
-      Forget(*answered_.front());
-    if (!writing_ && !answered_.empty()) {
-      writing_ = true;
-      StartWrite(&answered_.front()->response);
-    }
-    if (!ended_ && !cancelled_ && !incoming_ && held_ < Stream::kWindowMessages &&
-        bytes_ < Stream::kWindowBytes) {
-      incoming_ = std::make_shared<Item>();
-      StartRead(&incoming_->request);
-    }
-    if (incoming_ || held_ > 0 || std::exchange(finished_, true)) return;
-    lock.unlock();
-    Finish(cancelled_ ? grpc::Status::CANCELLED : grpc::Status::OK);
+  Held held() const override { return {items_, bytes_}; }
+  bool HasReply() const override { return !answered_.empty(); }
+  void WriteReply() override { StartWrite(&answered_.front()->response); }
+  void End(const Status& status) override {
+    Finish(status ? grpc::Status::OK : ToStatus(status.error()));
   }
 
-  void Forget(const Item& item) {
-    bytes_ -= item.bytes;
-    --held_;
+  void ReadRequest() override {
+    incoming_ = std::make_shared<Item>();
+    StartRead(&incoming_->request);
+  }
+
+  void PopReply() override {
+    bytes_ -= answered_.front()->bytes;
+    --items_;
     --server_.calls;
+    answered_.pop_front();
   }
 
   // The next read begins only after this request has its place, so that a sequence keeps its order.
   void OnReadDone(bool ok) override {
-    const std::shared_ptr<Item> item = incoming_;
-    if (ok) {
-      Update([&] {
-        bytes_ += item->bytes = static_cast<int64_t>(item->request.ByteSizeLong());
-        ++held_;
-        ++server_.calls;
-      });
-      Infer(
-          server_, caller_, item->request, *item->response.mutable_infer_response(),
-          [this] { return cancelled_.load(); },
-          [this, item, arrived = Clock::now()](const Result<Outcome>& outcome) {
-            Answer(item, arrived, outcome);
-          });
-    }
+    if (!ok) return EndInput();
+    std::shared_ptr<Item> item;
     Update([&] {
-      incoming_.reset();
-      ended_ = !ok;
+      if (!open()) return;
+      item = std::move(incoming_);
+      bytes_ += item->bytes = static_cast<int64_t>(item->request.ByteSizeLong());
+      ++items_;
+      ++server_.calls;
     });
+    if (!item) return;
+    Infer(
+        server_, caller_, item->request, *item->response.mutable_infer_response(),
+        [this] { return aborted(); },
+        [this, item, arrived = Clock::now()](const Result<Outcome>& outcome) {
+          Answer(item, arrived, outcome);
+        });
+    Update([&] { NoteRead(); });
   }
 
   void Answer(const std::shared_ptr<Item>& item, Clock::time_point arrived,
@@ -94,7 +85,7 @@ class InferReactor final
         .set_bool_param(true);
     const auto bytes = static_cast<int64_t>(item->response.ByteSizeLong());
     // Only running shows a reply's size, so the window alone does not bound what is never read.
-    if (bytes_ > Stream::kWindowBytes + 2 * server_.limits.message_bytes) context_.TryCancel();
+    if (bytes_ > kWindowBytes + 2 * server_.limits.message_bytes) context_.TryCancel();
     Update([&] {
       item->bytes += bytes;
       bytes_ += bytes;
@@ -103,34 +94,26 @@ class InferReactor final
   }
 
   void OnWriteDone(bool ok) override {
-    if (!ok) cancelled_ = true;
-    Update([&] {
-      writing_ = false;
-      Forget(*answered_.front());
-      answered_.pop_front();
-    });
+    if (!ok) Cancel();
+    Written();
   }
 
-  void OnCancel() override { cancelled_ = true; }
+  void OnCancel() override { Cancel(); }
 
   void OnDone() override {
-    {
-      const std::scoped_lock last(mutex_);
-    }  // Whoever started the last write may still hold it.
+    AwaitUpdate();  // Whoever ended the call may still be in one.
     delete this;
   }
 
   ServerContext& server_;
   grpc::CallbackServerContext& context_;
   const std::string caller_;
-  std::atomic<bool> cancelled_ = false;
   std::atomic<int64_t> bytes_ = 0;
 
-  std::mutex mutex_;  // Guards all below.
+  // The call's lock guards all below.
   std::shared_ptr<Item> incoming_;
   std::deque<std::shared_ptr<Item>> answered_;
-  size_t held_ = 0;
-  bool writing_ = false, ended_ = false, finished_ = false;
+  size_t items_ = 0;
 };
 
 class InferenceService final : public GRPCInferenceService::CallbackService {

@@ -1,15 +1,19 @@
 cc_library(
     name = "streams",
     srcs = [
+        "duplex_call.cc",
         "message.cc",
         "pending_message.cc",
+        "sequence_queues.cc",
         "sequences.cc",
         "stream.cc",
         "streams.cc",
     ],
     hdrs = [
+        "duplex_call.h",
         "message.h",
         "pending_message.h",
+        "sequence_queues.h",
         "sequences.h",
         "stream.h",
         "streams.h",

@@ -1,4 +1,4 @@
-// One stream's live sequences, by their ids.
+// Live sequences by their ids: those of one stream, or those that outlive a call.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,11 @@ struct SequenceHash {
 struct Sequence {
   static constexpr int32_t kIdle = -1;
 
+  void Release(Clock::time_point now) {
+    entry = kIdle;
+    used = now;
+  }
+
   Slot slot;
   int64_t position = 0;
   Clock::time_point used;
@@ -34,6 +39,7 @@ class Sequences {
   explicit Sequences(Seconds idle_limit) : idle_limit_(idle_limit) {}
 
   bool empty() const { return live_.empty(); }
+  bool contains(SequenceId id) const { return live_.contains(id); }
   std::vector<SequenceId> Ids() const;
 
   // Null where there is none. One that has been idle for too long expires first.

@@ -11,28 +11,16 @@ constexpr int64_t kHandoverBytes = 1 << 20;
 
 }  // namespace
 
-void Stream::Update(const auto& change) {
-  const std::scoped_lock lock(mutex_);
-  if (phase_ == Phase::kFinished) return;
-  change();
-  do {
-    BeginMessages();
-    WriteReply();
-  } while (phase_ == Phase::kHandingOver && pending_.empty() && HandOverSome());
+void Stream::BeginWork() {
+  if (handing_over_ && !aborted() && pending_.empty()) HandOverSome();
+  BeginMessages();
+  if (aborted()) DropWaiting();
   if (const int64_t count = sequences_.TakeExpiries()) port_.CountExpiries(model_, count);
-  if (phase_ == Phase::kOpen) {
-    const bool full =
-        pending_.size() >= kWindowMessages || request_bytes_ + reply_bytes_ >= kWindowBytes;
-    if (!full && !std::exchange(reading_, true)) port_.Read();
-  } else if (pending_.empty()) {
-    phase_ = Phase::kFinished;
-    sequences_.Clear();
-    port_.Finish(model_, ending_);
-  }
 }
 
-void Stream::Start() {
-  Update([] {});
+void Stream::End(const Status& status) {
+  sequences_.Clear();
+  port_.Finish(model_, status);
 }
 
 Status Stream::Bind(std::string_view model) {
@@ -51,49 +39,24 @@ void Stream::Enqueue(StreamMessage message) {
 
 void Stream::Received(StreamMessage message) {
   Update([&] {
-    reading_ = false;
-    if (phase_ != Phase::kOpen) return;
+    NoteRead();
+    if (!open()) return;
     const Status bound = model_.empty() ? Bind(message.model) : Status();
     bound ? Enqueue(std::move(message)) : Abort(bound.error());
   });
 }
 
-void Stream::EndInput() {
-  Update([&] {
-    if (phase_ == Phase::kOpen) phase_ = Phase::kInputEnded;
-  });
-}
-
-void Stream::Written() {
-  Update([&] {
-    writing_ = false;
-    Pop();
-  });
-}
-
-void Stream::Cancel() {
-  Update([&] { Abort({Code::kCancelled, "the stream was cancelled, or its deadline passed"}); });
-}
-
 void Stream::HandOver() {
   Update([&] {
-    if (phase_ != Phase::kOpen) return;
-    phase_ = Phase::kHandingOver;
-    ending_ = Fail(Code::kUnavailable, "the server is shutting down; resume on another");
+    if (!open()) return;
+    handing_over_ = true;
+    Close(Fail(Code::kUnavailable, "the server is shutting down; resume on another"));
     DropWaiting();
   });
 }
 
 void Stream::ExpireIdle() {
   Update([&] { sequences_.ExpireIdle(options_.now()); });
-}
-
-void Stream::Abort(Error error) {
-  if (std::exchange(phase_, Phase::kFailed) != Phase::kFailed) {
-    ending_ = std::unexpected(std::move(error));
-  }
-  abandoned_ = true;
-  DropWaiting();
 }
 
 void Stream::DropWaiting() {
@@ -103,7 +66,7 @@ void Stream::DropWaiting() {
 }
 
 void Stream::BeginMessages() {
-  while (begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
+  while (!aborted() && begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
          (running_ == 0 || !pending_[begun_].MustWait())) {
     Begin(pending_[begun_++]);
   }
@@ -116,7 +79,7 @@ void Stream::Begin(PendingMessage& pending) {
   ++running_;
   for (size_t index = 0; index < jobs.size(); ++index) {
     Job& job = jobs[index];
-    job.abandoned = [this] { return abandoned_.load(); };
+    job.abandoned = [this] { return aborted(); };
     job.done = [self = shared_from_this(), &pending, index](Result<Outcome> outcome) {
       self->Update([&] { self->Record(pending, index, std::move(outcome)); });
     };
@@ -136,30 +99,23 @@ void Stream::Record(PendingMessage& pending, size_t job, Result<Outcome> outcome
 }
 
 void Stream::WriteReply() {
-  while (!writing_ && begun_ > 0 && !pending_.front().running()) {
-    if (phase_ == Phase::kFailed) {
-      Pop();
-      continue;
-    }
-    StreamReply& reply = pending_.front().reply();
-    reply.handover = to_hand_over_.has_value();
-    if (reply.handover) {  // A sequence that gave no snapshot resumes from an earlier one.
-      reply.errors.clear();
-      reply.accepted = {};
-    }
-    writing_ = true;
-    port_.Write(model_, reply);
+  StreamReply& reply = pending_.front().reply();
+  reply.handover = to_hand_over_.has_value();
+  if (reply.handover) {  // A sequence that gave no snapshot resumes from an earlier one.
+    reply.errors.clear();
+    reply.accepted = {};
   }
+  port_.Write(model_, reply);
 }
 
-void Stream::Pop() {
+void Stream::PopReply() {
   request_bytes_ -= pending_.front().request_bytes();
   reply_bytes_ -= pending_.front().reply_bytes();
   pending_.pop_front();
   --begun_;
 }
 
-bool Stream::HandOverSome() {
+void Stream::HandOverSome() {
   if (!to_hand_over_) to_hand_over_ = sequences_.Ids();
   const auto ids = std::make_shared<std::vector<SequenceId>>();
   int64_t room = std::min(kHandoverBytes, options_.limits.message_bytes / 4);
@@ -171,7 +127,6 @@ bool Stream::HandOverSome() {
     }
   }
   if (!ids->empty()) Enqueue({.owner = ids, .exports = *ids, .closes = *ids});
-  return !ids->empty();
 }
 
 }  // namespace rondo

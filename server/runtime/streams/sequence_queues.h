@@ -10,18 +10,18 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <utility>
 
 #include "server/runtime/job.h"
 #include "server/runtime/runtime.h"
+#include "server/runtime/streams/sequences.h"
 
 namespace rondo {
 
 // A sequence's requests run one at a time, in the order of their arrival, on the version of the
 // model that it began with. One that fails has changed nothing. Any thread may call it.
-class NamedSequences {
+class SequenceQueues {
  public:
   struct Options {
     Seconds idle_limit{300};  // Zero for none.
@@ -45,33 +45,41 @@ class NamedSequences {
     std::move_only_function<void(Result<Outcome>)> done;
   };
 
-  NamedSequences(const Runtime& runtime, Options options)
-      : runtime_(runtime), options_(std::move(options)) {}
+  SequenceQueues(const Runtime& runtime, Options options)
+      : runtime_(runtime), options_(std::move(options)), sequences_(options_.idle_limit) {}
   // Waits for its requests.
-  ~NamedSequences();
+  ~SequenceQueues();
 
   void Submit(const Key& key, Turn turn);
   void ExpireIdle();
   Seconds idle_limit() const { return options_.idle_limit; }
 
  private:
-  struct Sequence {
-    std::optional<Slot> slot, starting;
-    Clock::time_point used;
-    std::deque<Turn> turns;  // The first is running, and only it touches the slots.
+  static constexpr SequenceId kNone = 0;
+
+  // It lasts while it has a sequence or a turn.
+  struct Queue {
+    SequenceId id = kNone;
+    SequenceId starting = kNone;  // It takes the place of `id` if the first turn succeeds.
+    std::deque<Turn> turns;       // The first is running.
   };
-  using Position = std::map<Key, Sequence>::iterator;
+  using Position = std::map<Key, Queue>::iterator;
 
   void RunTurns(Position at);
   Status Begin(Position at, Turn& turn);
+  // The sequence that the turn runs on, which is busy until End.
+  Result<const Sequence*> Claim(Position at, const Turn& turn);
   // Returns whether another turn waits.
   bool End(Position at, Result<Outcome> outcome);
-  bool HasExpired(const Sequence& sequence) const;
+  // Makes the first turn's changes to its sequence. The lock is held.
+  void Settle(Position at, const Turn& turn, bool succeeded);
 
   const Runtime& runtime_;
   const Options options_;
-  std::mutex mutex_;  // Guards the one below.
-  std::map<Key, Sequence> sequences_;
+  std::mutex mutex_;  // Guards the three below.
+  std::map<Key, Queue> queues_;
+  Sequences sequences_;
+  SequenceId last_id_ = kNone;
   std::condition_variable ended_;
 };
 

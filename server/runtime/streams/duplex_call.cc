@@ -1,0 +1,54 @@
+#include "server/runtime/streams/duplex_call.h"
+
+#include <utility>
+
+namespace rondo {
+
+void DuplexCall::Start() {
+  Update([] {});
+}
+
+void DuplexCall::EndInput() {
+  Update([&] {
+    if (open_) Close({});
+  });
+}
+
+void DuplexCall::Written() {
+  Update([&] {
+    writing_ = false;
+    PopReply();
+  });
+}
+
+void DuplexCall::Cancel() {
+  Update([&] { Abort({Code::kCancelled, "the stream was cancelled, or its deadline passed"}); });
+}
+
+void DuplexCall::Close(Status ending) {
+  open_ = false;
+  ending_ = std::move(ending);
+}
+
+void DuplexCall::Abort(Error error) {
+  if (!aborted_.exchange(true)) Close(std::unexpected(std::move(error)));
+}
+
+void DuplexCall::Advance() {
+  BeginWork();
+  while (aborted_ && !writing_ && HasReply()) PopReply();
+  if (!writing_ && HasReply()) {
+    writing_ = true;
+    WriteReply();
+  }
+  const auto [messages, bytes] = held();
+  if (open_) {
+    const bool full = messages >= kWindowMessages || bytes >= kWindowBytes;
+    if (!full && !std::exchange(reading_, true)) ReadRequest();
+  } else if (messages == 0) {
+    finished_ = true;
+    End(ending_);
+  }
+}
+
+}  // namespace rondo

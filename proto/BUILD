@@ -62,5 +62,6 @@ cc_library(
     deps = [
         ":rondo",
         "//base:tensor",
+        "//base:text",
     ],
 )

@@ -1,15 +1,48 @@
 #include "proto/translate.h"
 
+#include <algorithm>
+#include <array>
 #include <ranges>
 #include <utility>
 
+#include "base/text.h"
+
 namespace rondo {
+namespace {
 
-// The two lists of types are in one order.
-static_assert(v1::DATA_TYPE_F32 == 1 + std::to_underlying(DType::kF32));
-static_assert(v1::DataType_MAX == 1 + std::to_underlying(DType::kI64));
+// By their numbers on the wire.
+constexpr std::array kTypes = {DType::kOpaque, DType::kF32, DType::kF16, DType::kBF16,
+                               DType::kF64,    DType::kI32, DType::kI64, DType::kBool,
+                               DType::kU8,     DType::kI8,  DType::kI16};
+static_assert(kTypes.size() == v1::DataType_ARRAYSIZE);
 
-v1::DataType ToProto(DType type) { return static_cast<v1::DataType>(1 + std::to_underlying(type)); }
+Result<TensorView> ViewAs(std::string_view name, DType type, const v1::Tensor& message) {
+  // Enough of the shape to be refused, if it is too long.
+  const auto shape = message.shape() | std::views::take(kMaxRank + 1);
+  TensorView view{type, {shape.begin(), shape.end()}, message.data()};
+  RONDO_TRY(CheckSize(name, type, view.shape, view.bytes.size()));
+  return view;
+}
+
+Result<TensorView> ViewOfNamed(std::string_view what, std::string_view name,
+                               const v1::Tensor& message) {
+  const std::string label = Format("{} {}", what, Quoted(name));
+  if (message.type() < v1::DATA_TYPE_F32 || message.type() > v1::DataType_MAX) {
+    return Invalid("{} has type {}; it needs one of DataType's, from 1 to {}", label,
+                   int{message.type()}, int{v1::DataType_MAX});
+  }
+  if (message.type() == v1::DATA_TYPE_BOOL &&
+      std::ranges::any_of(message.data(), [](char value) { return value != 0 && value != 1; })) {
+    return Invalid("{} is bool, so each of its bytes needs to be 0 or 1", label);
+  }
+  return ViewAs(label, kTypes[message.type()], message);
+}
+
+}  // namespace
+
+v1::DataType ToProto(DType type) {
+  return static_cast<v1::DataType>(std::ranges::find(kTypes, type) - kTypes.begin());
+}
 
 v1::Tensor ToProto(Tensor tensor) {
   v1::Tensor message;
@@ -24,25 +57,46 @@ v1::Tensor CopyToProto(const TensorView& view) {
 }
 
 Result<DType> FromProto(std::string_view name, v1::DataType type) {
-  if (type < v1::DATA_TYPE_F32 || type > v1::DataType_MAX) {
+  if (type < v1::DATA_TYPE_F32 || type > v1::DATA_TYPE_I64) {
     return Invalid("{} has type {}; a tensor is f32, f16, bf16, f64, i32 or i64 (1 to 6)", name,
                    int{type});
   }
-  return static_cast<DType>(type - 1);
+  return kTypes[type];
 }
 
 Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message) {
   RONDO_ASSIGN(const DType type, FromProto(name, message.type()));
-  // Enough of the shape to be refused, if it is too long.
-  const auto shape = message.shape() | std::views::take(kMaxRank + 1);
-  TensorView view{type, {shape.begin(), shape.end()}, message.data()};
-  RONDO_TRY(CheckSize(name, type, view.shape, view.bytes.size()));
-  return view;
+  return ViewAs(name, type, message);
 }
 
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message) {
   RONDO_ASSIGN(TensorView view, ViewOf(name, message));
   return Tensor{view.type, std::move(view.shape), std::move(*message.mutable_data())};
+}
+
+void CopyToProto(const NamedViews& views, TensorMap& messages) {
+  for (const auto& [name, view] : views) messages[name] = CopyToProto(view);
+}
+
+void ToProto(NamedTensors tensors, TensorMap& messages) {
+  for (auto& [name, tensor] : tensors) messages[name] = ToProto(std::move(tensor));
+}
+
+Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages) {
+  NamedViews views;
+  for (const auto& [name, message] : messages) {
+    RONDO_ASSIGN(views[name], ViewOfNamed(what, name, message));
+  }
+  return views;
+}
+
+Result<NamedTensors> TakeTensors(std::string_view what, TensorMap& messages) {
+  NamedTensors tensors;
+  for (auto& [name, message] : messages) {
+    RONDO_ASSIGN(TensorView view, ViewOfNamed(what, name, message));
+    tensors[name] = {view.type, std::move(view.shape), std::move(*message.mutable_data())};
+  }
+  return tensors;
 }
 
 }  // namespace rondo

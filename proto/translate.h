@@ -8,6 +8,8 @@
 
 namespace rondo {
 
+using NamedViews = std::map<std::string, TensorView, std::less<>>;
+
 v1::DataType ToProto(DType type);
 v1::Tensor ToProto(Tensor tensor);
 v1::Tensor CopyToProto(const TensorView& view);
@@ -17,5 +19,14 @@ Result<DType> FromProto(std::string_view name, v1::DataType type);
 Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message);
 // Leaves the message without its bytes.
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message);
+
+// Tensors by a model's own names, which may also be bool, u8, i8 or i16.
+using TensorMap = google::protobuf::Map<std::string, v1::Tensor>;
+
+void CopyToProto(const NamedViews& views, TensorMap& messages);
+void ToProto(NamedTensors tensors, TensorMap& messages);
+// Errors call each a `what`, such as "input".
+Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages);
+Result<NamedTensors> TakeTensors(std::string_view what, TensorMap& messages);
 
 }  // namespace rondo

@@ -13,7 +13,7 @@ from harness import PROGRAMS, Server, run, save_model
 import rondo
 import rondo.torch
 
-COMMANDS = ("models", "reload", "forward", "backward", "stream", "bench", "doctor")
+COMMANDS = ("models", "reload", "forward", "backward", "stream", "explain", "bench", "doctor")
 
 
 def flags():

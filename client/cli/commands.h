@@ -15,6 +15,14 @@ Status Models(const Client& client, bool json);
 // Fails where the newest files of any model are not served.
 Status Reload(const Client& client);
 
+struct Question {
+  std::string model, device;
+  int64_t streams = 1;
+  std::vector<std::string> shapes;  // Each as NAME=SIZE,SIZE.
+};
+
+Status Explain(const Client& client, const Question& question);
+
 struct FileCall {
   std::string model;
   std::filesystem::path input, output;

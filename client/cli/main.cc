@@ -57,6 +57,21 @@ CLI::App* AddStream(CLI::App& app, FileCall& call, Playback& playback) {
   return stream;
 }
 
+CLI::App* AddExplain(CLI::App& app, Question& question) {
+  CLI::App* explain = app.add_subcommand("explain", "Show a model's graph, and time its kernels");
+  explain->add_option("model", question.model)->required();
+  explain->add_option("--streams", question.streams, "Sequences that the kernels are timed for")
+      ->check(Count())
+      ->capture_default_str();
+  explain
+      ->add_option("--shape", question.shapes, "An input's shape, where the model leaves it open")
+      ->allow_extra_args(false)
+      ->option_text("NAME=SIZE,...");
+  explain->add_option("--device", question.device,
+                      "As `rondo models` names it; by default the first");
+  return explain;
+}
+
 CLI::App* AddBench(CLI::App& app, load::Load& load) {
   CLI::App* bench = app.add_subcommand("bench", "Measure a model's latency under a steady load");
   bench->add_option("model", load.model)->required();
@@ -141,6 +156,7 @@ int Main(int argc, char** argv) {
   FileCall call;
   Playback playback;
   load::Load load;
+  Question question;
   CLI::App* models = app.add_subcommand("models", "List the server's models, the refused ones too");
   models->add_flag("--json", json, "Print all that the server knows, as JSON");
   const CLI::App* reload =
@@ -153,6 +169,7 @@ int Main(int argc, char** argv) {
       ->delimiter(',')
       ->allow_extra_args(false);
   const CLI::App* stream = AddStream(app, call, playback);
+  const CLI::App* explain = AddExplain(app, question);
   const CLI::App* bench = AddBench(app, load);
   const CLI::App* doctor =
       app.add_subcommand("doctor", "Show the driver, the GPUs and the variant that fits");
@@ -174,6 +191,7 @@ int Main(int argc, char** argv) {
   if (*forward) status = Forward(client, call);
   if (*backward) status = Backward(client, call);
   if (*stream) status = Stream(client, call, playback);
+  if (*explain) status = Explain(client, question);
   if (*bench) status = Bench(client, load);
   if (*doctor) status = Doctor(client, !server_flag->empty());
   if (status && std::fflush(stdout) != 0)

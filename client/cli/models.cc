@@ -1,5 +1,6 @@
 #include <google/protobuf/util/json_util.h>
 
+#include <algorithm>
 #include <print>
 
 #include "base/format.h"
@@ -27,17 +28,29 @@ void PrintLayers(const v1::ModelInfo& model) {
   std::println(" -> y [{}B, {}]", model.last_step() ? "" : "T, ", model.output_size());
 }
 
+void PrintGraph(const v1::ModelInfo& model) {
+  const bool fallback = std::ranges::any_of(model.placements(), [](const v1::Placement& at) {
+    return at.forward_kernel().starts_with("onnxruntime");
+  });
+  if (fallback) return std::println("a graph on the fallback, ONNX Runtime");
+  std::println("a graph on Rondo's own kernels, in {}", model.precision());
+}
+
 void Print(const v1::ModelInfo& model) {
   if (!model.refusal().empty()) {
     std::println("{}  refused: {}", model.name(), model.refusal());
     return;
   }
   std::print("{}  version {}, ", model.name(), model.version());
-  model.engine() == "graph" ? std::println("a graph on ONNX Runtime") : PrintLayers(model);
+  model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
   if (model.format() == "onnx") {
-    std::println("  {}: {}", model.engine() == "graph" ? "not native" : "native",
-                 model.engine_reason());
+    if (!model.engine_reason().empty()) {
+      std::println("  {}: {}", model.engine() == "graph" ? "not native" : "native",
+                   model.engine_reason());
+    }
     std::println("  {} -> {}", Describe(model.inputs()), Describe(model.outputs()));
+    if (!model.states().empty()) std::println("  state: {}", Describe(model.states()));
+    if (!model.held().empty()) std::println("  held: {}", Describe(model.held()));
   }
   for (const v1::Placement& at : model.placements()) {
     std::println("  on {}: forward by {}{}{}", at.device(), at.forward_kernel(),

@@ -19,9 +19,7 @@ Status Infer(const Client& client, const FileCall& call, const v1::ModelInfo& mo
   if (call.batch_first) {
     return Invalid("these inputs have the ONNX file's own layouts, so leave --batch-first out");
   }
-  if (model.inputs_size() == 1 && in.size() == 1 && in.contains("x")) {
-    in = {{model.inputs(0).name(), std::move(in["x"])}};
-  }
+  NameOnlyInput(model, in);
   RONDO_ASSIGN(const NamedTensors out, client.Infer(call.model, in));
   return WriteOutputs(call, out, "under the graph's own names");
 }

@@ -1,12 +1,10 @@
-// Plays the rows of a file as live sequences, and puts the outputs together as Forward gives them.
+// Plays the rows of a file's x as live sequences, and puts the outputs together as Forward gives
+// them.
 #include <algorithm>
-#include <mutex>
 #include <ranges>
-#include <thread>
 #include <utility>
 
-#include "base/format.h"
-#include "client/cli/commands.h"
+#include "client/cli/playback.h"
 #include "client/cli/tensor_files.h"
 #include "proto/translate.h"
 
@@ -36,14 +34,7 @@ struct Rows {
     const int64_t steps = x.shape[inputs.batch_first ? 1 : 0];
     const int64_t batch = x.shape[inputs.batch_first ? 0 : 1];
     if (x.bytes.empty() && std::max(steps, batch) > 1 << 20) return Invalid("x has no values");
-    std::vector<int64_t> lengths(batch, steps);
-    if (const std::optional<TensorView>& given = inputs.lengths) {
-      const bool fits = given->shape == Shape{batch} && IsIndex(given->type);
-      if (fits) lengths = given->ToIntegers();
-      if (!fits || !std::ranges::all_of(lengths, [&](auto n) { return n >= 0 && n <= steps; })) {
-        return Invalid("lengths needs to be {} integers from 0 to {}", batch, steps);
-      }
-    }
+    RONDO_ASSIGN(std::vector<int64_t> lengths, ReadLengths(inputs.lengths, steps, batch));
     for (const auto& [name, state] : {std::pair("h0", inputs.h0), {"c0", inputs.c0}}) {
       if (!state || (state->shape.size() == 3 && state->shape[1] == batch)) continue;
       return Invalid("{} has shape {}; it needs [layers, {}, hidden]", name,
@@ -99,10 +90,9 @@ Result<NamedTensors> ChunksAsSteps(NamedTensors in, const FileCall& call, int64_
   return in;
 }
 
-// Any thread may call it. A sequence's id is its row.
-class Outputs {
+class RowsRecording final : public Recording {
  public:
-  Outputs(const Rows& rows, const v1::ModelInfo& model) : rows_(rows), model_(model) {
+  RowsRecording(const Rows& rows, const v1::ModelInfo& model) : rows_(rows), model_(model) {
     const DType type = IsFloat(rows.inputs.x.type) ? rows.inputs.x.type : DType::kF32;
     const Shape& x = rows.inputs.x.shape;
     tensors_["y"] = Tensor::Zeros(type, model.last_step() ? Shape{rows.batch, model.output_size()}
@@ -115,53 +105,67 @@ class Outputs {
     }
   }
 
-  void Take(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-            Result<StreamReply> reply) {
-    const std::scoped_lock lock(mutex_);
-    if (status_) status_ = reply.and_then([&](auto& got) { return Place(chunks, first, got); });
+  const std::vector<int64_t>& lengths() const override { return rows_.lengths; }
+  const NamedTensors& outputs() const override { return tensors_; }
+
+  void Fill(const Window& window, StreamRequest request,
+            const std::function<void(const StreamRequest&)>& send) const override {
+    const Inputs& inputs = rows_.inputs;
+    Tensor x{inputs.x.type, {inputs.x.shape.begin() + 1, inputs.x.shape.end()}};
+    x.shape[0] = 0;
+    for (const auto [id, length] : request.chunks) {
+      rows_.Append(static_cast<int64_t>(id), window.first, length, x);
+    }
+    const auto own = [&](const TensorView& state) {
+      return StateRows(state, window.begin, window.end - window.begin);
+    };
+    const std::optional<Tensor> h0 = window.first == 0 ? inputs.h0.transform(own) : std::nullopt;
+    const std::optional<Tensor> c0 = window.first == 0 ? inputs.c0.transform(own) : std::nullopt;
+    request.h0 = h0.transform(&Tensor::view);
+    request.c0 = c0.transform(&Tensor::view);
+    request.x = x.view();
+    request.exports = request.closes;
+    send(request);
   }
 
-  Status status() {
-    const std::scoped_lock lock(mutex_);
-    return status_;
+  Status Place(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
+               const StreamReply& reply) override {
+    RONDO_TRY(PlaceY(chunks, first, reply.y));
+    if (model_.engine() == "graph") return {};
+    for (const auto& [id, snapshot] : reply.snapshots) RONDO_TRY(PlaceLastState(id, snapshot));
+    return {};
   }
-
-  // Once every reply is taken.
-  const NamedTensors& tensors() const { return tensors_; }
 
  private:
-  Status Place(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-               const StreamReply& reply) {
-    if (!reply.errors.empty()) return std::unexpected(reply.errors.begin()->second);
-    const auto changed = [] {
-      return Fail(Code::kFailedPrecondition, "the model's shapes changed meanwhile; try again");
-    };
+  Status PlaceY(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
+                const std::optional<Tensor>& given) {
     Tensor& y = tensors_["y"];
-    if (reply.y && !std::exchange(sized_, true) && model_.engine() == "graph") {
-      y = Tensor::Zeros(y.type, {y.shape[0], y.shape[1], reply.y->shape.at(1)});
+    if (given && !std::exchange(sized_, true) && model_.engine() == "graph") {
+      y = Tensor::Zeros(y.type, {y.shape[0], y.shape[1], given->shape.at(1)});
     }
     const size_t bytes = y.shape.back() * SizeOf(y.type);
-    std::string_view rest = reply.y ? std::string_view(reply.y->bytes) : "";
+    std::string_view rest = given ? std::string_view(given->bytes) : "";
     for (const auto [id, length] : chunks) {
       const auto row = static_cast<int64_t>(id);
       for (int64_t step = first; step < first + (model_.last_step() ? 1 : length); ++step) {
-        if (rest.size() < bytes) return changed();
+        if (rest.size() < bytes) return ShapesChanged();
         rest.copy(&y.bytes[(model_.last_step() ? row : rows_.Position(row, step)) * bytes], bytes);
         rest.remove_prefix(bytes);
       }
     }
-    if (!rest.empty()) return changed();
-    if (model_.engine() == "graph") return {};
-    for (const auto& [id, snapshot] : reply.snapshots) {
-      for (const auto [name, given] : std::views::zip(std::array{"hn", "cn"}, snapshot.state())) {
-        RONDO_ASSIGN(const TensorView from, ViewOf(name, given));
-        Tensor& to = tensors_[name];
-        if (to.shape.empty() || from.shape != Shape{to.shape[0], to.shape[2]}) return changed();
-        const int64_t width = to.shape[2];
-        for (int64_t layer = 0; layer < to.shape[0]; ++layer) {
-          Convert(&from.bytes[layer * width * SizeOf(from.type)], from.type,
-                  &to.bytes[(layer * rows_.batch + id) * width * SizeOf(to.type)], to.type, width);
-        }
+    if (!rest.empty()) return ShapesChanged();
+    return {};
+  }
+
+  Status PlaceLastState(SequenceId id, const v1::Snapshot& snapshot) {
+    for (const auto [name, given] : std::views::zip(std::array{"hn", "cn"}, snapshot.state())) {
+      RONDO_ASSIGN(const TensorView from, ViewOf(name, given));
+      Tensor& to = tensors_[name];
+      if (to.shape.empty() || from.shape != Shape{to.shape[0], to.shape[2]}) return ShapesChanged();
+      const int64_t width = to.shape[2];
+      for (int64_t layer = 0; layer < to.shape[0]; ++layer) {
+        Convert(&from.bytes[layer * width * SizeOf(from.type)], from.type,
+                &to.bytes[(layer * rows_.batch + id) * width * SizeOf(to.type)], to.type, width);
       }
     }
     return {};
@@ -169,75 +173,30 @@ class Outputs {
 
   const Rows& rows_;
   const v1::ModelInfo& model_;
-  std::mutex mutex_;  // Guards all below.
   NamedTensors tensors_;
   bool sized_ = false;  // A graph's first reply shows the width of its y.
-  Status status_;
 };
-
-// Sends the chunks from step `first` of the rows from `begin` to `end`, each of which opens with
-// its first chunk and closes with its last.
-void SendChunks(const Rows& rows, int64_t begin, int64_t end, int64_t first, int64_t chunk,
-                rondo::Stream& stream, Outputs& outputs) {
-  StreamRequest request;
-  const Inputs& inputs = rows.inputs;
-  Tensor x{inputs.x.type, {inputs.x.shape.begin() + 1, inputs.x.shape.end()}};
-  x.shape[0] = 0;
-  for (int64_t row = begin; row < end; ++row) {
-    const int64_t rest = rows.lengths[row] - first;
-    if (first == 0) request.opens.push_back(row);
-    if (first > 0 && rest <= 0) continue;
-    request.chunks.push_back({static_cast<SequenceId>(row), std::min(rest, chunk)});
-    rows.Append(row, first, std::min(rest, chunk), x);
-    if (rest <= chunk) request.closes.push_back(row);
-  }
-  if (request.chunks.empty()) return;
-  const auto own = [&](const TensorView& state) { return StateRows(state, begin, end - begin); };
-  const std::optional<Tensor> h0 = first == 0 ? inputs.h0.transform(own) : std::nullopt;
-  const std::optional<Tensor> c0 = first == 0 ? inputs.c0.transform(own) : std::nullopt;
-  request.h0 = h0.transform(&Tensor::view);
-  request.c0 = c0.transform(&Tensor::view);
-  request.x = x.view();
-  request.exports = request.closes;
-  stream.Send(request, [&outputs, chunks = request.chunks, first](Result<StreamReply> reply) {
-    outputs.Take(chunks, first, std::move(reply));
-  });
-}
 
 }  // namespace
 
 Status Stream(const Client& client, const FileCall& call, Playback playback) {
-  RONDO_ASSIGN(NamedTensors in, ReadInputs(call));
-  RONDO_ASSIGN(const v1::ModelInfo model, client.FindModel(call.model));
-  if (model.engine() == "graph" && IsFloat(in["x"].type)) {
+  RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
+  const Status native = CheckNativeNames(call, in);
+  const Result<v1::ModelInfo> model = client.FindModel(call.model);
+  // No x has more axes than [steps, batch, inputs], so such a one is in the model's own shape.
+  const bool own_names = !native || in["x"].shape.size() > 3;
+  if (model && model->format() == "onnx" && own_names) {
+    NameOnlyInput(*model, in);
+    return StreamByNames(client, call, playback, *model, in);
+  }
+  RONDO_TRY(native);
+  RONDO_TRY(model);
+  if (model->engine() == "graph" && IsFloat(in["x"].type)) {
     RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, std::exchange(playback.chunk, 1)));
   }
   RONDO_ASSIGN(const Rows rows, Rows::Of(InputsOf(in, call)));
-  Outputs outputs(rows, model);
-  const int64_t count = std::min(playback.streams, rows.batch);
-  std::vector<rondo::Stream> streams;
-  streams.reserve(count);
-  while (std::ssize(streams) < count)
-    streams.push_back(client.OpenStream(call.model, playback.stream));
-
-  auto due = std::chrono::steady_clock::now();
-  for (int64_t first = 0; (first == 0 || first < rows.steps) && outputs.status();
-       first += playback.chunk) {
-    std::this_thread::sleep_until(due);
-    due += std::chrono::round<std::chrono::nanoseconds>(playback.interval);
-    for (int64_t at = 0; at < count; ++at) {
-      SendChunks(rows, rows.batch * at / count, rows.batch * (at + 1) / count, first,
-                 playback.chunk, streams[at], outputs);
-    }
-  }
-  int64_t resumptions = 0;
-  for (rondo::Stream& stream : streams) {
-    outputs.status() ? stream.Wait() : stream.Cancel();
-    resumptions += stream.resumptions();
-  }
-  RONDO_TRY(outputs.status());
-  return WriteOutputs(call, outputs.tensors(),
-                      Format("{} sequences, {} resumptions", rows.batch, resumptions));
+  RowsRecording recording(rows, *model);
+  return Play(client, call, playback, recording);
 }
 
 }  // namespace rondo::cli

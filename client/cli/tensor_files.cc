@@ -61,6 +61,13 @@ Result<NamedTensors> ReadInputs(const FileCall& call) {
   return tensors;
 }
 
+void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors) {
+  if (model.inputs_size() != 1 || !tensors.contains("x") ||
+      tensors.contains(model.inputs(0).name()))
+    return;
+  tensors[model.inputs(0).name()] = std::move(tensors.extract("x").mapped());
+}
+
 std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& name) {
   return tensors.contains(name) ? std::optional(tensors.at(name).view()) : std::nullopt;
 }

@@ -15,6 +15,9 @@ Status CheckNativeNames(const FileCall& call, const NamedTensors& tensors);
 // Both.
 Result<NamedTensors> ReadInputs(const FileCall& call);
 
+// Takes an x for a model's only input, as a .npy file needs.
+void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors);
+
 std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& name);
 Inputs InputsOf(const NamedTensors& tensors, const FileCall& call);
 

@@ -20,8 +20,6 @@ cc_library(
     visibility = ["//visibility:public"],
     deps = [
         "//base:text",
-        "//proto:inference",
-        "//proto:inference_types",
         "//proto:rondo",
         "//proto:translate",
     ],

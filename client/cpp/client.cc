@@ -9,8 +9,6 @@
 #include "base/text.h"
 #include "client/cpp/connections.h"
 #include "client/cpp/reconnecting_call.h"
-#include "inference/inference.grpc.pb.h"
-#include "proto/inference_types.h"
 #include "proto/translate.h"
 
 namespace rondo {
@@ -42,9 +40,7 @@ Result<ForwardReply> ReadForward(v1::ForwardResponse response) {
 
 Result<BackwardReply> ReadBackward(v1::BackwardResponse response) {
   BackwardReply reply{.execution = response.execution()};
-  for (auto& [name, message] : *response.mutable_gradients()) {
-    RONDO_ASSIGN(reply.gradients[name], TakeTensor("the reply's " + Quoted(name), message));
-  }
+  RONDO_ASSIGN(reply.gradients, TakeTensors("the reply's", *response.mutable_gradients()));
   return reply;
 }
 
@@ -96,27 +92,11 @@ Result<Response> Client::Call(grpc::Status (Stub::*method)(grpc::ClientContext*,
 }
 
 Result<NamedTensors> Client::Infer(std::string_view model, const NamedTensors& inputs) const {
-  inference::ModelInferRequest request;
-  request.set_model_name(model);
-  for (const auto& [name, tensor] : inputs) {
-    auto& input = *request.add_inputs();
-    input.set_name(name);
-    input.set_datatype(InferenceName(tensor.type));
-    input.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-    request.add_raw_input_contents(tensor.bytes);
-  }
-  RONDO_ASSIGN(auto response, Call(&inference::GRPCInferenceService::Stub::ModelInfer, request));
-  NamedTensors outputs;
-  for (auto [output, bytes] :
-       std::views::zip(response.outputs(), *response.mutable_raw_output_contents())) {
-    const Tensor& tensor =
-        outputs[output.name()] = {ParseInferenceType(output.datatype()).value_or(DType::kOpaque),
-                                  {output.shape().begin(), output.shape().end()},
-                                  std::move(bytes)};
-    RONDO_TRY(CheckSize("the reply's " + Quoted(output.name()), tensor.type, tensor.shape,
-                        tensor.bytes.size()));
-  }
-  return outputs;
+  v1::InferRequest request;
+  request.set_model(model);
+  ToProto(inputs, *request.mutable_inputs());
+  RONDO_ASSIGN(v1::InferResponse response, Call(&v1::RondoService::Stub::Infer, request));
+  return TakeTensors("the reply's", *response.mutable_outputs());
 }
 
 Result<ForwardReply> Client::Forward(std::string_view model, const Inputs& inputs) const {
@@ -158,6 +138,10 @@ Result<v1::ModelInfo> Client::FindModel(std::string_view name) const {
 
 Result<v1::ReloadResponse> Client::Reload() const {
   return Call(&v1::AdminService::Stub::Reload, v1::ReloadRequest());
+}
+
+Result<v1::ExplainResponse> Client::Explain(const v1::ExplainRequest& request) const {
+  return Call(&v1::AdminService::Stub::Explain, request);
 }
 
 }  // namespace rondo

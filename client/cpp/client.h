@@ -64,7 +64,7 @@ class Client {
                                  const OutputGradients& gradients,
                                  const std::vector<std::string>& wanted = {}) const;
 
-  // One call of the Open Inference Protocol, with tensors under the model's own names.
+  // One call of any model, with tensors under its own names and in its own shapes.
   Result<NamedTensors> Infer(std::string_view model, const NamedTensors& inputs) const;
 
   // It connects at its first request, and may outlive the client.
@@ -76,6 +76,7 @@ class Client {
 
   // Has one server read its folder of models now.
   Result<v1::ReloadResponse> Reload() const;
+  Result<v1::ExplainResponse> Explain(const v1::ExplainRequest& request) const;
 
  private:
   // Calls `attempt` on one connection after another, until a server answers.

@@ -1,6 +1,23 @@
 #include "client/cpp/journal.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace rondo {
+namespace {
+
+Journal::Part PartOf(std::optional<std::string> name, const v1::Tensor& tensor, int64_t steps) {
+  std::vector<int64_t> shape(tensor.shape().begin(), tensor.shape().end());
+  if (shape.empty()) shape = {1};
+  shape[0] /= steps;
+  return {std::move(name), tensor.type(), std::move(shape), tensor.data().size() / steps};
+}
+
+std::string_view BytesOf(const v1::Chunks& chunks, const Journal::Part& part) {
+  return (part.name ? chunks.named().inputs().at(*part.name) : chunks.x()).data();
+}
+
+}  // namespace
 
 void Journal::Clear(int64_t usual_bytes) {
   bytes_.clear();
@@ -28,6 +45,51 @@ std::vector<Journal::Run> Journal::Runs() const {
                    std::string_view(bytes_).substr(start.byte, next.byte - start.byte)};
   }
   return runs;
+}
+
+Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps) {
+  if (!chunks.has_named()) return {PartOf(std::nullopt, chunks.x(), steps)};
+  Journal::Kind kind;
+  for (const auto& [name, tensor] : chunks.named().inputs()) {
+    kind.push_back(PartOf(name, tensor, steps));
+  }
+  std::ranges::sort(kind);
+  return kind;
+}
+
+std::string_view PackSteps(const v1::Chunks& chunks, const Journal::Kind& kind, int64_t steps,
+                           std::string& room) {
+  if (kind.size() == 1) return BytesOf(chunks, kind[0]);
+  size_t step_bytes = 0;
+  for (const Journal::Part& part : kind) step_bytes += part.bytes;
+  room.resize(steps * step_bytes);
+  size_t first = 0;
+  for (const Journal::Part& part : kind) {
+    const std::string_view bytes = BytesOf(chunks, part);
+    for (int64_t step = 0; step < steps; ++step) {
+      bytes.copy(room.data() + step * step_bytes + first, part.bytes, step * part.bytes);
+    }
+    first += part.bytes;
+  }
+  return room;
+}
+
+void UnpackSteps(const Journal::Run& run, v1::Chunks& chunks) {
+  if (run.kind->empty()) chunks.mutable_named();
+  const size_t step_bytes = run.bytes.size() / run.steps;
+  size_t first = 0;
+  for (const Journal::Part& part : *run.kind) {
+    v1::Tensor& to =
+        part.name ? (*chunks.mutable_named()->mutable_inputs())[*part.name] : *chunks.mutable_x();
+    const int64_t earlier = to.shape().empty() ? 0 : to.shape(0);
+    to.set_type(part.type);
+    to.mutable_shape()->Assign(part.shape.begin(), part.shape.end());
+    to.set_shape(0, earlier + run.steps * part.shape[0]);
+    for (int64_t step = 0; step < run.steps; ++step) {
+      to.mutable_data()->append(run.bytes.substr(step * step_bytes + first, part.bytes));
+    }
+    first += part.bytes;
+  }
 }
 
 }  // namespace rondo

@@ -1,10 +1,11 @@
 // The steps that one sequence has taken since its snapshot.
 #pragma once
 
+#include <compare>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "rondo/v1/rondo.pb.h"
@@ -14,9 +15,20 @@ namespace rondo {
 // Every chunk passes through it, so for a steady sequence it only copies bytes.
 class Journal {
  public:
-  // The type and shape of a step. Equal kinds are one object, which outlives the journal.
-  using Kind = std::pair<v1::DataType, std::vector<int64_t>>;
+  // One tensor's share of a step.
+  struct Part {
+    std::optional<std::string> name;  // Absent for x.
+    v1::DataType type = v1::DATA_TYPE_UNSPECIFIED;
+    std::vector<int64_t> shape;
+    size_t bytes = 0;
 
+    auto operator<=>(const Part&) const = default;
+  };
+  // What the steps of one message have in common. Equal kinds are one object, which outlives the
+  // journal.
+  using Kind = std::vector<Part>;
+
+  // Steps of one kind, each with its parts side by side.
   struct Run {
     const Kind* kind = nullptr;
     int64_t steps = 0;
@@ -44,5 +56,13 @@ class Journal {
   const Kind* last_kind_ = nullptr;
   std::vector<Start> starts_;
 };
+
+// These are for chunks that have so many steps in all, and one at least.
+Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps);
+// Their bytes as a run has them. They view the chunks, or else `room`.
+std::string_view PackSteps(const v1::Chunks& chunks, const Journal::Kind& kind, int64_t steps,
+                           std::string& room);
+// Adds a run's steps to the tensors of chunks that have none, or those of the same kind.
+void UnpackSteps(const Journal::Run& run, v1::Chunks& chunks);
 
 }  // namespace rondo

@@ -21,20 +21,16 @@ constexpr int64_t kLongest = int64_t{1} << 32;
 constexpr size_t kLeastJournalBytes = 256;
 constexpr int64_t kPhases = 1024;  // Of the limit on bytes.
 
-int64_t StepBytes(const v1::Tensor& x) {
-  return x.shape().empty() || x.shape(0) <= 0 ? 0 : std::ssize(x.data()) / x.shape(0);
+int64_t StepsOf(const v1::Chunks& chunks) {
+  int64_t steps = 0;
+  for (const int64_t length : chunks.lengths()) steps += std::clamp<int64_t>(length, 0, kLongest);
+  return steps;
 }
 
-// Appends a run to a tensor that is empty, or of the same kind.
-void Append(const Journal::Run& run, v1::Tensor& to) {
-  if (to.shape().empty()) {
-    const auto& [type, step_shape] = *run.kind;
-    to.set_type(type);
-    to.add_shape(0);
-    to.mutable_shape()->Add(step_shape.begin(), step_shape.end());
-  }
-  to.set_shape(0, to.shape(0) + run.steps);
-  to.mutable_data()->append(run.bytes);
+int64_t StepBytes(const v1::Chunks& chunks) {
+  int64_t bytes = std::ssize(chunks.x().data());
+  for (const auto& [name, tensor] : chunks.named().inputs()) bytes += std::ssize(tensor.data());
+  return bytes / std::max<int64_t>(StepsOf(chunks), 1);
 }
 
 }  // namespace
@@ -78,7 +74,9 @@ void ReplayLog::Plan(v1::StreamRequest& request) {
     begin(id, Touch(parent).next_position);
     request.add_exports(id);
   }
-  const int64_t step_bytes = StepBytes(request.chunks().x());
+  // A snapshot that follows a reset leaves no reset to replay.
+  for (const SequenceId id : request.resets()) request.add_exports(id);
+  const int64_t step_bytes = StepBytes(request.chunks());
   if (request.has_chunks()) {
     request.mutable_chunks()->mutable_positions()->Reserve(request.chunks().ids_size());
   }
@@ -99,12 +97,12 @@ void ReplayLog::Plan(v1::StreamRequest& request) {
 }
 
 void ReplayLog::Record(const v1::Chunks& chunks, const StreamReply& reply) {
-  const v1::Tensor& x = chunks.x();
-  if (x.shape().empty()) return;
-  const Journal::Kind& kind =
-      *kinds_.emplace(x.type(), std::vector(x.shape().begin() + 1, x.shape().end())).first;
-  const std::string_view bytes = x.data();
-  const int64_t step_bytes = StepBytes(x);
+  const int64_t steps = StepsOf(chunks);
+  if (steps == 0) return;
+  const Journal::Kind& kind = *kinds_.insert(KindOf(chunks, steps)).first;
+  std::string room;
+  const std::string_view bytes = PackSteps(chunks, kind, steps, room);
+  const int64_t step_bytes = std::ssize(bytes) / steps;
   int64_t first = 0;
   for (const auto [id, length] : std::views::zip(chunks.ids(), chunks.lengths())) {
     if (length > 0 && !reply.errors.contains(id)) {
@@ -152,6 +150,7 @@ Result<StreamReply> ReplayLog::Settle(const v1::StreamRequest& request, int want
   if (response.has_y()) {
     RONDO_ASSIGN(reply.y, TakeTensor("the reply's y", *response.mutable_y()));
   }
+  RONDO_ASSIGN(reply.outputs, TakeTensors("the reply's", *response.mutable_outputs()));
   return reply;
 }
 
@@ -187,7 +186,7 @@ std::vector<v1::StreamRequest> ReplayLog::Restoration() const {
     std::vector<v1::StreamRequest> messages;
     size_t bytes = kRestorationBytes;  // Of the last.
   };
-  // A message has one kind of x, and one run of a sequence at most.
+  // A message has one kind of step, and one run of a sequence at most.
   std::map<std::tuple<size_t, std::string_view, const Journal::Kind*>, Group> groups;
   for (const auto& [id, track] : tracks_) {
     if (!track.snapshot) continue;
@@ -213,7 +212,7 @@ std::vector<v1::StreamRequest> ReplayLog::Restoration() const {
       chunks.add_ids(id);
       chunks.add_positions(std::exchange(position, position + x.steps));
       chunks.add_lengths(x.steps);
-      Append(x, *chunks.mutable_x());
+      UnpackSteps(x, chunks);
     }
   }
   std::vector<v1::StreamRequest> messages;

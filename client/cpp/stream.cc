@@ -14,6 +14,9 @@ v1::StreamRequest ToProto(const StreamRequest& request) {
   for (const SequenceId id : request.opens) message.mutable_opens()->add_ids(id);
   if (request.h0) *message.mutable_opens()->mutable_h0() = CopyToProto(*request.h0);
   if (request.c0) *message.mutable_opens()->mutable_c0() = CopyToProto(*request.c0);
+  if (!request.first_inputs.empty()) {
+    CopyToProto(request.first_inputs, *message.mutable_opens()->mutable_inputs());
+  }
   for (const auto& [id, snapshot] : request.imports) {
     v1::SequenceSnapshot& added = *message.add_imports();
     added.set_id(id);
@@ -33,6 +36,10 @@ v1::StreamRequest ToProto(const StreamRequest& request) {
     }
   }
   if (request.x) *message.mutable_chunks()->mutable_x() = CopyToProto(*request.x);
+  if (request.inputs) {
+    CopyToProto(*request.inputs, *message.mutable_chunks()->mutable_named()->mutable_inputs());
+  }
+  message.mutable_resets()->Assign(request.resets.begin(), request.resets.end());
   message.mutable_exports()->Assign(request.exports.begin(), request.exports.end());
   message.mutable_closes()->Assign(request.closes.begin(), request.closes.end());
   return message;
@@ -66,7 +73,9 @@ Result<StreamReply> Stream::SendForOne(const StreamRequest& request) {
   return std::unexpected(reply.errors.begin()->second);
 }
 
-Status Stream::Open(SequenceId id) { return SendForOne({.opens = {id}}).transform(Ignore); }
+Status Stream::Open(SequenceId id, const NamedViews& inputs) {
+  return SendForOne({.opens = {id}, .first_inputs = inputs}).transform(Ignore);
+}
 
 Status Stream::Import(SequenceId id, const v1::Snapshot& snapshot) {
   return SendForOne({.imports = {{id, snapshot}}}).transform(Ignore);
@@ -80,6 +89,11 @@ Result<Tensor> Stream::Feed(SequenceId id, const TensorView& x) {
   const int64_t length = x.shape.empty() ? 0 : x.shape[0];
   RONDO_ASSIGN(StreamReply reply, SendForOne({.chunks = {{id, length}}, .x = x}));
   return std::move(reply.y).value_or(Tensor());
+}
+
+Result<NamedTensors> Stream::Feed(SequenceId id, const NamedViews& inputs, int64_t steps) {
+  RONDO_ASSIGN(StreamReply reply, SendForOne({.chunks = {{id, steps}}, .inputs = inputs}));
+  return std::move(reply.outputs);
 }
 
 Result<v1::Snapshot> Stream::Export(SequenceId id) {

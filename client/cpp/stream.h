@@ -12,6 +12,7 @@
 
 #include "base/result.h"
 #include "base/tensor.h"
+#include "proto/translate.h"
 #include "rondo/v1/rondo.pb.h"
 
 namespace rondo {
@@ -31,6 +32,9 @@ struct StreamOptions {
 };
 
 // The parts take effect in this order. Where a sequence has an error, no part has changed it.
+//
+// A tensor by name has the model's own shape for one sequence or one step. Several are joined along
+// the first axis.
 struct StreamRequest {
   struct Fork {
     SequenceId id = 0, parent = 0;
@@ -42,10 +46,13 @@ struct StreamRequest {
 
   std::vector<SequenceId> opens;
   std::optional<TensorView> h0, c0;  // [layers, opens, hidden].
+  NamedViews first_inputs;           // In place of those: the opens' held inputs and first states.
   std::map<SequenceId, v1::Snapshot> imports;
   std::vector<Fork> forks;
-  std::vector<Chunk> chunks;    // One for each sequence at most.
-  std::optional<TensorView> x;  // [steps, inputs], or token ids [steps]: chunk after chunk.
+  std::vector<SequenceId> resets;    // These go back to the model's first state.
+  std::vector<Chunk> chunks;         // One for each sequence at most.
+  std::optional<TensorView> x;       // [steps, inputs], or token ids [steps]: chunk after chunk.
+  std::optional<NamedViews> inputs;  // In place of x. A step is then one call of the model.
   std::vector<SequenceId> exports, closes;
 };
 
@@ -54,6 +61,7 @@ struct StreamReply {
   std::map<SequenceId, v1::Snapshot> snapshots;
   std::map<SequenceId, Error> errors;
   v1::Execution execution;
+  NamedTensors outputs;  // In place of y, where the chunks went by names.
 };
 
 // Any number of threads may share one. Where its server goes, it connects to another, imports each
@@ -75,10 +83,11 @@ class Stream {
   Result<StreamReply> Send(const StreamRequest& request);
 
   // The same for one sequence, whose error is the result's.
-  Status Open(SequenceId id);
+  Status Open(SequenceId id, const NamedViews& inputs = {});
   Status Import(SequenceId id, const v1::Snapshot& snapshot);
   Status Fork(SequenceId id, SequenceId parent);
   Result<Tensor> Feed(SequenceId id, const TensorView& x);
+  Result<NamedTensors> Feed(SequenceId id, const NamedViews& inputs, int64_t steps = 1);
   Result<v1::Snapshot> Export(SequenceId id);
   Status Close(SequenceId id);
 

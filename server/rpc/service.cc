@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "rondo/v1/rondo.grpc.pb.h"
+#include "server/model/named_call.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/model_info.h"
 #include "server/rpc/stream_reactor.h"
@@ -72,6 +73,28 @@ class RondoService final : public v1::RondoService::CallbackService {
     };
     return UnaryCall::Start(server_, context, Right::kGradients,
                             {{request->model(), Method::kBackward}}, begin);
+  }
+
+  grpc::ServerUnaryReactor* Infer(grpc::CallbackServerContext* context,
+                                  const v1::InferRequest* request,
+                                  v1::InferResponse* response) override {
+    const auto begin = [&](UnaryCall& call) -> Status {
+      RONDO_ASSIGN(const auto version, server_.runtime.Find(request->model()));
+      RONDO_ASSIGN(const NamedViews inputs, ViewsOf("input", request->inputs()));
+      RONDO_ASSIGN(NamedCall checked,
+                   NamedCall::Check(*version->model, inputs, {}, server_.limits));
+      const auto named = std::make_shared<NamedCall>(std::move(checked));
+      return Submit({.call = named->call(), .loaded = version->Least(&Device::jobs)}, call,
+                    [named, response](const Model& model, Outcome& outcome) {
+                      for (auto& [name, tensor] : named->Read(std::move(outcome.tensors))) {
+                        (*response->mutable_outputs())[name] = ToProto(std::move(tensor));
+                      }
+                      WriteExecution(model, outcome, *response->mutable_execution());
+                      response->mutable_execution()->set_model_hash(model.hash);
+                    });
+    };
+    return UnaryCall::Start(server_, context, Right::kInfer, {{request->model(), Method::kInfer}},
+                            begin);
   }
 
   grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>* Stream(

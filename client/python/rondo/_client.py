@@ -1,7 +1,7 @@
 """Calls a Rondo server. Tensors are named and shaped as proto/rondo/v1/rondo.proto says."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -15,7 +15,7 @@ from rondo._operations import Awaiting, Blocking, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
 from rondo._replay_log import ReplayLog
 from rondo._stream import AsyncStream, Stream
-from rondo._tensors import Array, Decoder, fill
+from rondo._tensors import Array, Decoder, Named, fill, fill_named
 from rondo._trainer import AsyncTrainer, Trainer
 from rondo.v1 import rondo_pb2, training_pb2
 from rondo.v1.rondo_pb2 import Execution, ModelInfo
@@ -119,10 +119,17 @@ class _Client(Generic[StreamT, TrainerT]):
         fill(request, x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
         response: rondo_pb2.BackwardResponse = yield from self._call(request)
         decoder = Decoder.like(next((one for one in (x, dy, dhn, dcn) if one is not None), None))
-        found = response.gradients
-        return BackwardReply(
-            {name: decoder.decode(found[name]) for name in sorted(found)}, response.execution
-        )
+        return BackwardReply(decoder.decode_named(response.gradients), response.execution)
+
+    @operation
+    def infer(self, model: str, inputs: Named) -> Plan[dict[str, Array]]:
+        """One call of any model, with tensors under its own names and in its own shapes."""
+        if not isinstance(inputs, Mapping):
+            raise TypeError("inputs needs to be a dict from the model's input names to tensors")
+        request = rondo_pb2.InferRequest(model=model)
+        fill_named(request.inputs, inputs)
+        response: rondo_pb2.InferResponse = yield from self._call(request)
+        return Decoder.like_any(inputs).decode_named(response.outputs)
 
     def stream(
         self,
@@ -164,6 +171,17 @@ class _Client(Generic[StreamT, TrainerT]):
                 StatusCode.FAILED_PRECONDITION, f'model "{name}" is refused: {refusal}'
             )
         return listed[name]
+
+    @operation
+    def explain(
+        self, model: str, *, streams: int = 1, shapes: Mapping[str, Iterable[int]] | None = None
+    ) -> Plan[str]:
+        """The model's graph and kernels, timed for so many streams. `shapes` fixes open sizes."""
+        request = rondo_pb2.ExplainRequest(model=model, streams=streams)
+        for name, shape in (shapes or {}).items():
+            request.inputs.add(name=name, shape=shape)
+        response: rondo_pb2.ExplainResponse = yield from self._call(request)
+        return response.text
 
     @operation
     def reload(self) -> Plan[list[str]]:

@@ -3,24 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
 
 import grpc
 
 from rondo._errors import RondoError, from_message
+from rondo._steps import Kind, pack, step_bytes, unpack
 from rondo.v1 import rondo_pb2
 
 # A message of a restoration ends once it has this much.
 _RESTORATION_BYTES = 1 << 20
 _RESTORATION_SEQUENCES = 1024
 _PHASES = 1024  # Of the limit on bytes.
-
-
-class Kind(NamedTuple):
-    """What the steps of one message's x have in common."""
-
-    type: "rondo_pb2.DataType"
-    step_shape: tuple[int, ...]
 
 
 @dataclass(slots=True)
@@ -69,16 +62,17 @@ class ReplayLog:
             self._begin(given.id, min(given.snapshot.position, 1 << 62))
         for id_, parent in zip(request.forks.ids, request.forks.parents, strict=True):
             self._begin(id_, self._touch(parent).next_position)
-        # A first snapshot ties a sequence to its version of the model.
-        due = [*request.opens.ids, *request.forks.ids]
-        chunks, positions = request.chunks, []
-        step_bytes = _step_bytes(chunks.x.data, chunks.x)
-        for id_, length in zip(chunks.ids[:], chunks.lengths[:], strict=True):
+        # A first snapshot ties a sequence to its version of the model. One that follows a reset
+        # leaves no reset to replay.
+        due = [*request.opens.ids, *request.forks.ids, *request.resets]
+        chunks, positions, lengths = request.chunks, [], request.chunks.lengths[:]
+        size = step_bytes(chunks, sum(lengths))
+        for id_, length in zip(chunks.ids[:], lengths, strict=True):
             track = self._touch(id_)
             positions.append(track.next_position)
             track.next_position += length
             track.steps_unsaved += length
-            track.bytes_unsaved += length * step_bytes
+            track.bytes_unsaved += length * size
             if (
                 track.steps_unsaved >= self._snapshot_steps
                 or track.bytes_unsaved >= self._snapshot_bytes
@@ -127,7 +121,7 @@ class ReplayLog:
 
     def restoration(self) -> list[rondo_pb2.StreamRequest]:
         """The messages that bring a new call to where the settled requests left off."""
-        # A message has one version of the model, one kind of x, and one run of a sequence at most.
+        # A message has one version of the model, one kind of step, and one run of each sequence.
         groups: dict[tuple[int, str, Kind | None], list[_Restoring]] = {}
         for id_, track in self._tracks.items():
             if (snapshot := track.snapshot) is None:
@@ -166,13 +160,15 @@ class ReplayLog:
         track.bytes_unsaved = self._snapshot_bytes // _PHASES * (id_ % _PHASES)
 
     def _record(self, chunks: rondo_pb2.Chunks, errors: dict[int, RondoError]) -> None:
-        data = chunks.x.data
-        # This loop sets the pace of a large message, so equal kinds are one object.
-        kind = Kind(chunks.x.type, tuple(chunks.x.shape[1:]))
+        lengths = chunks.lengths[:]
+        if (steps := sum(lengths)) == 0:
+            return
+        kind, data = pack(chunks, steps)
+        # This loop takes most of a large message's time, so equal kinds are one object.
         kind, tracks = self._kinds.setdefault(kind, kind), self._tracks
-        step_bytes, end = _step_bytes(data, chunks.x), 0
-        for id_, length in zip(chunks.ids[:], chunks.lengths[:], strict=True):
-            first, end = end, end + length * step_bytes
+        size, end = len(data) // steps, 0
+        for id_, length in zip(chunks.ids[:], lengths, strict=True):
+            first, end = end, end + length * size
             if length == 0 or id_ in errors:
                 continue
             track = tracks[id_]
@@ -189,10 +185,6 @@ class ReplayLog:
             track = self._tracks.get(id_)
             if track is not None and track.snapshot is None and track.last_request <= self._settled:
                 del self._tracks[id_]
-
-
-def _step_bytes(data: bytes, x: rondo_pb2.Tensor) -> int:
-    return len(data) // x.shape[0] if data else 0
 
 
 class _Restoring:
@@ -223,7 +215,7 @@ class _Restoring:
 
     def message(self) -> rondo_pb2.StreamRequest:
         if self._runs:
-            x, kind = self._request.chunks.x, self._runs[0].kind
-            x.type, x.data = kind.type, b"".join(run.data for run in self._runs)
-            x.shape.extend([sum(run.steps for run in self._runs), *kind.step_shape])
+            steps = sum(run.steps for run in self._runs)
+            data = b"".join(run.data for run in self._runs)
+            unpack(self._runs[0].kind, steps, data, self._request.chunks)
         return self._request

@@ -8,7 +8,7 @@ from typing import Any
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Outcome, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
-from rondo._tensors import Array, Decoder, fill
+from rondo._tensors import Array, Decoder, Named, fill, fill_named
 from rondo.v1 import rondo_pb2
 from rondo.v1.rondo_pb2 import Execution, Snapshot
 
@@ -21,6 +21,7 @@ class StreamReply:
     snapshots: dict[int, Snapshot]
     errors: dict[int, RondoError]
     execution: Execution
+    outputs: dict[str, Array]  # In place of y, where the chunks went by names.
 
 
 class SequenceError(RondoError):
@@ -41,6 +42,31 @@ def _integers(values: Iterable[int]) -> list[int]:
     return listed
 
 
+def _add_x(chunks: rondo_pb2.Chunks, x: Array, steps: list[int], meaning: str) -> None:
+    fill(chunks, x=x)
+    if chunks.x.shape[:1] != [sum(steps)]:
+        raise ValueError(
+            f"x has shape {chunks.x.shape[:]}; it needs to begin with {sum(steps)}, the {meaning}"
+        )
+
+
+def _add_inputs(chunks: rondo_pb2.Chunks, inputs: Named, steps: list[int], meaning: str) -> None:
+    if 0 in steps:
+        raise ValueError("a chunk by names needs one step at least; leave its id out")
+    if not steps:
+        return
+    chunks.named.SetInParent()
+    fill_named(chunks.named.inputs, inputs)
+    for name, tensor in chunks.named.inputs.items():
+        if not tensor.shape:
+            tensor.shape.append(1)
+        if tensor.shape[0] % sum(steps) != 0:
+            raise ValueError(
+                f'"{name}" has shape {tensor.shape[:]}; steps are joined along the first axis, so '
+                f"that needs to be a multiple of {sum(steps)}, the {meaning}"
+            )
+
+
 def _add_chunks(
     request: rondo_pb2.StreamRequest, ids: list[int], x: Array, lengths: Iterable[int] | None
 ) -> None:
@@ -48,20 +74,15 @@ def _add_chunks(
         if ids:
             raise ValueError("chunks need x")
         return
-    chunks = request.chunks
-    fill(chunks, x=x)
     steps = [1] * len(ids) if lengths is None else _integers(lengths)
     if len(steps) != len(ids) or min(steps, default=0) < 0:
         raise ValueError(
             f"lengths needs {len(ids)} integers that are not negative, one for each id"
         )
-    if chunks.x.shape[:1] != [sum(steps)]:
-        raise ValueError(
-            f"x has shape {chunks.x.shape[:]}; it needs to begin with {sum(steps)}, "
-            f"the {'number of ids' if lengths is None else 'sum of the lengths'}"
-        )
-    chunks.ids.extend(ids)
-    chunks.lengths.extend(steps)
+    add = _add_inputs if isinstance(x, Mapping) else _add_x
+    add(request.chunks, x, steps, "number of ids" if lengths is None else "sum of the lengths")
+    request.chunks.ids.extend(ids)
+    request.chunks.lengths.extend(steps)
 
 
 class _Stream:
@@ -80,8 +101,10 @@ class _Stream:
         opens: Iterable[int] = (),
         h0: Array = None,
         c0: Array = None,
+        first_inputs: Named | None = None,
         imports: Mapping[int, Snapshot] | None = None,
         forks: Mapping[int, int] | None = None,
+        resets: Iterable[int] = (),
         ids: Iterable[int] = (),
         x: Array = None,
         lengths: Iterable[int] | None = None,
@@ -90,12 +113,16 @@ class _Stream:
     ) -> Plan[StreamReply]:
         """One message, whose parts take effect in this order. `forks` maps new ids to parents.
 
-        `ids`, `x` and `lengths` are as in `feed_many`. A sequence with an error is in the reply's
-        `errors`, and no part has changed it.
+        `h0`, `c0` and `first_inputs` are for the opens, and `ids`, `x` and `lengths` are as in
+        `feed_many`. A sequence with an error is in the reply's `errors`, and no part has changed
+        it.
         """
-        request = rondo_pb2.StreamRequest(exports=_integers(exports), closes=_integers(closes))
+        request = rondo_pb2.StreamRequest(
+            resets=_integers(resets), exports=_integers(exports), closes=_integers(closes)
+        )
         request.opens.ids.extend(_integers(opens))
         fill(request.opens, h0=h0, c0=c0)
+        fill_named(request.opens.inputs, first_inputs)
         for id_, snapshot in (imports or {}).items():
             request.imports.add(id=id_, snapshot=snapshot)
         if forks:
@@ -105,9 +132,9 @@ class _Stream:
         wanted = set(request.exports)
         response, errors = yield Outcome(self._call.send(request))
         snapshots = {one.id: one.snapshot for one in response.snapshots if one.id in wanted}
-        return StreamReply(
-            Decoder.like(x).decode(response.y), snapshots, errors, response.execution
-        )
+        decoder = Decoder.like_any(x) if isinstance(x, Mapping) else Decoder.like(x)
+        y, outputs = decoder.decode(response.y), decoder.decode_named(response.outputs)
+        return StreamReply(y, snapshots, errors, response.execution, outputs)
 
     send = operation(_send)
 
@@ -117,25 +144,47 @@ class _Stream:
             raise SequenceError(reply)
         return reply
 
-    @operation
-    def open(self, *ids: int, h0: Array = None, c0: Array = None) -> Plan[None]:
-        """New sequences, under ids of your choice. States are [layers, len(ids), hidden]."""
-        yield from self._send_checked(opens=ids, h0=h0, c0=c0)
+    def _feed(self, x: Array, **parts: Any) -> Plan[Array]:  # noqa: ANN401
+        reply = yield from self._send_checked(x=x, **parts)
+        return reply.outputs if isinstance(x, Mapping) else reply.y
 
     @operation
-    def feed(self, id: int, x: Array) -> Plan[Array]:
-        """The outputs for a sequence's next steps: x is [steps, inputs], or token ids [steps]."""
-        return (yield from self._send_checked(ids=[id], x=x, lengths=[len(x)])).y
+    def open(
+        self, *ids: int, h0: Array = None, c0: Array = None, inputs: Named | None = None
+    ) -> Plan[None]:
+        """New sequences, under ids of your choice. h0 and c0 are [layers, len(ids), hidden].
+
+        `inputs` has what a sequence takes once, by name: held inputs, and any first states. Each
+        has the model's own shape, and those of several sequences are joined along the first axis.
+        """
+        yield from self._send_checked(opens=ids, h0=h0, c0=c0, first_inputs=inputs)
+
+    @operation
+    def feed(self, id: int, x: Array, *, reset: bool = False) -> Plan[Array]:
+        """The outputs for a sequence's next steps: x is [steps, inputs], or token ids [steps].
+
+        Or x is a dict with one step's inputs by name, in the model's own shapes, and the result is
+        a dict too. With `reset`, the sequence first goes back to the model's first state.
+        """
+        steps = 1 if isinstance(x, Mapping) else len(x)
+        return (yield from self._feed(x, ids=[id], lengths=[steps], resets=[id] if reset else ()))
 
     @operation
     def feed_many(
-        self, ids: Iterable[int], x: Array, lengths: Iterable[int] | None = None
+        self,
+        ids: Iterable[int],
+        x: Array,
+        lengths: Iterable[int] | None = None,
+        *,
+        resets: Iterable[int] = (),
     ) -> Plan[Array]:
         """Feeds many sequences in one message. Without `lengths`, each takes one step.
 
-        x holds their chunks one after another with no padding, and so does the result.
+        x holds their chunks one after another with no padding, and so does the result. Where x is a
+        dict by names, the steps of each tensor are joined along its first axis. The sequences in
+        `resets` first go back to the model's first state.
         """
-        return (yield from self._send_checked(ids=ids, x=x, lengths=lengths)).y
+        return (yield from self._feed(x, ids=ids, lengths=lengths, resets=resets))
 
     @operation
     def fork(self, id: int, parent: int) -> Plan[None]:

@@ -1,6 +1,7 @@
 """NumPy arrays and PyTorch tensors, to and from Tensor messages. PyTorch is never imported here."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ from rondo.v1 import rondo_pb2
 
 # A NumPy array, a PyTorch tensor, or nested lists. A reply is a tensor where its request's x is.
 Array: TypeAlias = Any
+Named: TypeAlias = Mapping[str, Array]
 
 _BF16 = rondo_pb2.DATA_TYPE_BF16
 _STORAGE: dict[rondo_pb2.DataType, np.dtype[Any]] = {
@@ -19,15 +21,26 @@ _STORAGE: dict[rondo_pb2.DataType, np.dtype[Any]] = {
     rondo_pb2.DATA_TYPE_I32: np.dtype("<i4"),
     rondo_pb2.DATA_TYPE_I64: np.dtype("<i8"),
     _BF16: np.dtype("<i2"),  # NumPy has none of its own, so these are the bits.
+    rondo_pb2.DATA_TYPE_BOOL: np.dtype("?"),
+    rondo_pb2.DATA_TYPE_U8: np.dtype("u1"),
+    rondo_pb2.DATA_TYPE_I8: np.dtype("i1"),
+    rondo_pb2.DATA_TYPE_I16: np.dtype("<i2"),
 }
-_TYPES = {(own.kind, own.itemsize): type_ for type_, own in _STORAGE.items() if type_ != _BF16}
+_Types: TypeAlias = dict[tuple[str, int], rondo_pb2.DataType]
+# Those of tensors that go by a model's own names, and those of all others.
+_ALL_TYPES: _Types = {
+    (own.kind, own.itemsize): type_ for type_, own in _STORAGE.items() if type_ != _BF16
+}
+_TYPES: _Types = {
+    key: type_ for key, type_ in _ALL_TYPES.items() if type_ <= rondo_pb2.DATA_TYPE_I64
+}
 
 
 def _is_tensor(array: Array) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _read(name: str, array: Array) -> tuple[Array, rondo_pb2.DataType]:
+def _read(name: str, array: Array, types: _Types) -> tuple[Array, rondo_pb2.DataType]:
     """A NumPy array that converts to the type's storage, and the type."""
     if _is_tensor(array):
         torch = sys.modules["torch"]
@@ -40,8 +53,8 @@ def _read(name: str, array: Array) -> tuple[Array, rondo_pb2.DataType]:
     kind, name_of_type = array.dtype.kind, array.dtype.name
     if name_of_type == "bfloat16":  # From ml_dtypes, as JAX uses it.
         return array.view(np.int16), _BF16
-    if (kind, array.itemsize) in _TYPES:
-        return array, _TYPES[kind, array.itemsize]
+    if (kind, array.itemsize) in types:
+        return array, types[kind, array.itemsize]
     if kind in "iu":
         return array, rondo_pb2.DATA_TYPE_I64
     if name_of_type.startswith("float"):
@@ -49,8 +62,8 @@ def _read(name: str, array: Array) -> tuple[Array, rondo_pb2.DataType]:
     raise TypeError(f"{name} holds {array.dtype}; it needs floating-point numbers or integers")
 
 
-def encode(name: str, array: Array, into: rondo_pb2.Tensor) -> None:
-    values, into.type = _read(name, array)
+def encode(name: str, array: Array, into: rondo_pb2.Tensor, types: _Types = _TYPES) -> None:
+    values, into.type = _read(name, array, types)
     into.shape.extend(values.shape)
     into.data = values.astype(_STORAGE[into.type], copy=False).tobytes()
 
@@ -60,6 +73,12 @@ def fill(message: object, **arrays: Array) -> None:
     for name, array in arrays.items():
         if array is not None:
             encode(name, array, getattr(message, name))
+
+
+def fill_named(into: Mapping[str, rondo_pb2.Tensor], arrays: Named | None) -> None:
+    """Adds them to a message's map of tensors."""
+    for name, array in (arrays or {}).items():
+        encode(f'"{name}"', array, into[name], _ALL_TYPES)
 
 
 @dataclass(frozen=True)
@@ -75,6 +94,15 @@ class Decoder:
             return Decoder(device=array.device)
         dtype = getattr(array, "dtype", None)
         return Decoder(bfloat16=dtype if getattr(dtype, "name", "") == "bfloat16" else None)
+
+    @staticmethod
+    def like_any(arrays: Named) -> "Decoder":
+        """PyTorch's kind where any of them has it."""
+        decoders = map(Decoder.like, arrays.values())
+        return next((own for own in decoders if own.device or own.bfloat16 is not None), Decoder())
+
+    def decode_named(self, tensors: Mapping[str, rondo_pb2.Tensor]) -> dict[str, Array]:
+        return {name: self.decode(tensors[name]) for name in sorted(tensors)}
 
     def decode(self, tensor: rondo_pb2.Tensor) -> Array:
         """A copy that the caller may write to, or None for an absent tensor."""

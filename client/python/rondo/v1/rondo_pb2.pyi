@@ -16,6 +16,10 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DATA_TYPE_F64: _ClassVar[DataType]
     DATA_TYPE_I32: _ClassVar[DataType]
     DATA_TYPE_I64: _ClassVar[DataType]
+    DATA_TYPE_BOOL: _ClassVar[DataType]
+    DATA_TYPE_U8: _ClassVar[DataType]
+    DATA_TYPE_I8: _ClassVar[DataType]
+    DATA_TYPE_I16: _ClassVar[DataType]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_F32: DataType
 DATA_TYPE_F16: DataType
@@ -23,6 +27,10 @@ DATA_TYPE_BF16: DataType
 DATA_TYPE_F64: DataType
 DATA_TYPE_I32: DataType
 DATA_TYPE_I64: DataType
+DATA_TYPE_BOOL: DataType
+DATA_TYPE_U8: DataType
+DATA_TYPE_I8: DataType
+DATA_TYPE_I16: DataType
 
 class Tensor(_message.Message):
     __slots__ = ("type", "shape", "data")
@@ -107,12 +115,43 @@ class BackwardResponse(_message.Message):
     execution: Execution
     def __init__(self, gradients: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
 
+class InferRequest(_message.Message):
+    __slots__ = ("model", "inputs")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    inputs: _containers.MessageMap[str, Tensor]
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+
+class InferResponse(_message.Message):
+    __slots__ = ("outputs", "execution")
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.MessageMap[str, Tensor]
+    execution: Execution
+    def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
+
 class StreamRequest(_message.Message):
-    __slots__ = ("model", "opens", "imports", "forks", "chunks", "exports", "closes")
+    __slots__ = ("model", "opens", "imports", "forks", "resets", "chunks", "exports", "closes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPENS_FIELD_NUMBER: _ClassVar[int]
     IMPORTS_FIELD_NUMBER: _ClassVar[int]
     FORKS_FIELD_NUMBER: _ClassVar[int]
+    RESETS_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     EXPORTS_FIELD_NUMBER: _ClassVar[int]
     CLOSES_FIELD_NUMBER: _ClassVar[int]
@@ -120,20 +159,30 @@ class StreamRequest(_message.Message):
     opens: Opens
     imports: _containers.RepeatedCompositeFieldContainer[SequenceSnapshot]
     forks: Forks
+    resets: _containers.RepeatedScalarFieldContainer[int]
     chunks: Chunks
     exports: _containers.RepeatedScalarFieldContainer[int]
     closes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model: _Optional[str] = ..., opens: _Optional[_Union[Opens, _Mapping]] = ..., imports: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., forks: _Optional[_Union[Forks, _Mapping]] = ..., chunks: _Optional[_Union[Chunks, _Mapping]] = ..., exports: _Optional[_Iterable[int]] = ..., closes: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., opens: _Optional[_Union[Opens, _Mapping]] = ..., imports: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., forks: _Optional[_Union[Forks, _Mapping]] = ..., resets: _Optional[_Iterable[int]] = ..., chunks: _Optional[_Union[Chunks, _Mapping]] = ..., exports: _Optional[_Iterable[int]] = ..., closes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Opens(_message.Message):
-    __slots__ = ("ids", "h0", "c0")
+    __slots__ = ("ids", "h0", "c0", "inputs")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     IDS_FIELD_NUMBER: _ClassVar[int]
     H0_FIELD_NUMBER: _ClassVar[int]
     C0_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     h0: Tensor
     c0: Tensor
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    inputs: _containers.MessageMap[str, Tensor]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class Forks(_message.Message):
     __slots__ = ("ids", "parents")
@@ -144,32 +193,56 @@ class Forks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., parents: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chunks(_message.Message):
-    __slots__ = ("ids", "positions", "lengths", "x")
+    __slots__ = ("ids", "positions", "lengths", "x", "named")
     IDS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
+    NAMED_FIELD_NUMBER: _ClassVar[int]
     ids: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     lengths: _containers.RepeatedScalarFieldContainer[int]
     x: Tensor
-    def __init__(self, ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    named: NamedSteps
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., lengths: _Optional[_Iterable[int]] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., named: _Optional[_Union[NamedSteps, _Mapping]] = ...) -> None: ...
+
+class NamedSteps(_message.Message):
+    __slots__ = ("inputs",)
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    inputs: _containers.MessageMap[str, Tensor]
+    def __init__(self, inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution")
+    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution", "outputs")
+    class OutputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     Y_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     HANDOVER_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     y: Tensor
     snapshots: _containers.RepeatedCompositeFieldContainer[SequenceSnapshot]
     errors: _containers.RepeatedCompositeFieldContainer[SequenceError]
     refusal: Error
     handover: bool
     execution: Execution
-    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
+    outputs: _containers.MessageMap[str, Tensor]
+    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., outputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -251,8 +324,28 @@ class ReloadResponse(_message.Message):
     problems: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., problems: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class ExplainRequest(_message.Message):
+    __slots__ = ("model", "streams", "inputs", "device")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    streams: int
+    inputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    device: str
+    def __init__(self, model: _Optional[str] = ..., streams: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., device: _Optional[str] = ...) -> None: ...
+
+class ExplainResponse(_message.Message):
+    __slots__ = ("text", "device")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    device: str
+    def __init__(self, text: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format")
+    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -278,6 +371,8 @@ class ModelInfo(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STREAMABLE_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     name: str
     refusal: str
     version: int
@@ -303,7 +398,9 @@ class ModelInfo(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     streamable: bool
     format: str
-    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ...) -> None: ...
+    states: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    held: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("name", "type", "shape")

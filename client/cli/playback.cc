@@ -1,0 +1,111 @@
+#include "client/cli/playback.h"
+
+#include <algorithm>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "base/format.h"
+#include "client/cli/tensor_files.h"
+
+namespace rondo::cli {
+namespace {
+
+// Any thread may call it.
+class Replies {
+ public:
+  explicit Replies(Recording& recording) : recording_(recording) {}
+
+  void Take(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
+            const Result<StreamReply>& reply) {
+    const std::scoped_lock lock(mutex_);
+    if (!status_) return;
+    status_ = reply.and_then([&](const StreamReply& got) -> Status {
+      if (!got.errors.empty()) return std::unexpected(got.errors.begin()->second);
+      return recording_.Place(chunks, first, got);
+    });
+  }
+
+  Status status() {
+    const std::scoped_lock lock(mutex_);
+    return status_;
+  }
+
+ private:
+  Recording& recording_;
+  std::mutex mutex_;  // Guards the recording's outputs, and the one below.
+  Status status_;
+};
+
+StreamRequest RequestFor(const std::vector<int64_t>& lengths, const Window& window, int64_t chunk) {
+  StreamRequest request;
+  for (int64_t row = window.begin; row < window.end; ++row) {
+    const int64_t rest = lengths[row] - window.first;
+    if (window.first == 0) request.opens.push_back(row);
+    if (window.first > 0 && rest <= 0) continue;
+    request.chunks.push_back({static_cast<SequenceId>(row), std::min(rest, chunk)});
+    if (rest <= chunk) request.closes.push_back(row);
+  }
+  return request;
+}
+
+void Send(const Recording& recording, const Window& window, int64_t chunk, rondo::Stream& stream,
+          Replies& replies) {
+  StreamRequest request = RequestFor(recording.lengths(), window, chunk);
+  if (request.chunks.empty()) return;
+  recording.Fill(window, std::move(request), [&](const StreamRequest& whole) {
+    stream.Send(whole, [&replies, chunks = whole.chunks, window](const Result<StreamReply>& reply) {
+      replies.Take(chunks, window.first, reply);
+    });
+  });
+}
+
+}  // namespace
+
+Status Play(const Client& client, const FileCall& call, const Playback& playback,
+            Recording& recording) {
+  const int64_t rows = std::ssize(recording.lengths());
+  const int64_t steps = rows == 0 ? 0 : std::ranges::max(recording.lengths());
+  const int64_t count = std::min(playback.streams, rows);
+  Replies replies(recording);
+  std::vector<rondo::Stream> streams;
+  streams.reserve(count);
+  while (std::ssize(streams) < count)
+    streams.push_back(client.OpenStream(call.model, playback.stream));
+
+  auto due = std::chrono::steady_clock::now();
+  for (int64_t first = 0; (first == 0 || first < steps) && replies.status();
+       first += playback.chunk) {
+    std::this_thread::sleep_until(due);
+    due += std::chrono::round<std::chrono::nanoseconds>(playback.interval);
+    for (int64_t at = 0; at < count; ++at) {
+      const Window window{rows * at / count, rows * (at + 1) / count, first};
+      Send(recording, window, playback.chunk, streams[at], replies);
+    }
+  }
+  int64_t resumptions = 0;
+  for (rondo::Stream& stream : streams) {
+    replies.status() ? stream.Wait() : stream.Cancel();
+    resumptions += stream.resumptions();
+  }
+  RONDO_TRY(replies.status());
+  return WriteOutputs(call, recording.outputs(),
+                      Format("{} sequences, {} resumptions", rows, resumptions));
+}
+
+Result<std::vector<int64_t>> ReadLengths(const std::optional<TensorView>& given, int64_t steps,
+                                         int64_t rows) {
+  if (!given) return std::vector<int64_t>(rows, steps);
+  if (given->shape == Shape{rows} && IsIndex(given->type)) {
+    std::vector<int64_t> lengths = given->ToIntegers();
+    if (std::ranges::all_of(lengths, [&](int64_t n) { return n >= 0 && n <= steps; }))
+      return lengths;
+  }
+  return Invalid("lengths needs to be {} integers from 0 to {}", rows, steps);
+}
+
+std::unexpected<Error> ShapesChanged() {
+  return Fail(Code::kFailedPrecondition, "the model's shapes changed meanwhile; try again");
+}
+
+}  // namespace rondo::cli

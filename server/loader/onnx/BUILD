@@ -1,12 +1,24 @@
 cc_library(
+    name = "file",
+    srcs = ["file.cc"],
+    hdrs = [
+        "external_data.h",
+        "file.h",
+    ],
+    visibility = ["//server/loader:__subpackages__"],
+    deps = [
+        "//proto:onnx",
+        "//server/model",
+    ],
+)
+
+cc_library(
     name = "onnx",
     srcs = [
         "chain.cc",
         "chain.h",
         "dataflow.cc",
         "dataflow.h",
-        "file.cc",
-        "file.h",
         "graph_model.cc",
         "graph_model.h",
         "import.cc",
@@ -19,12 +31,10 @@ cc_library(
         "stack_importer.cc",
         "stack_importer.h",
     ],
-    hdrs = [
-        "external_data.h",
-        "onnx_model.h",
-    ],
+    hdrs = ["onnx_model.h"],
     visibility = ["//server/loader:__pkg__"],
     deps = [
+        ":file",
         "//files:file",
         "//kernels:accuracy",
         "//kernels/cpu",

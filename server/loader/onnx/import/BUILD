@@ -1,0 +1,39 @@
+cc_library(
+    name = "import",
+    srcs = glob(
+        [
+            "*.cc",
+            "*.h",
+        ],
+        exclude = [
+            "importer.h",
+            "run_cases.cc",
+        ],
+    ),
+    hdrs = ["importer.h"],
+    # Rules only call the builder, and they compile far sooner.
+    copts = ["-O1"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//fuzz:__pkg__",
+        "//server:__subpackages__",
+    ],
+    deps = [
+        "//graph",
+        "//proto:onnx",
+        "//server/loader/onnx:file",
+    ],
+)
+
+cc_binary(
+    name = "run_cases",
+    testonly = True,
+    srcs = ["run_cases.cc"],
+    visibility = ["//:__pkg__"],
+    deps = [
+        ":import",
+        "//files:file",
+        "//files:safetensors",
+        "//server/loader/onnx:file",
+    ],
+)

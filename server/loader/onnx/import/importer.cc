@@ -1,0 +1,47 @@
+#include "server/loader/onnx/import/importer.h"
+
+#include <utility>
+
+#include "base/text.h"
+#include "server/loader/onnx/import/evaluator.h"
+#include "server/loader/onnx/import/program.h"
+
+namespace rondo::onnx {
+
+using lowering::Program;
+
+Result<std::shared_ptr<const Importer>> Importer::Open(Model file) {
+  return graph::Catching([&] {
+    Program program = lowering::ReadProgram(std::make_shared<Model>(std::move(file)));
+    lowering::OrderSteps(program);
+    lowering::TraceData(program);
+    return std::make_shared<const Importer>(std::make_shared<Program>(std::move(program)));
+  });
+}
+
+Result<graph::Graph> Importer::Import(std::span<const Shape> inputs) const {
+  const Program& program = *program_;
+  if (inputs.size() != program.inputs.size()) {
+    return Invalid("the graph has {} inputs, and {} shapes were given", program.inputs.size(),
+                   inputs.size());
+  }
+  return graph::Catching([&] {
+    lowering::Evaluator evaluator(program);
+    lowering::Emitter& b = evaluator.emitter();
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      graph::Port port = program.inputs[index];
+      port.shape = inputs[index];
+      evaluator[program.main.inputs[index]] = lowering::Array{b.AddInput(port), port.type};
+    }
+    evaluator.Run(program.main);
+    for (size_t index = 0; index < program.output_names.size(); ++index) {
+      const std::string& name = program.output_names[index];
+      const auto* output = std::get_if<lowering::Array>(&evaluator[program.main.outputs[index]]);
+      if (output == nullptr) lowering::Reject("output {} is no tensor", Quoted(name));
+      b.AddOutput(name, output->type, output->value);
+    }
+    return std::move(b).Finish();
+  });
+}
+
+}  // namespace rondo::onnx

@@ -1,0 +1,39 @@
+// Turns an ONNX file into a graph, by a rule for each operator.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "base/result.h"
+#include "base/tensor.h"
+#include "graph/graph.h"
+#include "onnx/onnx.pb.h"
+
+namespace rondo::onnx {
+
+namespace lowering {
+struct Program;
+}  // namespace lowering
+
+// Immutable, so any thread may call it. Its graphs share its constants, and may outlive it.
+class Importer {
+ public:
+  // Takes a file as Parse and FixConstants leave it, and needs no shapes. It fails with
+  // kUnimplemented, naming the node at fault, where the engine cannot take the file at any size: for
+  // an unknown operator or attribute, an exotic type, or a shape, a branch or a count of passes that
+  // depends on an input's elements. A malformed file is kInvalidArgument.
+  static Result<std::shared_ptr<const Importer>> Open(Model file);
+
+  explicit Importer(std::shared_ptr<const lowering::Program> program)
+      : program_(std::move(program)) {}
+
+  // The graph of one call. There is a shape for each input that has no initializer, in the file's
+  // order. The outputs have their true shapes and types, whatever the file declares. It fails with
+  // kInvalidArgument where the shapes do not fit a node, and with kResourceExhausted past a limit.
+  Result<graph::Graph> Import(std::span<const Shape> inputs) const;
+
+ private:
+  std::shared_ptr<const lowering::Program> program_;
+};
+
+}  // namespace rondo::onnx

@@ -11,11 +11,8 @@ void Lives::Note(const Step& step) {
     Life& life = lives_.try_emplace(access.storage, now_).first->second;
     life.last = now_;
     // Each pass of that loop writes a part of it, which the other passes must leave alone.
-    for (size_t depth = 0; depth < std::min(access.per_pass.size(), outside_ + loops_.size());
-         ++depth) {
-      if (depth >= outside_ && access.per_pass[depth] != 0) {
-        life.first = std::min(life.first, loops_[depth - outside_]);
-      }
+    for (size_t depth = 0; depth < access.per_pass.size(); ++depth) {
+      if (access.per_pass[depth] != 0) life.first = std::min(life.first, loops_[depth]);
     }
   });
 }
@@ -43,15 +40,15 @@ void Lives::NoteInTurn(std::span<const Step> steps) {
   }
 }
 
-Arena LayOut(const Plan& plan, const Lives& lives) {
+Arena LayOut(const Plan& plan, const Lives::All& lives) {
   std::vector<std::pair<int64_t, int32_t>> by_birth;
-  for (const auto& [storage, life] : lives.all()) by_birth.emplace_back(life.first, storage);
+  for (const auto& [storage, life] : lives) by_birth.emplace_back(life.first, storage);
   std::ranges::sort(by_birth);
   Arena arena;
   std::multimap<int64_t, int32_t> live;  // By offset.
   const auto words = [&](int32_t storage) { return Padded(plan.storages[storage].words()); };
   for (const auto& [birth, storage] : by_birth) {
-    std::erase_if(live, [&](const auto& at) { return lives.all().at(at.second).last < birth; });
+    std::erase_if(live, [&](const auto& at) { return lives.at(at.second).last < birth; });
     int64_t offset = 0;
     for (const auto& [taken, other] : live) {
       if (offset + words(storage) <= taken) break;

@@ -18,8 +18,9 @@ class Lives {
     int64_t first = 0, last = 0;
   };
 
-  // `outside` counts the loops around all that it will be told of.
-  explicit Lives(const Plan& plan, size_t outside = 0) : plan_(plan), outside_(outside) {}
+  using All = std::map<int32_t, Life>;  // By storage.
+
+  explicit Lives(const Plan& plan) : plan_(plan) {}
 
   // The step, which is no loop, runs at the present moment.
   void Note(const Step& step);
@@ -30,14 +31,13 @@ class Lives {
   // Steps that run one after another.
   void NoteInTurn(std::span<const Step> steps);
 
-  const std::map<int32_t, Life>& all() const { return lives_; }
-  void Forget(int32_t storage) { lives_.erase(storage); }
+  int64_t now() const { return now_; }
+  const All& all() const { return lives_; }
 
  private:
   const Plan& plan_;
-  size_t outside_;
   std::vector<int64_t> loops_;  // The moment before each loop that is open.
-  std::map<int32_t, Life> lives_;
+  All lives_;
   int64_t now_ = 0;
 };
 
@@ -49,6 +49,6 @@ struct Arena {
 
 constexpr int64_t Padded(int64_t words) { return (words + 3) / 4 * 4; }
 
-Arena LayOut(const Plan& plan, const Lives& lives);
+Arena LayOut(const Plan& plan, const Lives::All& lives);
 
 }  // namespace rondo::engine

@@ -61,6 +61,17 @@ std::string Step::Text() const {
   return origin.empty() ? text : Format("{}  # {}", text, origin);
 }
 
+void Touched::Add(const Step& step) {
+  step.ForEachAccess(
+      [&](const Access& access, bool writes) { (writes ? written : read).insert(access.storage); });
+}
+
+// Two steps write the same storage only in parts of their own, or with a reader between them.
+bool Touched::WaitsFor(const Touched& earlier) const {
+  return std::ranges::any_of(read, [&](int32_t at) { return earlier.written.contains(at); }) ||
+         std::ranges::any_of(written, [&](int32_t at) { return earlier.read.contains(at); });
+}
+
 int64_t BytesOf(const Plan& plan, const Step& step) {
   if (const auto* loop = std::get_if<LoopStep>(&step.work)) {
     int64_t bytes = 0;

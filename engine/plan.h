@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
@@ -100,6 +101,14 @@ struct Step {
 
   std::variant<MapStep, ReduceStep, ProductStep, LoopStep> work;
   std::string origin;
+};
+
+// The storages that some steps touch.
+struct Touched {
+  void Add(const Step& step);
+  bool WaitsFor(const Touched& earlier) const;
+
+  std::set<int32_t> read, written;
 };
 
 struct Plan {

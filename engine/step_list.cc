@@ -76,17 +76,6 @@ int32_t Append(Instruction instruction, MapStep& map) {
   return static_cast<int32_t>(map.code.size() - 1);
 }
 
-void StepList::Touched::Add(const Step& step) {
-  step.ForEachAccess(
-      [&](const Access& access, bool writes) { (writes ? written : read).insert(access.storage); });
-}
-
-// Two steps write the same storage only in parts of their own, or with a reader between them.
-bool StepList::Touched::WaitsFor(const Touched& earlier) const {
-  return std::ranges::any_of(read, [&](int32_t at) { return earlier.written.contains(at); }) ||
-         std::ranges::any_of(written, [&](int32_t at) { return earlier.read.contains(at); });
-}
-
 void StepList::Add(Step step, bool eager) {
   Touched touched;
   touched.Add(step);

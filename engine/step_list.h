@@ -1,7 +1,6 @@
 // The steps of a plan or of a loop's body, while they are being added.
 #pragma once
 
-#include <set>
 #include <vector>
 
 #include "engine/plan.h"
@@ -21,14 +20,6 @@ class StepList {
   std::vector<Step> Take() && { return std::move(steps_); }
 
  private:
-  // The storages that a step touches.
-  struct Touched {
-    void Add(const Step& step);
-    bool WaitsFor(const Touched& earlier) const;
-
-    std::set<int32_t> read, written;
-  };
-
   std::vector<Step> steps_;
   std::vector<Touched> touched_;
 };

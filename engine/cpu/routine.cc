@@ -58,7 +58,7 @@ class Maker {
   Maker(const Plan& plan, int64_t width) : plan_(plan), width_(width) {
     Lives lives(plan);
     lives.NoteInTurn(plan.steps);
-    arena_ = LayOut(plan, lives);
+    arena_ = LayOut(plan, lives.all());
     routines_.scratch_words = arena_.words;
     routines_.registers = kReduceRegisters;
     routines_.tiles = arena_.words * width * 4 <= kMostTileBytes;

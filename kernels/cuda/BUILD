@@ -32,6 +32,7 @@ cc_library(
     target_compatible_with = NEEDS_CUDA,
     visibility = [
         "//bench:__pkg__",
+        "//engine/cuda:__pkg__",
         "//kernels:__subpackages__",
     ],
     deps = [

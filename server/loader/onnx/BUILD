@@ -5,7 +5,10 @@ cc_library(
         "external_data.h",
         "file.h",
     ],
-    visibility = ["//server/loader:__subpackages__"],
+    visibility = [
+        "//bench/models:__pkg__",
+        "//server/loader:__subpackages__",
+    ],
     deps = [
         "//proto:onnx",
         "//server/model",

@@ -1,0 +1,44 @@
+// One side of the benchmark of whole models.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/tensor.h"
+#include "onnx/onnx.pb.h"
+
+namespace rondo::bench {
+
+struct ModelCase {
+  std::string path;
+  onnx::Model file;
+  NamedTensors constants;
+  std::map<std::string, std::string> states;  // The output of each, by its input.
+};
+
+// Tensors are [streams, steps, ...], and those of states [streams, ...].
+class Side {
+ public:
+  virtual ~Side() = default;
+
+  // For the shapes of one stream's step in those tensors.
+  virtual Status Load(const NamedTensors& inputs) = 0;
+  // The inputs outlive all use of the side until the next Run.
+  virtual Result<NamedTensors> Run(const NamedTensors& inputs) = 0;
+  // The seconds of that many calls of the last Run's streams, with the state carried on.
+  virtual Result<double> Time(int64_t calls) = 0;
+  virtual Result<std::string> Explain() { return Invalid("this side explains nothing"); }
+};
+
+// The case outlives them.
+Result<std::unique_ptr<Side>> MakeRondoSide(const ModelCase& model, bool gpu, DType precision);
+std::unique_ptr<Side> MakeOnnxRuntimeSide(const ModelCase& model);
+
+// Of one stream's step.
+inline Shape StepShape(const Tensor& tensor, bool state) {
+  return {tensor.shape.begin() + (state ? 1 : 2), tensor.shape.end()};
+}
+
+}  // namespace rondo::bench

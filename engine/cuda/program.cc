@@ -1,0 +1,233 @@
+// Loads a graph's code onto a GPU, and launches it.
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "engine/cuda/code.h"
+#include "engine/cuda/compile.h"
+#include "engine/cuda/nvrtc.h"
+#include "engine/cuda/product.h"
+#include "engine/cuda/writer.h"
+#include "kernels/cuda/graph.h"
+
+namespace rondo::engine::cuda {
+namespace {
+
+using rondo::cuda::Context;
+
+constexpr double kMostReplayedLaunches = 4096;
+constexpr int kTiles = std::size(kProductTiles);
+
+constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
+
+int64_t BlocksOf(const ProductArguments& product, const ProductTile& tile) {
+  return DivideUp(int64_t{product.rows} * product.places, tile.rows) *
+         DivideUp(product.outputs, tile.columns);
+}
+
+// By an estimate of the busiest multiprocessor's cycles.
+int ChooseTile(const ProductArguments& product, int multiprocessors) {
+  if (const char* forced = getenv("RONDO_TILE")) return atoi(forced);
+  const auto cycles = [&](const ProductTile& tile) {
+    constexpr double kSumsPerCycle = 300, kValuesPerCycle = 12, kCyclesPerBlock = 500;
+    const double per_term =
+        tile.rows * tile.columns / kSumsPerCycle + (tile.rows + tile.columns) / kValuesPerCycle / 2;
+    const int64_t turns = DivideUp(BlocksOf(product, tile) * product.groups, multiprocessors);
+    return static_cast<double>(turns) * (kCyclesPerBlock + per_term * product.weight_stride);
+  };
+  return static_cast<int>(std::ranges::min_element(kProductTiles, {}, cycles) - kProductTiles);
+}
+
+struct CompiledCode final : ProgramCode {
+  Needs needs() const override {
+    return {4 * std::ssize(code.constants.words()), 4 * code.scratch_words};
+  }
+  std::unique_ptr<Program> Load(Backend& backend) const override;
+
+  GpuCode code;
+  std::shared_ptr<const std::string> machine_code;  // Null where no kernel is generated.
+};
+
+class GpuProgram final : public Program {
+ public:
+  GpuProgram(Context& context, const CompiledCode& compiled)
+      : context_(context),
+        code_(compiled.code),
+        constants_(
+            context.Upload(code_.constants.words(), {1, std::ssize(code_.constants.words())})) {
+    if (context.ok()) context.Record(LoadKernels(compiled));
+  }
+
+  void Run(const Launch& launch) override {
+    const Buffer scratch = context_.Allocate(DType::kF32, {launch.rows, code_.scratch_words});
+    if (!context_.ok()) return;
+    launch_ = &launch;
+    header_ = {scratch.row(), constants_.row(), launch.faults};
+    follows_ = false;
+    if (launch.reports != nullptr) return Report(*launch.reports);
+    if (!launch.recurs || code_.launch_count <= 1 || code_.launch_count > kMostReplayedLaunches) {
+      return Issue(code_.launches, 0);
+    }
+    rondo::cuda::GraphCache::Key key{{scratch.data, launch.faults},
+                                     {static_cast<int>(launch.rows)}};
+    for (const PortMemory& port : launch.ports) {
+      key.addresses.insert(key.addresses.end(), {port.data, port.rows});
+      key.numbers.push_back(static_cast<int>(port.stride));
+    }
+    graphs_.Run(context_, std::move(key), [&] { Issue(code_.launches, 0); });
+  }
+
+ private:
+  // Setting a kernel's attribute also loads it, so that no request waits for that.
+  Status LoadKernels(const CompiledCode& compiled) {
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const ProductKernel kernel = products_[tile] = ProductKernelFor(tile, code_.precision);
+      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernel.function,
+                           cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes));
+    }
+    if (!compiled.machine_code) return {};
+    RONDO_TRY(RONDO_CUDA(cudaLibraryLoadData, std::out_ptr(library_), compiled.machine_code->data(),
+                         nullptr, nullptr, 0, nullptr, nullptr, 0));
+    functions_.resize(code_.functions);
+    for (size_t index = 0; index < functions_.size(); ++index) {
+      RONDO_TRY(RONDO_CUDA(cudaLibraryGetKernel, &functions_[index], library_.get(),
+                           GpuCode::FunctionName(index).c_str()));
+      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, static_cast<const void*>(functions_[index]),
+                           cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
+    }
+    return {};
+  }
+
+  void Report(std::vector<KernelReport>& reports) {
+    for (const KernelLaunch& launch : code_.launches) {
+      const int repeats = std::holds_alternative<RepeatedLaunches>(launch.work) ? 1 : 8;
+      const Result<double> time = context_.Time([&] {
+        for (int repeat = 0; repeat < repeats; ++repeat) Issue({&launch, 1}, 0);
+      });
+      if (!context_.Record(time.transform([](double) {}))) return;
+      reports.emplace_back(launch.report).seconds = *time / 1e6 / repeats;
+    }
+  }
+
+  void Issue(std::span<const KernelLaunch> launches, size_t depth) {
+    for (const KernelLaunch& launch : launches) {
+      if (const auto* generated = std::get_if<GeneratedLaunch>(&launch.work)) Issue(*generated);
+      if (const auto* product = std::get_if<ProductLaunch>(&launch.work)) Issue(*product);
+      const auto* loop = std::get_if<RepeatedLaunches>(&launch.work);
+      for (int32_t pass = 0; loop != nullptr && pass < loop->count && context_.ok(); ++pass) {
+        header_.passes[depth] = pass;
+        Issue(loop->body, depth + 1);
+      }
+    }
+  }
+
+  // Each array of the parameter has one element more than it needs, and so none is empty.
+  void Issue(const GeneratedLaunch& kernel) {
+    alignas(KernelHeader) std::array<char, 4096> parameter{};
+    char* next = parameter.data();
+    const auto append = [&](const auto& value) {
+      std::memcpy(next, &value, sizeof(value));
+      next += sizeof(value);
+    };
+    append(header_);
+    for (const int32_t port : kernel.ports) append(launch_->ports[port]);
+    append(PortMemory());
+    std::ranges::for_each(kernel.numbers, append);
+    Issue(functions_[kernel.function], dim3(launch_->rows * kernel.blocks_per_row), kernel.threads,
+          kernel.shared_bytes, parameter.data());
+  }
+
+  Rows RowsAt(const Address& address) const {
+    Rows rows{header_.scratch, code_.scratch_words};
+    if (address.kind == Storage::Kind::kConstant) rows = {constants_.row()};
+    if (address.kind == Storage::Kind::kPort) {
+      const PortMemory& port = launch_->ports[address.port];
+      rows = {static_cast<float*>(port.data), port.stride, port.rows};
+    }
+    rows.data += address.offset;
+    for (size_t depth = 0; depth < address.per_pass.size(); ++depth)
+      rows.data += address.per_pass[depth] * header_.passes[depth];
+    return rows;
+  }
+
+  void Issue(const ProductLaunch& product) {
+    ProductArguments arguments{{},
+                               constants_.row() + product.weights,
+                               constants_.row() + product.bias,
+                               RowsAt(product.out),
+                               static_cast<int32_t>(launch_->rows),
+                               product.groups,
+                               product.places,
+                               product.outputs,
+                               product.weight_stride,
+                               product.activation,
+                               product.parameter};
+    const auto table = [&](const std::optional<int64_t>& word) {
+      return word ? constants_.row<int32_t>() + *word : nullptr;
+    };
+    for (ProductOperand* to = arguments.operands;
+         const ProductLaunch::Operand& operand : product.operands) {
+      const Rows rows = RowsAt(operand.address);
+      const bool aligned = reinterpret_cast<uintptr_t>(rows.data) % 16 == 0 && rows.stride % 4 == 0;
+      *to++ = {
+          rows,          table(operand.groups),      table(operand.places), table(operand.terms),
+          operand.depth, operand.in_fours && aligned};
+    }
+    const int tile = ChooseTile(arguments, context_.properties().multiProcessorCount);
+    Issue(products_[tile].function, dim3(BlocksOf(arguments, kProductTiles[tile]), product.groups),
+          ProductKernel::kThreads, products_[tile].shared_bytes, &arguments);
+  }
+
+  // From Hopper on, a kernel may begin before the one before it has ended, and waits for that
+  // itself.
+  void Issue(const void* function, dim3 grid, int64_t threads, int64_t shared_bytes,
+             void* parameter) {
+    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const bool overlaps = std::exchange(follows_, true) && context_.properties().major >= 9 &&
+                          !getenv("RONDO_NO_PDL");
+    const cudaLaunchConfig_t config{
+        grid,   dim3(threads),     static_cast<size_t>(shared_bytes), context_.stream(),
+        &early, overlaps ? 1U : 0U};
+    if (context_.ok())
+      context_.Record(RONDO_CUDA(cudaLaunchKernelExC, &config, function, &parameter));
+  }
+
+  Context& context_;
+  const GpuCode& code_;
+  Buffer constants_;
+  rondo::cuda::Owned<cudaLibrary_t, cudaLibraryUnload> library_;
+  std::vector<cudaKernel_t> functions_;
+  std::array<ProductKernel, kTiles> products_;
+  rondo::cuda::GraphCache graphs_;
+
+  // Of the run that is being issued.
+  const Launch* launch_ = nullptr;
+  KernelHeader header_;
+  bool follows_ = false;  // Whether one of its kernels has been.
+};
+
+std::unique_ptr<Program> CompiledCode::Load(Backend& backend) const {
+  return std::make_unique<GpuProgram>(static_cast<Context&>(backend), *this);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<const ProgramCode>> Compile(const graph::Graph& graph,
+                                                   const Backend& backend,
+                                                   const CompileOptions& options,
+                                                   std::vector<Error>& faults) {
+  const auto* context = dynamic_cast<const Context*>(&backend);
+  if (context == nullptr || context->properties().major < 8) {
+    return Fail(Code::kUnimplemented, "graphs need the CPU, or a GPU from sm_80 on");
+  }
+  auto compiled = std::make_unique<CompiledCode>();
+  RONDO_ASSIGN(compiled->code, MakeGpuCode(graph, options, faults));
+  if (const std::string source = std::exchange(compiled->code.source, {}); !source.empty()) {
+    const cudaDeviceProp& gpu = context->properties();
+    RONDO_ASSIGN(compiled->machine_code, CompileSource(source, 10 * gpu.major + gpu.minor));
+  }
+  return compiled;
+}
+
+}  // namespace rondo::engine::cuda

@@ -24,6 +24,15 @@ bench_serve() {
   exec "$root/bazel-bin/bench/serve/bench-serve" --server-program "$root/dist/bin/rondo-server" "$@"
 }
 
+# The peer on a GPU needs JAX, which the environment lacks, so PYTHON may name another.
+bench_models() {
+  local python
+  python=${PYTHON:-$(environment python)/bin/python}
+  command_bazel build //bench/models:bench-models
+  cd "$caller"
+  exec "$python" "$root/bench/models.py" --programs "$root/bazel-bin/bench/models" "$@"
+}
+
 # The environment's PyTorch has no CUDA, so PYTHON may name another.
 time_python_client() {
   local python

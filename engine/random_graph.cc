@@ -131,7 +131,7 @@ class Generator {
   Value Grow(int depth) {
     const Value x = Any();
     const int64_t axis = Between(0, x.rank() - 1);
-    switch (Between(0, depth < 2 ? 10 : 8)) {
+    switch (Between(0, depth < 2 ? 11 : 9)) {
       case 0:
         return builder_.Apply(OneOf({Op::kRelu, Op::kSigmoid, Op::kTanh, Op::kNeg, Op::kSoftplus,
                                      Op::kErf, Op::kSin}),
@@ -162,8 +162,9 @@ class Generator {
       case 7:
         return Convolution(x);
       case 8:
-        return Dense(x);
       case 9:
+        return Dense(x);
+      case 10:
         return Recurrence(x, Between(1, 9), {})[0];
       default:
         return Loop(x, depth);
@@ -175,19 +176,19 @@ class Generator {
   }
 
   Value Convolution(const Value& x) {
-    const int64_t groups = Between(1, 3), channels = Between(1, 4), taps = Between(1, 3);
-    const int64_t places = Between(1, 20), stride = Between(1, 2), dilation = Between(1, 2);
+    const int64_t groups = Between(1, 3), channels = Between(1, 8), taps = Between(1, 3);
+    const int64_t places = Between(1, 40), stride = Between(1, 2), dilation = Between(1, 2);
     const Value signal = Shaped(x, {groups, 1, channels, places * stride + taps * dilation});
     const Value sums =
         builder_.Contract(builder_.Windows(signal, 3, places, stride, taps, dilation),
-                          Weights({groups, Between(1, 9), channels, 1, taps}, channels * taps),
+                          Weights({groups, Between(1, 20), channels, 1, taps}, channels * taps),
                           std::array<int64_t, 2>{2, 4});
     return builder_.Apply(Op::kAdd, sums, Weights({sums.size(1), 1, 1, 1}, 1));
   }
 
   // Some are large enough for the tensor cores.
   Value Dense(const Value& x) {
-    const int64_t places = Between(1, 3), outputs = OneOf<int64_t>({3, 20, 70, 130});
+    const int64_t places = Between(1, 3), outputs = OneOf<int64_t>({3, 20, 130, 200});
     const auto product = [&](const Value& of) {
       const int64_t depth = OneOf<int64_t>({5, 32, 131, 260});
       return builder_.Contract(Shaped(of, {places, 1, depth}), Weights({outputs, depth}, depth),

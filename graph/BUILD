@@ -41,3 +41,16 @@ cc_library(
     ],
     deps = [":graph"],
 )
+
+cc_test(
+    name = "graph_test",
+    srcs = [
+        "layout_test.cc",
+        "passes_test.cc",
+    ],
+    deps = [
+        ":passes",
+        "//kernels/testing:value_of",
+        "@env//:gtest",
+    ],
+)

@@ -72,8 +72,8 @@ Value Builder::Contract(const Value& a, const Value& b, std::span<const int64_t>
   }
   const Value operand = Group(x, {groups, places, depth});
   const Value matrix = Group(weights, {groups, outputs, depth});
-  // With one output for each group, no input serves twice.
-  if (matrix.size(1) == 1) return Sum(Reduction::kDot, wide, axes);
+  // Where an input serves few outputs, it is better to go across the groups.
+  if (matrix.size(1) < (matrix.size(0) > 4 ? 4 : 2)) return Sum(Reduction::kDot, wide, axes);
   Product product{matrix.size(0), operand.size(1), matrix.size(1),
                   std::make_shared<std::vector<float>>(ReadFloats(matrix))};
   product.bias.resize(product.groups * product.outputs);

@@ -1,5 +1,4 @@
 #include <array>
-#include <limits>
 #include <utility>
 
 #include "graph/builder.h"
@@ -7,6 +6,8 @@
 
 namespace rondo::graph {
 namespace {
+
+constexpr int64_t kMostSmallWeights = 1 << 13;
 
 // Spells one recurrence out. States are [directions, batch, hidden].
 class Expander {
@@ -17,10 +18,14 @@ class Expander {
   Value Expand(std::span<const Value> operands) {
     const Value& x = operands[0];
     const int64_t steps = x.size(0);
+    // A small cell that only adds its two products does better with them as one, step by step.
+    const bool together = !IsGru(layer_.spec.cell) && layer_.spec.parameters() <= kMostSmallWeights;
+    const auto feed = [&](const Value& inputs) { return Affine(inputs, kWeightIh, kBiasIh); };
+    const Value rows = builder_.Reshape(x, {steps, 1, x.size(1), x.size(2)});
     const Value fed = InOwnOrder(
-        Affine(builder_.Reshape(x, {steps, 1, x.size(1), x.size(2)}), kWeightIh, kBiasIh));
+        together ? builder_.Broadcast(rows, {steps, ways_, x.size(1), x.size(2)}) : feed(rows));
     const auto step = [&](std::span<const Value> state, std::span<const Value> slices) {
-      std::vector<Value> next = Step(slices[0], state);
+      std::vector<Value> next = Step(together ? feed(slices[0]) : slices[0], state);
       next.push_back(next[0]);
       return next;
     };

@@ -18,6 +18,7 @@ constexpr size_t kMostParts = 64;
 struct Element {
   NodeId node = 0;
   int32_t index = 0;
+  uint32_t path = 0;  // The same for elements that came through the same parts of joins.
 
   auto operator<=>(const Element&) const = default;
 };
@@ -66,29 +67,70 @@ std::optional<View> Refit(const View& like, NodeId node, const std::vector<int64
   return moving.Offsets() == offsets ? std::optional(view) : std::nullopt;
 }
 
-struct Move {
-  int64_t from = 0, to = 0;
+// The elements that go from one node to a join.
+struct Moves {
+  std::vector<int64_t> from, to;
 };
 
-// Takes the longest run of moves from the front that one part of a join can do.
-void TakePart(std::span<const Move>& moves, NodeId source, Node& join) {
-  Layout from, to;
-  int64_t block = 1;
-  while (2 * block <= std::ssize(moves)) {
-    const Move step{moves[block].from - moves[0].from, moves[block].to - moves[0].to};
+struct Part {
+  View from;
+  Join::Part to;
+};
+
+// The part that does the longest run of moves from `first` on.
+Part LongestPart(const Moves& moves, NodeId source, int64_t first) {
+  const std::span from = std::span(moves.from).subspan(first),
+                  to = std::span(moves.to).subspan(first);
+  const auto part = [&](const Layout& read, const Layout& written) {
+    return Part{{source, from[0], {read}}, {to[0], written}};
+  };
+  const std::optional<Layout> all_read = Layout::Fit(from), all_written = Layout::Fit(to);
+  if (all_read && all_written) return part(*all_read, *all_written);
+  Layout read, written;
+  for (int64_t block = 1; 2 * block <= std::ssize(from); block = read.size()) {
+    const int64_t from_step = from[block] - from[0], to_step = to[block] - to[0];
     int64_t end = block;
-    while (end < std::ssize(moves) && moves[end].from == moves[end - block].from + step.from &&
-           moves[end].to == moves[end - block].to + step.to) {
+    while (end < std::ssize(from) && from[end] == from[end - block] + from_step &&
+           to[end] == to[end - block] + to_step)
       ++end;
-    }
     if (end < 2 * block) break;
-    from = Layout::Merge(std::vector{Layout(end / block, step.from), from});
-    to = Layout::Merge(std::vector{Layout(end / block, step.to), to});
-    block *= end / block;
+    read = Layout::Merge(std::vector{Layout(end / block, from_step), read});
+    written = Layout::Merge(std::vector{Layout(end / block, to_step), written});
   }
-  join.operands.push_back({source, moves[0].from, {from}});
-  std::get<Join>(join.kind).parts.push_back({moves[0].to, to});
-  moves = moves.subspan(block);
+  return part(read, written);
+}
+
+// It stops once there are too many.
+void AddParts(const Moves& moves, NodeId source, std::vector<Part>& parts) {
+  for (int64_t first = 0; first < std::ssize(moves.to) && parts.size() <= kMostParts;
+       first += parts.back().from.size()) {
+    parts.push_back(LongestPart(moves, source, first));
+  }
+}
+
+// A join that gives those elements, unless it would need many parts. A source's elements are taken
+// all together or path by path, whichever needs fewer.
+std::optional<Node> Assemble(const Elements& elements, const Node& like) {
+  std::map<NodeId, std::pair<Moves, std::map<uint32_t, Moves>>> sources;
+  for (int64_t at = 0; at < std::ssize(elements); ++at) {
+    auto& [all, by_path] = sources[elements[at].node];
+    for (Moves* moves : {&all, &by_path[elements[at].path]}) {
+      moves->from.push_back(elements[at].index);
+      moves->to.push_back(at);
+    }
+  }
+  Node join{Join(), like.type, std::ssize(elements), {}, like.origin};
+  for (const auto& [source, moves] : sources) {
+    std::vector<Part> together, apart;
+    AddParts(moves.first, source, together);
+    for (const auto& [path, own] : moves.second) AddParts(own, source, apart);
+    for (const Part& part : together.size() <= apart.size() ? together : apart) {
+      join.operands.push_back(part.from);
+      std::get<Join>(join.kind).parts.push_back(part.to);
+    }
+    if (join.operands.size() > kMostParts) return std::nullopt;
+  }
+  return join;
 }
 
 class Simplifier {
@@ -147,24 +189,12 @@ class Simplifier {
       const Join::Part& part = node.as<Join>()->parts[index];
       const Elements own = Read(node.operands[index].node, node.operands[index].Offsets());
       const std::vector<int64_t> places = part.layout.Offsets();
-      for (size_t at = 0; at < own.size(); ++at) elements[part.offset + places[at]] = own[at];
-    }
-    return elements;
-  }
-
-  // A join that gives those elements, unless it would need many parts.
-  static std::optional<Node> Assemble(const Elements& elements, const Node& like) {
-    std::map<NodeId, std::vector<Move>> moves;
-    for (int64_t at = 0; at < std::ssize(elements); ++at) {
-      moves[elements[at].node].push_back({elements[at].index, at});
-    }
-    Node join{Join(), like.type, std::ssize(elements), {}, like.origin};
-    for (const auto& [source, own] : moves) {
-      for (std::span rest = own; !rest.empty(); TakePart(rest, source, join)) {
-        if (join.operands.size() == kMostParts) return std::nullopt;
+      for (size_t at = 0; at < own.size(); ++at) {
+        Element& element = elements[part.offset + places[at]] = own[at];
+        element.path = element.path * 1021 + index + 1;
       }
     }
-    return join;
+    return elements;
   }
 
   NodeId Append(Node node) {

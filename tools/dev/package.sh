@@ -52,8 +52,8 @@ command_gpu_bundle() {
   local folder=out/gpu-bundle programs
   variant=${variant:-cuda}
   [[ $variant != cpu ]] || die "gpu-bundle needs a CUDA variant"
-  command_bazel build //:programs //bench //bench/serve:bench-serve //examples/library //:gpu_tests
-  mapfile -t programs < <(built_files '//:programs + //bench + //bench/serve:bench-serve +
+  command_bazel build //:programs //bench //bench/models:bench-models //bench/serve:bench-serve //examples/library //:gpu_tests
+  mapfile -t programs < <(built_files '//:programs + //bench + //bench/models:bench-models + //bench/serve:bench-serve +
     //examples/library + tests(//:gpu_tests)')
   pack "$folder" "${programs[@]}"
   git ls-files --cached --others --exclude-standard tests examples client/python 'bench/*.py' pyproject.toml |

@@ -128,19 +128,19 @@ class Evaluator {
   }
 
   Values operator()(const Reduce& reduce) {
-    const auto terms = [&](size_t operand, int64_t index) {
-      const View& view = node_.operands[operand];
-      return sources_[operand].Read({0, view.offset + view.axes[0].At(index), {view.axes[1]}});
-    };
+    std::vector<std::vector<int64_t>> offsets;
+    for (const View& view : node_.operands) offsets.push_back(view.axes[1].Offsets());
+    Scalars terms(offsets[0].size());
     for (int64_t index = 0; index < node_.size; ++index) {
-      Scalars values = terms(0, index);
-      if (reduce.reduction == Reduction::kDot) {
-        const Scalars factors = terms(1, index);
-        for (size_t at = 0; at < values.size(); ++at) {
-          values[at] = Combine(Op::kMul, values[at], factors[at]);
+      for (size_t operand = 0; operand < offsets.size(); ++operand) {
+        const View& view = node_.operands[operand];
+        const int64_t first = view.offset + view.axes[0].At(index);
+        for (size_t at = 0; at < terms.size(); ++at) {
+          const Scalar own = sources_[operand][first + offsets[operand][at]];
+          terms[at] = operand == 0 ? own : Combine(Op::kMul, terms[at], own);
         }
       }
-      out_[index] = Collapse(reduce.reduction, values);
+      out_[index] = Collapse(reduce.reduction, terms);
     }
     return Done();
   }
@@ -218,8 +218,10 @@ class Evaluator {
     return values;
   }
 
-  // For operations that have no fault.
+  // For operations that have no fault. Folding a product of constants is mostly the first two.
   Scalar Combine(Op op, Scalar a, Scalar b) const {
+    if (sources_[0].type == Type::kFloat && op == Op::kAdd) return {.real = a.real + b.real};
+    if (sources_[0].type == Type::kFloat && op == Op::kMul) return {.real = a.real * b.real};
     return Apply(op, sources_[0].type, a, b).value_or(Scalar{});
   }
 

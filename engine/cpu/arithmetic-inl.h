@@ -35,7 +35,11 @@ HWY_INLINE void ForVectors(int64_t count, float* out, const Function& function,
     hn::StoreU(first, kTag, out + at);
     hn::StoreU(second, kTag, out + at + kLanes);
   }
-  for (; at < count; at += kLanes) {
+  if (at + kLanes <= count) {
+    hn::StoreU(function(hn::LoadU(kTag, operands + at)...), kTag, out + at);
+    at += kLanes;
+  }
+  if (at < count) {
     hn::StoreN(function(hn::LoadN(kTag, operands + at, count - at)...), kTag, out + at, count - at);
   }
 }

@@ -86,6 +86,25 @@ class Memory {
     });
   }
 
+  // Without a register in between, where that can be done.
+  template <typename T>
+  bool Copy(const Walk& from, const Walk& to) const {
+    const bool whole = from.starts.size() == 1 || to.starts.size() == 1;
+    if (Spacing(from) != Rows || Spacing(to) != Rows || (from.run != to.run && !whole))
+      return false;
+    const T* source = Begin<T>(from);
+    T* target = Begin<T>(to);
+    const int64_t run = std::min(from.run, to.run), runs = std::ssize(from.starts) * from.run / run;
+    const auto start = [&](const Walk& walk, int64_t index) {
+      return walk.run == run ? walk.starts[index] : index * run * walk.stride;
+    };
+    for (int64_t index = 0; index < runs; ++index) {
+      Move<Rows>(source + start(from, index) * Rows, from.stride, target + start(to, index) * Rows,
+                 to.stride, run);
+    }
+    return true;
+  }
+
   template <typename T>
   static HWY_INLINE void Fill(T value, T* to, int64_t count) {
     const hn::ScalableTag<T> tag;

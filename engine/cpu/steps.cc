@@ -63,6 +63,11 @@ class Runner {
         Runner<1>(one, passes_).Run(map);
       return;
     }
+    if (map.code.size() == 2 && map.code[0].kind == Kind::kLoad &&
+        map.code[0].type == Type::kFloat &&
+        memory_.template Copy<float>(map.code[0].walk, map.code[1].walk)) {
+      return;
+    }
     for (int64_t first = 0; first < map.size; first += kElements) {
       const int64_t count = std::min(kElements, map.size - first);
       const void** value = task_.values;

@@ -52,9 +52,10 @@ command_gpu_bundle() {
   local folder=out/gpu-bundle programs
   variant=${variant:-cuda}
   [[ $variant != cpu ]] || die "gpu-bundle needs a CUDA variant"
-  command_bazel build //:programs //bench //bench/models:bench-models //bench/serve:bench-serve //examples/library //:gpu_tests
+  command_bazel build //:programs //bench //bench/models:bench-models //bench/serve:bench-serve //examples/library //:gpu_tests \
+    //server/loader/onnx/import:run_cases
   mapfile -t programs < <(built_files '//:programs + //bench + //bench/models:bench-models + //bench/serve:bench-serve +
-    //examples/library + tests(//:gpu_tests)')
+    //examples/library + //server/loader/onnx/import:run_cases + tests(//:gpu_tests)')
   pack "$folder" "${programs[@]}"
   git ls-files --cached --others --exclude-standard tests examples client/python 'bench/*.py' pyproject.toml |
     xargs cp --parents -t "$folder"

@@ -28,9 +28,10 @@ command_test() {
   if [[ $sanitizer != tsan ]]; then
     if [[ -n $sanitizer ]]; then
       export RONDO_PROGRAMS=$root/out/sanitized
-      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,server/rondo-server}
+      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,server/rondo-server,server/loader/onnx/import/run_cases}
     else
       command_build
+      command_bazel build //server/loader/onnx/import:run_cases
     fi
     (use_environment deploy && use_environment python && pytest -q -rs --junitxml="$reports/pytest.xml" tests) || status=1
   fi

@@ -29,11 +29,13 @@ cc_binary(
     name = "run_cases",
     testonly = True,
     srcs = ["run_cases.cc"],
-    visibility = ["//:__pkg__"],
     deps = [
         ":import",
+        "//engine",
         "//files:file",
         "//files:safetensors",
+        "//kernels/cpu",
+        "//kernels/cuda",
         "//server/loader/onnx:file",
     ],
 )

@@ -77,17 +77,17 @@ void Celu(Operation& op) {
   op.Give(b.Where(b.Less(0.0, x), x, below));
 }
 
-void Gelu(Operation& op) {
+Value Gelu(Operation& op) {
   Emitter& b = op.b;
   const Value& x = op.input();
   if (op.Text("approximate", "none") == "tanh") {
     // (1 + tanh(u)) / 2 is sigmoid(2 u).
     const Value cubic = b.Plus(x, b.Times(b.Power(x, 3), 0.044715));
     const double factor = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    return op.Give(b.Times(x, b.Apply(Op::kSigmoid, b.Times(cubic, factor))));
+    return b.Times(x, b.Apply(Op::kSigmoid, b.Times(cubic, factor)));
   }
   const Value erf = b.Apply(Op::kErf, b.Times(x, 1 / std::numbers::sqrt2));
-  op.Give(b.Times(b.Times(x, 0.5), b.Plus(erf, 1.0)));
+  return b.Times(b.Times(x, 0.5), b.Plus(erf, 1.0));
 }
 
 void HardSwish(Operation& op) {
@@ -107,7 +107,8 @@ void ParametricRelu(Operation& op) {
 }
 
 void Selu(Operation& op) {
-  const Value elu = op.b.Binary(Op::kElu, op.input(), op.Float("alpha", 1.67326319217681884765625F));
+  const Value elu =
+      op.b.Binary(Op::kElu, op.input(), op.Float("alpha", 1.67326319217681884765625F));
   op.Give(op.b.Scaled(elu, op.Float("gamma", 1.05070102214813232421875F)));
 }
 
@@ -119,9 +120,19 @@ void Shrink(Operation& op) {
   op.Give(b.Convert({b.Where(b.Less(x, -limit), b.Plus(x, bias), above)}, op.type()));
 }
 
-void Swish(Operation& op) {
+Value Swish(Operation& op) {
   Emitter& b = op.b;
-  op.Give(b.Times(op.input(), b.Apply(Op::kSigmoid, b.Scaled(op.input(), op.Float("alpha", 1)))));
+  return b.Times(op.input(), b.Apply(Op::kSigmoid, b.Scaled(op.input(), op.Float("alpha", 1))));
+}
+
+template <Value kFunction(Operation&)>
+void Ungated(Operation& op) {
+  op.Give(kFunction(op));
+}
+
+template <Value kFunction(Operation&)>
+void Gated(Operation& op) {
+  op.Give(op.b.Times(kFunction(op), op.InputShaped(1, op.input().shape())));
 }
 
 // It drops nothing where it does not train, or where its ratio is zero.
@@ -136,14 +147,16 @@ void CheckDropout(const Program& program, const Step& step) {
 
 void Dropout(Operation& op) {
   op.Give(op.input());
-  op.Give(op.b.Full(op.input().shape(), Type::kFloat, 1), op.step.opset < 10 ? op.type() : DType::kBool);
+  op.Give(op.b.Full(op.input().shape(), Type::kFloat, 1),
+          op.step.opset < 10 ? op.type() : DType::kBool);
 }
 
 constexpr Rule kRules[] = {
     {"Celu", Celu, "alpha"},
     {.name = "Dropout", .lower = Dropout, .attributes = "ratio seed", .check = CheckDropout},
     {"Elu", Activate, "alpha"},
-    {"Gelu", Gelu, "approximate=none|tanh"},
+    {"GeGLU", Gated<Gelu>, "approximate=none|tanh"},
+    {"Gelu", Ungated<Gelu>, "approximate=none|tanh"},
     {"HardSigmoid", Activate, "alpha beta"},
     {"HardSwish", HardSwish},
     {"LeakyRelu", Activate, "alpha"},
@@ -155,7 +168,8 @@ constexpr Rule kRules[] = {
     {"Sigmoid", Activate},
     {"Softplus", Activate},
     {"Softsign", Activate},
-    {"Swish", Swish, "alpha"},
+    {"SwiGLU", Gated<Swish>, "alpha"},
+    {"Swish", Ungated<Swish>, "alpha"},
     {"Tanh", Activate},
     {"ThresholdedRelu", Activate, "alpha"},
 };

@@ -61,6 +61,21 @@ void BitShift(Operation& op) {
 
 void Reciprocal(Operation& op) { op.Give(op.b.Over(1.0, op.input())); }
 
+// Near zero, these two use forms in which nothing cancels.
+void Expm1(Operation& op) {
+  Emitter& b = op.b;
+  const Value &x = op.input(), half = b.Times(x, 0.5);
+  const Value near = b.Times(b.Times(b.Apply(Op::kSinh, half), b.Apply(Op::kExp, half)), 2.0);
+  op.Give(b.Where(b.Less(b.Apply(Op::kAbs, x), 1.0), near, b.Minus(b.Apply(Op::kExp, x), 1.0)));
+}
+
+void Log1p(Operation& op) {
+  Emitter& b = op.b;
+  const Value& x = op.input();
+  const Value near = b.Times(b.Apply(Op::kAtanh, b.Over(x, b.Plus(x, 2.0))), 2.0);
+  op.Give(b.Where(b.Less(b.Apply(Op::kAbs, x), 0.5), near, b.Apply(Op::kLog, b.Plus(x, 1.0))));
+}
+
 void Mod(Operation& op) {
   Emitter& b = op.b;
   const Value rest = Combined(op, Op::kRemainder);
@@ -79,7 +94,8 @@ void Pow(Operation& op) {
   const Value exponent = b.Convert(op.array(1), DType::kF32);
   const Value power =
       b.IsConstant(exponent) && exponent.size() == 1
-          ? b.Power(b.Regroup(base, 0, 0, Shape(std::max<int64_t>(exponent.rank() - base.rank(), 0), 1)),
+          ? b.Power(b.Regroup(base, 0, 0,
+                              Shape(std::max<int64_t>(exponent.rank() - base.rank(), 0), 1)),
                     b.ReadFloats(exponent)[0])
           : b.Apply(Op::kPow, base, exponent);
   op.Give(IsFloat(op.type()) ? power : b.Convert({power}, op.type()));
@@ -135,7 +151,10 @@ constexpr Rule kRules[] = {
     {"BitwiseOr", InRange<Op::kBitOr>},
     {"BitwiseXor", InRange<Op::kBitXor>},
     {"Cast", Cast, "to:type saturate round_mode"},
-    {.name = "CastLike", .lower = CastLike, .attributes = "saturate round_mode", .shape_only = Inputs(1)},
+    {.name = "CastLike",
+     .lower = CastLike,
+     .attributes = "saturate round_mode",
+     .shape_only = Inputs(1)},
     {"Ceil", Unary<Op::kCeil>},
     {"Clip", Clip, "min max"},
     {"Cos", Unary<Op::kCos>},
@@ -144,6 +163,7 @@ constexpr Rule kRules[] = {
     {"Equal", Compare<Op::kEqual>},
     {"Erf", Unary<Op::kErf>},
     {"Exp", Unary<Op::kExp>},
+    {"Expm1", Expm1},
     {"Floor", Unary<Op::kFloor>},
     {"Greater", Compare<Op::kLess, true>},
     {"GreaterOrEqual", Compare<Op::kLessOrEqual, true>},
@@ -152,6 +172,7 @@ constexpr Rule kRules[] = {
     {"Less", Compare<Op::kLess>},
     {"LessOrEqual", Compare<Op::kLessOrEqual>},
     {"Log", Unary<Op::kLog>},
+    {"Log1p", Log1p},
     {"Max", InRange<Op::kMax>},
     {"Mean", Mean},
     {"Min", InRange<Op::kMin>},

@@ -13,9 +13,10 @@ namespace {
 
 // By ONNX's numbers.
 constexpr auto kTypeNames = std::to_array<std::string_view>(
-    {"undefined",  "f32",  "u8",  "i8",     "u16",        "i16",    "i32",        "i64", "string",
-     "bool",       "f16",  "f64", "u32",    "u64",        "complex64", "complex128", "bf16", "f8e4m3",
-     "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz", "u4", "i4",    "f4e2m1", "f8e8m0",     "u2",  "i2"});
+    {"undefined", "f32",        "u8",     "i8",     "u16",        "i16",    "i32",
+     "i64",       "string",     "bool",   "f16",    "f64",        "u32",    "u64",
+     "complex64", "complex128", "bf16",   "f8e4m3", "f8e4m3fnuz", "f8e5m2", "f8e5m2fnuz",
+     "u4",        "i4",         "f4e2m1", "f8e8m0", "u2",         "i2"});
 
 template <typename Field>
 std::string_view BytesOf(const Field& field) {
@@ -55,7 +56,8 @@ DType ElementType(int64_t number) {
     Decline("the engine has no tensors of ONNX's type {}", number);
   }
   const std::optional<DType> type = TypeOf(static_cast<int32_t>(number));
-  if (!type || type == DType::kF64) Decline("the engine has no tensors of type {}", kTypeNames[number]);
+  if (!type || type == DType::kF64)
+    Decline("the engine has no tensors of type {}", kTypeNames[number]);
   return *type;
 }
 
@@ -128,7 +130,8 @@ std::vector<std::string_view> Attributes::Texts(std::string_view name) const {
 int64_t Attributes::Entries() const {
   int64_t entries = 0;
   for (const auto& [name, value] : all_) {
-    entries += value->ints_size() + value->floats_size() + value->strings_size() + std::ssize(value->s());
+    entries +=
+        value->ints_size() + value->floats_size() + value->strings_size() + std::ssize(value->s());
   }
   return entries;
 }

@@ -1,9 +1,9 @@
 // Convolutions, as products over windows.
 #include <algorithm>
 
+#include "server/loader/onnx/import/evaluator.h"
 #include "server/loader/onnx/import/indexing.h"
 #include "server/loader/onnx/import/windows.h"
-#include "server/loader/onnx/import/evaluator.h"
 
 namespace rondo::onnx::lowering {
 namespace {
@@ -20,7 +20,8 @@ Value Convolve(Emitter& b, const Value& x, Value weights, std::vector<Window> wi
     kernel = Joined({kernel, {1, w.taps}});
   }
   const Value patches = b.Regroup(Unfold(b, x, windows, 0), 1, 1, {groups, 1, channels});
-  const Value sums = b.Contract(patches, b.Reshape(weights, kernel), Joined({{3}, TapAxes(4, windows)}));
+  const Value sums =
+      b.Contract(patches, b.Reshape(weights, kernel), Joined({{3}, TapAxes(4, windows)}));
   return b.Reshape(sums, Joined({{x.size(0), groups, filters}, Counts(windows)}));
 }
 
@@ -29,7 +30,8 @@ Value GroupedWeights(Operation& op, bool transposed) {
   op.CheckSameType(0, 3);
   const Value &x = op.InputFrom(0, 3), &weights = op.InputOf(1, x.rank());
   const int64_t groups = Bounded(op.Int("group", 1), 1, "group");
-  if (weights.size(0) % groups != 0 || x.size(1) != (transposed ? weights.size(0) : groups * weights.size(1))) {
+  if (weights.size(0) % groups != 0 ||
+      x.size(1) != (transposed ? weights.size(0) : groups * weights.size(1))) {
     Reject("an input of shape {} does not fit its weights of shape {} in {} groups",
            ShapeText(x.shape()), ShapeText(weights.shape()), groups);
   }
@@ -46,26 +48,47 @@ void Conv(Operation& op) {
   const Value weights = GroupedWeights(op, false);
   const Value& x = op.input();
   const int64_t groups = weights.size(0), filters = weights.size(1);
-  const Value y = Convolve(op.b, x, weights, SlidingWindows(op, SpatialSizes(x), SpatialSizes(op.input(1))));
+  const Value y =
+      Convolve(op.b, x, weights, SlidingWindows(op, SpatialSizes(x), SpatialSizes(op.input(1))));
   const Value biased = WithBias(op, y, Joined({{groups, filters}, Shape(x.rank() - 2, 1)}));
   op.Give(op.b.Regroup(biased, 1, 2, {groups * filters}));
+}
+
+void CausalConvWithState(Operation& op) {
+  Emitter& b = op.b;
+  const Value &x = op.InputOf(0, 3), &weights = op.InputOf(1, 3);
+  const int64_t channels = x.size(1), steps = x.size(2);
+  const Window window{steps, Bounded(weights.size(2), 1, "kernel's size"), 1,
+                      Bounded(op.Int("dilation", 1), 1, "dilation")};
+  const Shape kept = {x.size(0), channels, window.extent() - 1};
+  const Value all =
+      b.Join({op.HasInput(3) ? op.InputShaped(3, kept) : b.Full(kept, x.type, 0), x}, 2);
+  const Value filters = b.Unsqueeze(op.InputShaped(1, {channels, 1, window.taps}), 1);
+  const Value y =
+      steps == 0 ? x
+                 : b.At(WithBias(op, Convolve(b, all, filters, {window}), {channels, 1, 1}), 2, 0);
+  op.Give(op.Text("activation", "none") == "none" ? y : b.Times(y, b.Apply(Op::kSigmoid, y)));
+  op.Give(b.Slice(all, 2, steps, kept[2]));
 }
 
 // Input i meets output i * stride + k * dilation - before, of which there are `count`.
 std::vector<Window> TransposedWindows(const Operation& op) {
   const Shape sizes = SpatialSizes(op.input());
   std::vector<Window> windows = DeclaredWindows(op, SpatialSizes(op.input(1)));
-  const Shape extra = op.Ints("output_padding", Shape(sizes.size())), wanted = op.Ints("output_shape");
+  const Shape extra = op.Ints("output_padding", Shape(sizes.size())),
+              wanted = op.Ints("output_shape");
   if (extra.size() != sizes.size() || (!wanted.empty() && wanted.size() < sizes.size())) {
     Reject("its output_padding and output_shape need {} sizes", sizes.size());
   }
   const std::string_view padding = op.Text("auto_pad", "NOTSET");
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     Window& w = windows[axis];
-    const int64_t full = (sizes[axis] - 1) * w.stride + w.extent() + Bounded(extra[axis], 0, "output_padding");
+    const int64_t full =
+        (sizes[axis] - 1) * w.stride + w.extent() + Bounded(extra[axis], 0, "output_padding");
     w.count = full - w.before - w.after;
     if (!wanted.empty() || padding.starts_with("SAME")) {
-      w.count = wanted.empty() ? std::min(sizes[axis] * w.stride, full) : wanted[wanted.size() - sizes.size() + axis];
+      w.count = wanted.empty() ? std::min(sizes[axis] * w.stride, full)
+                               : wanted[wanted.size() - sizes.size() + axis];
       const int64_t total = std::max<int64_t>(full - Bounded(w.count, 1, "output's size"), 0);
       w.before = padding == "SAME_UPPER" ? total / 2 : total - total / 2;
     }
@@ -85,7 +108,8 @@ Window SplitPhases(Emitter& b, Value& weights, int64_t axis, Window w) {
   const int64_t taps = CeilDiv(w.taps, w.stride), first = w.before / w.stride;
   weights = b.Regroup(b.Extract(weights, axis, 0, taps * w.stride), axis, 1, {taps, w.stride});
   weights = b.MoveAxis(b.Reverse(weights, axis), axis, axis + 1);
-  return {CeilDiv(w.before + w.count, w.stride) - first, taps, 1, w.dilation, (taps - 1) * w.dilation - first};
+  return {CeilDiv(w.before + w.count, w.stride) - first, taps, 1, w.dilation,
+          (taps - 1) * w.dilation - first};
 }
 
 // The outputs of one phase are a plain convolution of the input, with no zeros put into it. All
@@ -107,7 +131,8 @@ void ConvTranspose(Operation& op) {
   weights = b.Permute(weights, Joined({{0}, phase_axes, {2, 1}, TapAxes(3, inner)}));
   weights = b.Regroup(weights, 1, rank + 1, {Elements(strides) * filters});
   Value y = b.Regroup(Convolve(b, op.input(), weights, inner), 2, 1, Joined({strides, {filters}}));
-  y = b.Permute(WithBias(op, y, Joined({{groups}, Shape(rank, 1), {filters}, Shape(rank, 1)})), interleaved);
+  y = b.Permute(WithBias(op, y, Joined({{groups}, Shape(rank, 1), {filters}, Shape(rank, 1)})),
+                interleaved);
   for (int64_t index = 0; index < rank; ++index) {
     const Window& w = outer[index];
     y = b.Regroup(y, 3 + index, 2, {inner[index].count * w.stride});
@@ -129,13 +154,17 @@ void Col2Im(Operation& op) {
   const Value places = b.Reshape(b.Permute(read, Joined({taps, counts})), {1, read.size()});
   const int64_t channels = x.size(1) / Elements(block), planes = x.size(0) * channels;
   const Value columns = b.MoveAxis(b.Reshape(x, {1, planes, read.size()}), 1, 2);
-  const Value sums = ScatterRows(b, b.Full({1, size + 1, planes}, x.type, 0), places, columns, Reduction::kSum);
-  op.GiveWrapped(b.Reshape(b.MoveAxis(b.Slice(sums, 1, 0, size), 1, 2), Joined({{x.size(0), channels}, image})));
+  const Value sums =
+      ScatterRows(b, b.Full({1, size + 1, planes}, x.type, 0), places, columns, Reduction::kSum);
+  op.GiveWrapped(b.Reshape(b.MoveAxis(b.Slice(sums, 1, 0, size), 1, 2),
+                           Joined({{x.size(0), channels}, image})));
 }
 
 constexpr Rule kRules[] = {
+    {"CausalConvWithState", CausalConvWithState, "activation=none|silu|swish dilation"},
     {"Col2Im", Col2Im, "dilations pads strides", Inputs(1, 2)},
-    {"Conv", Conv, "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations group kernel_shape pads strides"},
+    {"Conv", Conv,
+     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations group kernel_shape pads strides"},
     {"ConvTranspose", ConvTranspose,
      "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER dilations group kernel_shape output_padding "
      "output_shape pads strides"},

@@ -78,7 +78,8 @@ int64_t Emitter::Reserve(const Shape& shape) {
   }
   if (elements > static_cast<double>(kMaxReserved - reserved_)) {
     graph::Throw(Code::kResourceExhausted,
-                 "the graph's tables of indices and factors take more than {} values", kMaxReserved);
+                 "the graph's tables of indices and factors take more than {} values",
+                 kMaxReserved);
   }
   reserved_ += Elements(shape);
   return Elements(shape);

@@ -39,7 +39,8 @@ Axes AxisIndices(Axes axes, int64_t rank);
 // The sizes of those axes.
 Shape SizesOf(const Value& x, const Axes& axes);
 Shape Joined(std::initializer_list<Shape> parts);
-// Checks a size, a stride or a padding from a file, so that sums of products of two cannot overflow.
+// Checks a size, a stride or a padding from a file, so that sums of products of two cannot
+// overflow.
 int64_t Bounded(int64_t number, int64_t least, std::string_view what);
 
 // Both need a divisor above zero.

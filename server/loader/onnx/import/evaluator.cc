@@ -78,7 +78,8 @@ const Value& Operation::InputFrom(size_t index, int64_t rank) const {
 
 const Value& Operation::InputOf(size_t index, int64_t rank) const {
   if (input(index).rank() == rank) return input(index);
-  Reject("its input {} has shape {}; it needs {} axes", index, ShapeText(input(index).shape()), rank);
+  Reject("its input {} has shape {}; it needs {} axes", index, ShapeText(input(index).shape()),
+         rank);
 }
 
 const Value& Operation::InputShaped(size_t index, const Shape& shape) const {

@@ -31,7 +31,8 @@ void Range(Operation& op) {
   const long double span = number(1) - number(0);
   const long double rounded = IsFloat(op.type()) ? static_cast<float>(span) : span;
   const int64_t count = RangeLength(std::ceil(static_cast<double>(rounded / number(2))));
-  const Value steps = b.Convert({b.Iota(count), DType::kI64}, IsFloat(op.type()) ? DType::kF32 : DType::kI64);
+  const Value steps =
+      b.Convert({b.Iota(count), DType::kI64}, IsFloat(op.type()) ? DType::kF32 : DType::kI64);
   op.Give(b.Plus(b.Times(steps, op.Scalar(2)), op.Scalar(0)));
 }
 
@@ -69,7 +70,8 @@ void CosineWindow(Operation& op, double a0, double a1, double a2) {
   std::vector<float> window(op.b.Reserve({op.ConstantInt(0)}));
   const int64_t size = std::ssize(window), period = op.Int("periodic", 1) != 0 ? size : size - 1;
   for (int64_t index = 0; index < size; ++index) {
-    const double angle = 2 * std::numbers::pi * static_cast<double>(index) / static_cast<double>(period);
+    const double angle =
+        2 * std::numbers::pi * static_cast<double>(index) / static_cast<double>(period);
     window[index] = static_cast<float>(a0 - a1 * std::cos(angle) + a2 * std::cos(2 * angle));
   }
   GiveTable(op, {size}, std::move(window));
@@ -89,10 +91,13 @@ void MelWeightMatrix(Operation& op) {
   const auto rate = static_cast<double>(Bounded(op.ConstantInt(2), 1, "sample_rate"));
   const Shape shape = {length / 2 + 1, bands};
   std::vector<float> weights(op.b.Reserve(shape));
-  const auto mel = [&](size_t index) { return 2595 * std::log10(1 + op.b.ReadFloats(op.Scalar(index))[0] / 700.0); };
+  const auto mel = [&](size_t index) {
+    return 2595 * std::log10(1 + op.b.ReadFloats(op.Scalar(index))[0] / 700.0);
+  };
   const double lowest = mel(3), step = (mel(4) - lowest) / static_cast<double>(bands + 2);
   const auto bin = [&](int64_t edge) {
-    const double hertz = 700 * (std::pow(10, (lowest + step * static_cast<double>(edge)) / 2595) - 1);
+    const double hertz =
+        700 * (std::pow(10, (lowest + step * static_cast<double>(edge)) / 2595) - 1);
     const double place = std::floor(static_cast<double>(length + 1) * hertz / rate);
     if (place >= 0 && place < static_cast<double>(shape[0])) return static_cast<int64_t>(place);
     Reject("its edges lie outside the spectrum");

@@ -19,9 +19,9 @@ struct Program;
 class Importer {
  public:
   // Takes a file as Parse and FixConstants leave it, and needs no shapes. It fails with
-  // kUnimplemented, naming the node at fault, where the engine cannot take the file at any size: for
-  // an unknown operator or attribute, an exotic type, or a shape, a branch or a count of passes that
-  // depends on an input's elements. A malformed file is kInvalidArgument.
+  // kUnimplemented, naming the node at fault, where the engine cannot take the file at any size:
+  // for an unknown operator or attribute, an exotic type, or a shape, a branch or a count of passes
+  // that depends on an input's elements. A malformed file is kInvalidArgument.
   static Result<std::shared_ptr<const Importer>> Open(Model file);
 
   explicit Importer(std::shared_ptr<const lowering::Program> program)

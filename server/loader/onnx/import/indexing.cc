@@ -45,7 +45,8 @@ void OneHot(Operation& op) {
   const Value values = b.Reshape(op.input(2), {2});
   const int64_t axis = AxisIndex(op.Int("axis", -1), indices.rank() + 1);
   const Value places = b.Where(b.Less(indices, 0.0), b.Plus(indices, depth), indices);
-  const Value hot = b.Equal(b.Unsqueeze(places, axis), b.Iota(b.ReadIntegers(depth)[0], indices.rank() - axis));
+  const Value hot =
+      b.Equal(b.Unsqueeze(places, axis), b.Iota(b.ReadIntegers(depth)[0], indices.rank() - axis));
   op.Give(b.Where(hot, b.At(values, 0, 1), b.At(values, 0, 0)), op.type(2));
 }
 
@@ -139,7 +140,8 @@ Value TuplePlaces(Emitter& b, const Shape& shape, const Value& indices, int64_t 
   Value places = b.Trailing(b.Reshape(b.Iota(Elements(batches)), batches), last - batch);
   for (int64_t axis = batch; axis < end; ++axis) {
     const Value size = b.Integer(shape[axis]);
-    places = b.Plus(b.Times(places, size), b.Apply(Op::kIndex, b.At(indices, last, axis - batch), size));
+    places =
+        b.Plus(b.Times(places, size), b.Apply(Op::kIndex, b.At(indices, last, axis - batch), size));
   }
   return b.Broadcast(places, SizesOf(indices, AxisRange(0, last)));
 }

@@ -12,8 +12,8 @@ namespace rondo::onnx::lowering {
 // `axis`, and at the index's own place along the other axes. An index outside its axis is a fault.
 Value ElementPlaces(Emitter& b, const Shape& shape, const Value& indices, int64_t axis);
 
-// The same for tuples, which are the last axis of `indices`. Each names a place among the first axes
-// of `shape`, after `batch` axes that the two share. The result has one place for each tuple.
+// The same for tuples, which are the last axis of `indices`. Each names a place among the first
+// axes of `shape`, after `batch` axes that the two share. The result has one place for each tuple.
 Value TuplePlaces(Emitter& b, const Shape& shape, const Value& indices, int64_t batch);
 
 // How a scatter combines an element with its updates. Without one, the last update is kept.

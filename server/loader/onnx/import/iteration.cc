@@ -14,7 +14,8 @@ Outcome WithoutPasses(Evaluator& evaluator, const Iteration& iteration) {
   evaluator.Run(*iteration.body);
   for (const ValueId id : iteration.stacked) {
     const Array& one = ArrayOf(evaluator[id]);
-    outcome.stacks.push_back({b.Full(Joined({{0}, one.value.shape()}), one.value.type, 0), one.type});
+    outcome.stacks.push_back(
+        {b.Full(Joined({{0}, one.value.shape()}), one.value.type, 0), one.type});
   }
   return outcome;
 }
@@ -33,7 +34,8 @@ Outcome Unroll(Evaluator& evaluator, const Iteration& iteration) {
     }
   }
   for (size_t index = 0; index < rows.size(); ++index) {
-    outcome.stacks.push_back({evaluator.emitter().Stack(rows[index], 0), ArrayOf(evaluator[iteration.stacked[index]]).type});
+    outcome.stacks.push_back({evaluator.emitter().Stack(rows[index], 0),
+                              ArrayOf(evaluator[iteration.stacked[index]]).type});
   }
   return outcome;
 }
@@ -55,12 +57,14 @@ void BeginPass(Evaluator& evaluator, const Iteration& iteration, int64_t pass,
   for (size_t index = 0; index < carried.size(); ++index) {
     evaluator[iteration.carried[index].input] = evaluator.Counted(carried[index]);
   }
-  for (const auto& [id, all] : iteration.scanned) evaluator[id] = Array{b.At(all.value, 0, pass), all.type};
+  for (const auto& [id, all] : iteration.scanned)
+    evaluator[id] = Array{b.At(all.value, 0, pass), all.type};
 }
 
 std::vector<Item> FirstValues(Evaluator& evaluator, const Iteration& iteration) {
   std::vector<Item> first;
-  for (const Iteration::Carried& carried : iteration.carried) first.push_back(evaluator.Counted(carried.first));
+  for (const Iteration::Carried& carried : iteration.carried)
+    first.push_back(evaluator.Counted(carried.first));
   return first;
 }
 

@@ -1,10 +1,13 @@
 // Changes of shape and layout, and padding.
 #include <algorithm>
+#include <limits>
 
 #include "server/loader/onnx/import/evaluator.h"
 
 namespace rondo::onnx::lowering {
 namespace {
+
+constexpr int64_t kAnyPadding = std::numeric_limits<int64_t>::min();
 
 // A position that may count from the end, brought within those bounds.
 int64_t Clamped(int64_t position, int64_t size, int64_t least, int64_t most) {
@@ -24,7 +27,8 @@ void Reshape(Operation& op) {
   const Value& x = op.input();
   Shape shape = op.ConstantInts(1);
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
-    if (shape[axis] == 0 && op.Int("allowzero", 0) == 0) shape[axis] = x.size(AxisIndex(axis, x.rank()));
+    if (shape[axis] == 0 && op.Int("allowzero", 0) == 0)
+      shape[axis] = x.size(AxisIndex(axis, x.rank()));
   }
   if (const auto open = std::ranges::find(shape, -1); open != shape.end()) {
     // An empty tensor keeps its other sizes, where an empty axis is kept too.
@@ -123,7 +127,8 @@ void Slice(Operation& op) {
   Value x = op.input();
   const Shape starts = op.List("starts", 1).value_or(Shape());
   const Shape ends = op.List("ends", 2).value_or(Shape());
-  const Axes axes = AxisIndices(op.List("axes", 3).value_or(AxisRange(0, std::ssize(starts))), x.rank());
+  const Axes axes =
+      AxisIndices(op.List("axes", 3).value_or(AxisRange(0, std::ssize(starts))), x.rank());
   const Shape steps = op.List("steps", 4).value_or(Shape(starts.size(), 1));
   if (starts.size() != axes.size() || ends.size() != axes.size() || steps.size() != axes.size()) {
     Reject("its starts, ends, axes and steps differ in number");
@@ -149,7 +154,9 @@ Value Margin(Emitter& b, std::string_view mode, const Value& x, int64_t axis, in
   const int64_t period = mode == "wrap" ? size : std::max<int64_t>(2 * size - 2, 1);
   for (int64_t& place : places) {
     const int64_t phase = place - FloorDiv(place, period) * period;
-    place = mode == "edge" ? std::clamp<int64_t>(place, 0, size - 1) : phase < size ? phase : period - phase;
+    place = mode == "edge" ? std::clamp<int64_t>(place, 0, size - 1)
+            : phase < size ? phase
+                           : period - phase;
   }
   return b.Take(x, axis, b.Vector(places));
 }
@@ -159,21 +166,24 @@ void Pad(Operation& op) {
   Value x = op.input();
   const Shape pads = op.List("pads", 1).value_or(Shape());
   const Axes axes = AxisIndices(op.List("axes", 3).value_or(AxisRange(0, x.rank())), x.rank());
-  if (pads.size() != 2 * axes.size()) Reject("it has {} pads for {} axes", pads.size(), axes.size());
+  if (pads.size() != 2 * axes.size())
+    Reject("it has {} pads for {} axes", pads.size(), axes.size());
   const std::string_view mode = op.Text("mode", "constant");
   const bool filled = op.HasInput(2) && op.input(2).size() > 0;
   const Value fill = filled ? op.Scalar(2) : b.Number(x.type, op.Float("value", 0));
   for (size_t index = 0; index < axes.size(); ++index) {
     const int64_t axis = axes[index], size = x.size(axis);
-    const int64_t before = Bounded(pads[index], -size, "padding");
-    const int64_t after = Bounded(pads[index + axes.size()], -size, "padding");
+    const int64_t before = Bounded(pads[index], kAnyPadding, "padding");
+    const int64_t after = Bounded(pads[index + axes.size()], kAnyPadding, "padding");
     if (mode == "constant" || (before <= 0 && after <= 0)) {
       x = b.Extract(x, axis, -before, before + size + after, fill);
       continue;
     }
     const int64_t left = std::max<int64_t>(before, 0), right = std::max<int64_t>(after, 0);
     x = b.Slice(x, axis, left - before, size + before - left + after - right);
-    x = b.Join({Margin(b, mode, x, axis, -left, left), x, Margin(b, mode, x, axis, x.size(axis), right)}, axis);
+    x = b.Join(
+        {Margin(b, mode, x, axis, -left, left), x, Margin(b, mode, x, axis, x.size(axis), right)},
+        axis);
   }
   op.Give(x);
 }
@@ -195,7 +205,8 @@ void DepthToSpace(Operation& op) {
   const Value& x = op.InputOf(0, 4);
   const int64_t block = Bounded(op.Int("blocksize"), 1, "blocksize");
   const int64_t depth = x.size(1) / (block * block);
-  const Value tiles = op.Text("mode", "DCR") == "DCR"
+  const Value tiles =
+      op.Text("mode", "DCR") == "DCR"
           ? b.Permute(b.Regroup(x, 1, 1, {block, block, depth}), {0, 3, 4, 1, 5, 2})
           : b.Permute(b.Regroup(x, 1, 1, {depth, block, block}), {0, 1, 4, 2, 5, 3});
   op.Give(b.Regroup(tiles, 2, 4, {x.size(2) * block, x.size(3) * block}));
@@ -206,7 +217,8 @@ void SpaceToDepth(Operation& op) {
   const Value& x = op.InputOf(0, 4);
   const int64_t block = Bounded(op.Int("blocksize"), 1, "blocksize");
   const Value tiles = b.Regroup(x, 2, 2, {x.size(2) / block, block, x.size(3) / block, block});
-  const Axes order = op.Text("mode", "DCR") == "DCR" ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4};
+  const Axes order =
+      op.Text("mode", "DCR") == "DCR" ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4};
   op.Give(b.Regroup(b.Permute(tiles, order), 1, 3, {x.size(1) * block * block}));
 }
 

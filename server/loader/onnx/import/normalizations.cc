@@ -8,7 +8,9 @@ namespace {
 
 struct Moments {
   Moments(Emitter& b, const Value& x, const Axes& axes)
-      : mean(b.Mean(x, axes)), centered(b.Minus(x, mean)), variance(b.Mean(b.Power(centered, 2), axes)) {}
+      : mean(b.Mean(x, axes)),
+        centered(b.Minus(x, mean)),
+        variance(b.Mean(b.Power(centered, 2), axes)) {}
 
   Value mean, centered, variance;
 };
@@ -25,7 +27,8 @@ Value PerChannel(Operation& op, size_t index) {
 
 // Before opset 14, further outputs are what asks for training.
 void CheckBatchNormalization(const Program& /*program*/, const Step& step) {
-  if (step.opset >= 14 || std::ranges::count(step.outputs, kAbsent) + 1 >= std::ssize(step.outputs)) return;
+  if (step.opset >= 14 || std::ranges::count(step.outputs, kAbsent) + 1 >= std::ssize(step.outputs))
+    return;
   Decline("the engine has no statistics of training in this opset; export it for inference");
 }
 
@@ -33,7 +36,9 @@ void BatchNormalization(Operation& op) {
   Emitter& b = op.b;
   const Value& x = op.InputFrom(0, 1);
   const bool spatial = op.Int("spatial", 1) != 0 && x.rank() > 1;
-  const auto parameter = [&](size_t index) { return spatial ? PerChannel(op, index) : op.input(index); };
+  const auto parameter = [&](size_t index) {
+    return spatial ? PerChannel(op, index) : op.input(index);
+  };
   if (op.Int("training_mode", 0) == 0) {
     const Value scale = b.Times(parameter(1), InverseDeviation(op, parameter(4)));
     return op.Give(b.Plus(b.Times(x, scale), b.Minus(parameter(2), b.Times(parameter(3), scale))));
@@ -43,7 +48,8 @@ void BatchNormalization(Operation& op) {
   op.Give(b.Plus(b.Times(moments.centered, scale), parameter(2)));
   const double momentum = op.Float("momentum", 0.9F);
   for (const size_t index : {3, 4}) {
-    const Value now = b.Reshape(index == 3 ? moments.mean : moments.variance, op.input(index).shape());
+    const Value now =
+        b.Reshape(index == 3 ? moments.mean : moments.variance, op.input(index).shape());
     op.Give(b.Plus(b.Times(op.input(index), momentum), b.Times(now, 1 - momentum)), op.type(index));
   }
 }
@@ -60,7 +66,8 @@ void GroupNormalization(Operation& op) {
   Emitter& b = op.b;
   const Value& x = op.InputFrom(0, 2);
   const int64_t groups = Bounded(op.Int("num_groups"), 1, "num_groups");
-  const Moments moments(b, b.Regroup(x, 1, 1, {groups, x.size(1) / groups}), AxisRange(2, x.rank() + 1));
+  const Moments moments(b, b.Regroup(x, 1, 1, {groups, x.size(1) / groups}),
+                        AxisRange(2, x.rank() + 1));
   const auto parameter = [&](size_t index) {
     const Value& own = op.input(index);
     return b.Trailing(b.Reshape(own, {groups, own.size() / groups}), x.rank() - 2);
@@ -112,7 +119,10 @@ void LocalResponseNormalization(Operation& op) {
 }
 
 constexpr Rule kRules[] = {
-    {.name = "BatchNormalization", .lower = BatchNormalization, .attributes = "epsilon momentum spatial training_mode", .check = CheckBatchNormalization},
+    {.name = "BatchNormalization",
+     .lower = BatchNormalization,
+     .attributes = "epsilon momentum spatial training_mode",
+     .check = CheckBatchNormalization},
     {"GroupNormalization", GroupNormalization, "epsilon num_groups stash_type:type"},
     {"InstanceNormalization", InstanceNormalization, "epsilon"},
     {"LRN", LocalResponseNormalization, "alpha beta bias size"},

@@ -2,24 +2,30 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/loader/onnx/import/evaluator.h"
 #include "server/loader/onnx/import/indexing.h"
 #include "server/loader/onnx/import/windows.h"
-#include "server/loader/onnx/import/evaluator.h"
 
 namespace rondo::onnx::lowering {
 namespace {
 
 // The windows of a pool's input.
 struct Pool {
-  Pool(Operation& op, double fill) : b(op.b), x(op.InputFrom(0, 3)),
-        windows(SlidingWindows(op, SpatialSizes(x), op.Ints("kernel_shape"))), cropped(windows), taps(TapAxes(2, windows)) {
-    for (int64_t index = 0; index < std::ssize(cropped); ++index) cropped[index].Crop(x.size(2 + index));
+  Pool(Operation& op, double fill)
+      : b(op.b),
+        x(op.InputFrom(0, 3)),
+        windows(SlidingWindows(op, SpatialSizes(x), op.Ints("kernel_shape"))),
+        cropped(windows),
+        taps(TapAxes(2, windows)) {
+    for (int64_t index = 0; index < std::ssize(cropped); ++index)
+      cropped[index].Crop(x.size(2 + index));
     patches = Unfold(b, x, cropped, fill);
   }
 
   // With the axes of the result.
   Value Reduce(Reduction reduction, const Value& terms) const {
-    return b.Reshape(b.Reduce(reduction, terms, taps), Joined({{x.size(0), x.size(1)}, Counts(windows)}));
+    return b.Reshape(b.Reduce(reduction, terms, taps),
+                     Joined({{x.size(0), x.size(1)}, Counts(windows)}));
   }
 
   Emitter& b;
@@ -34,7 +40,8 @@ Value TapsWithin(Emitter& b, const Window& w, int64_t first, int64_t end) {
   std::vector<float> counts(b.Reserve({w.count}));
   for (int64_t index = 0; index < w.count; ++index) {
     const auto below = [&](int64_t place) {
-      return std::clamp<int64_t>(CeilDiv(place + w.before - index * w.stride, w.dilation), 0, w.taps);
+      return std::clamp<int64_t>(CeilDiv(place + w.before - index * w.stride, w.dilation), 0,
+                                 w.taps);
     };
     counts[index] = static_cast<float>(below(end) - below(first));
   }
@@ -49,7 +56,8 @@ void AveragePool(Operation& op) {
   Value terms = b.Float(1);
   for (int64_t index = 0, rank = std::ssize(pool.windows); index < rank; ++index) {
     const Window& w = pool.windows[index];
-    const Value along = TapsWithin(b, w, padded ? -w.before : 0, pool.x.size(2 + index) + (padded ? w.after : 0));
+    const Value along =
+        TapsWithin(b, w, padded ? -w.before : 0, pool.x.size(2 + index) + (padded ? w.after : 0));
     terms = b.Times(terms, b.Trailing(along, rank - 1 - index));
   }
   op.Give(b.Over(pool.Reduce(Reduction::kSum, pool.patches), terms));
@@ -74,10 +82,13 @@ Value PlacesOfMaxima(const Pool& pool, bool column_major) {
   places = b.Regroup(places, 0, 1, {pool.x.size(0), pool.x.size(1)});
   for (int64_t index = rank - 1; index >= 0; --index) {
     const Window& w = pool.cropped[index];
-    const Value start = b.Minus(b.Times(b.Iota(w.count, rank - 1 - index), b.Integer(w.stride)), b.Integer(w.before));
-    const Value within = b.Times(b.Apply(Op::kRemainder, tap, b.Integer(w.taps)), b.Integer(w.dilation));
+    const Value start = b.Minus(b.Times(b.Iota(w.count, rank - 1 - index), b.Integer(w.stride)),
+                                b.Integer(w.before));
+    const Value within =
+        b.Times(b.Apply(Op::kRemainder, tap, b.Integer(w.taps)), b.Integer(w.dilation));
     const Axes faster = column_major ? AxisRange(2, 2 + index) : AxisRange(3 + index, 2 + rank);
-    places = b.Plus(places, b.Times(b.Plus(start, within), b.Integer(Elements(SizesOf(pool.x, faster)))));
+    places = b.Plus(places,
+                    b.Times(b.Plus(start, within), b.Integer(Elements(SizesOf(pool.x, faster)))));
     tap = b.Over(tap, b.Integer(w.taps));
   }
   return places;
@@ -89,7 +100,6 @@ void MaxPool(Operation& op) {
   if (op.Wants(1)) op.Give(PlacesOfMaxima(pool, op.Int("storage_order", 0) != 0), DType::kI64);
 }
 
-// Its indices are into the shape that it would give with no output_shape.
 void MaxUnpool(Operation& op) {
   Emitter& b = op.b;
   const Shape kernel = op.Ints("kernel_shape");
@@ -98,16 +108,13 @@ void MaxUnpool(Operation& op) {
   for (const Window& w : DeclaredWindows(op, kernel)) {
     shape.push_back((x.size(std::ssize(shape)) - 1) * w.stride + w.taps - w.before - w.after);
   }
+  if (op.HasInput(2)) shape = op.ConstantInts(2);
   const Value zeros = b.Full(shape, x.type, 0);
-  const Value places = b.Within(b.Reshape(op.InputShaped(1, x.shape()), {1, x.size()}), zeros.size() - 1);
-  Value y = b.Reshape(ScatterRows(b, b.Reshape(zeros, {1, zeros.size(), 1}), places,
-                                  b.Reshape(x, {1, x.size(), 1}), std::nullopt), shape);
-  if (op.HasInput(2)) {
-    op.InputShaped(2, {x.rank()});
-    shape = op.ConstantInts(2);
-  }
-  for (int64_t axis = 0; axis < x.rank(); ++axis) y = b.Extract(y, axis, 0, shape[axis]);
-  op.Give(y);
+  const Value places =
+      b.Within(b.Reshape(op.InputShaped(1, x.shape()), {1, x.size()}), zeros.size() - 1);
+  const Value y = ScatterRows(b, b.Reshape(zeros, {1, zeros.size(), 1}), places,
+                              b.Reshape(x, {1, x.size(), 1}), std::nullopt);
+  op.Give(b.Reshape(y, shape));
 }
 
 Axes SpatialAxes(const Operation& op) { return AxisRange(2, op.InputFrom(0, 2).rank()); }
@@ -120,7 +127,9 @@ void GlobalLpPool(Operation& op) {
   op.Give(b.Power(b.Total(powers, SpatialAxes(op)), 1 / NormOf(op)));
 }
 
-void GlobalMaxPool(Operation& op) { op.Give(op.b.Reduce(Reduction::kMax, op.input(), SpatialAxes(op))); }
+void GlobalMaxPool(Operation& op) {
+  op.Give(op.b.Reduce(Reduction::kMax, op.input(), SpatialAxes(op)));
+}
 
 constexpr Rule kRules[] = {
     {"AveragePool", AveragePool,
@@ -129,7 +138,8 @@ constexpr Rule kRules[] = {
     {"GlobalAveragePool", GlobalAveragePool},
     {"GlobalLpPool", GlobalLpPool, "p"},
     {"GlobalMaxPool", GlobalMaxPool},
-    {"LpPool", LpPool, "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape p pads strides"},
+    {"LpPool", LpPool,
+     "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape p pads strides"},
     {"MaxPool", MaxPool,
      "auto_pad=NOTSET|VALID|SAME_UPPER|SAME_LOWER ceil_mode dilations kernel_shape pads "
      "storage_order strides"},

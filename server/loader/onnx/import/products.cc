@@ -9,27 +9,31 @@
 namespace rondo::onnx::lowering {
 namespace {
 
-void MatMul(Operation& op) {
-  Emitter& b = op.b;
-  op.CheckSameType(0, 2);
-  const Value &left = op.InputFrom(0, 1), &right = op.InputFrom(1, 1);
+// As numpy.matmul, which takes vectors too.
+Value Multiplied(Emitter& b, const Value& left, const Value& right) {
   Value product = b.MatMul(left.rank() == 1 ? b.Unsqueeze(left, 0) : left,
                            right.rank() == 1 ? b.Unsqueeze(right, 1) : right);
   if (left.rank() == 1) product = b.At(product, product.rank() - 2, 0);
   if (right.rank() == 1) product = b.At(product, product.rank() - 1, 0);
-  op.GiveWrapped(product);
+  return product;
+}
+
+void MatMul(Operation& op) {
+  op.CheckSameType(0, 2);
+  op.GiveWrapped(Multiplied(op.b, op.InputFrom(0, 1), op.InputFrom(1, 1)));
 }
 
 void Gemm(Operation& op) {
   Emitter& b = op.b;
   op.CheckSameType(0, 3);
-  const auto matrix = [&](size_t index, std::string_view flag) {
-    return b.MoveAxis(op.InputOf(index, 2), 0, op.Int(flag, 0) != 0 ? 1 : 0);
+  const auto turned = [&](const Value& x, std::string_view flag) {
+    return op.Int(flag, 0) != 0 && x.rank() > 1 ? b.MoveAxis(x, -2, -1) : x;
   };
   const double alpha = op.Float("alpha", 1), beta = op.Float("beta", 1);
-  const Value left = matrix(0, "transA"), right = matrix(1, "transB");
-  const Value product = b.IsConstant(right) ? b.MatMul(left, b.Scaled(right, alpha))
-                                            : b.Scaled(b.MatMul(left, right), alpha);
+  const Value left = turned(op.step.opset < 29 ? op.InputOf(0, 2) : op.InputFrom(0, 1), "transA");
+  const Value right = turned(op.InputOf(1, 2), "transB");
+  const Value product = b.IsConstant(right) ? Multiplied(b, left, b.Scaled(right, alpha))
+                                            : b.Scaled(Multiplied(b, left, right), alpha);
   if (!op.HasInput(2) || beta == 0) return op.GiveWrapped(product);
   op.GiveWrapped(b.Plus(product, b.Broadcast(b.Scaled(op.input(2), beta), product.shape())));
 }
@@ -117,10 +121,13 @@ void Einsum(Operation& op) {
   for (int64_t index = 0; index < op.inputs(); ++index) {
     Axes done;
     for (const int64_t label : equation.inputs[index]) {
-      if (--left[label] == 0 && !std::ranges::contains(equation.output, label)) done.push_back(equation.AxisOf(label));
+      if (--left[label] == 0 && !std::ranges::contains(equation.output, label))
+        done.push_back(equation.AxisOf(label));
     }
     const Value x = Aligned(b, equation, op.input(index), equation.inputs[index]);
-    result = index == 0 ? b.Total(x, done) : done.empty() ? b.Times(result, x) : b.Contract(result, x, done);
+    result = index == 0     ? b.Total(x, done)
+             : done.empty() ? b.Times(result, x)
+                            : b.Contract(result, x, done);
     summed = Joined({summed, done});
   }
   for (const int64_t label : equation.output) order.push_back(equation.AxisOf(label));

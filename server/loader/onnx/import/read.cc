@@ -139,7 +139,8 @@ class Reader {
       if (scope.depth > 0) continue;
       if (!input.type().has_tensor_type()) DeclinePort("input", input);
       Naming("input " + Quoted(input.name()), [&] {
-        program_.inputs.push_back({input.name(), ElementType(input.type().tensor_type().elem_type())});
+        program_.inputs.push_back(
+            {input.name(), ElementType(input.type().tensor_type().elem_type())});
       });
     }
   }
@@ -196,10 +197,12 @@ class Reader {
     if (function != functions_.end()) {
       return Inline(*function->second, step, std::move(attributes), scope, block);
     }
-    if (!IsStandard(node)) Decline("the engine has no operators of domain {}", Quoted(node.domain()));
+    if (!IsStandard(node))
+      Decline("the engine has no operators of domain {}", Quoted(node.domain()));
     if (scope.opset == 0) Reject("the file names no opset");
     if (scope.opset > kNewestOpset) {
-      Decline("its opset is {}, and the newest that the engine knows is {}", scope.opset, kNewestOpset);
+      Decline("its opset is {}, and the newest that the engine knows is {}", scope.opset,
+              kNewestOpset);
     }
     if (step.outputs.empty()) Reject("it has no outputs");
     if (node.op_type() == "Identity") return Alias(step.outputs[0], step.input(0));
@@ -235,7 +238,8 @@ class Reader {
         for (const std::string& text : value.strings()) CheckChoice(form, text);
       }
     }
-    if (!given.empty()) Decline("the engine does not know its attribute {}", Quoted(given.begin()->first));
+    if (!given.empty())
+      Decline("the engine does not know its attribute {}", Quoted(given.begin()->first));
   }
 
   void Alias(ValueId from, ValueId to) {
@@ -253,7 +257,8 @@ class Reader {
       arguments.emplace(preset.name(), &preset);
     }
     Count(function.opset_import_size());
-    Scope scope{nullptr, caller.depth + 1, OpsetOf(function.opset_import(), caller.opset), &arguments};
+    Scope scope{nullptr, caller.depth + 1, OpsetOf(function.opset_import(), caller.opset),
+                &arguments};
     for (int index = 0; index < function.input_size(); ++index) {
       Alias(Define(scope, function.input(index)), call.input(index));
     }

@@ -9,7 +9,9 @@ namespace {
 // Those axes stay, with size 1.
 using Reducer = Value(Emitter& b, const Array& x, const Axes& axes);
 
-Value Sum(Emitter& b, const Array& x, const Axes& axes) { return b.Wrap(b.Total(x.value, axes), x.type); }
+Value Sum(Emitter& b, const Array& x, const Axes& axes) {
+  return b.Wrap(b.Total(x.value, axes), x.type);
+}
 
 Value Mean(Emitter& b, const Array& x, const Axes& axes) { return b.Mean(x.value, axes); }
 
@@ -40,9 +42,13 @@ Value SumSquare(Emitter& b, const Array& x, const Axes& axes) {
   return Sum(b, {b.Power(x.value, 2), x.type}, axes);
 }
 
-Value L2(Emitter& b, const Array& x, const Axes& axes) { return b.Apply(Op::kSqrt, SumSquare(b, x, axes)); }
+Value L2(Emitter& b, const Array& x, const Axes& axes) {
+  return b.Apply(Op::kSqrt, SumSquare(b, x, axes));
+}
 
-Value LogSum(Emitter& b, const Array& x, const Axes& axes) { return b.Apply(Op::kLog, Sum(b, x, axes)); }
+Value LogSum(Emitter& b, const Array& x, const Axes& axes) {
+  return b.Apply(Op::kLog, Sum(b, x, axes));
+}
 
 Value LogSumExp(Emitter& b, const Array& x, const Axes& axes) {
   const Value most = Extreme<Reduction::kMax>(b, x, axes);
@@ -89,11 +95,27 @@ void Accumulate(Operation& op) {
   Value x = op.input();
   const int64_t axis = AxisIndex(op.ConstantInt(1), x.rank()), size = x.size(axis);
   const auto shifted = [&](int64_t distance) {
-    return b.Extract(x, axis, op.Int("reverse", 0) != 0 ? distance : -distance, size, kOp == Op::kMul ? 1.0 : 0.0);
+    return b.Extract(x, axis, op.Int("reverse", 0) != 0 ? distance : -distance, size,
+                     kOp == Op::kMul ? 1.0 : 0.0);
   };
   if (op.Int("exclusive", 0) != 0) x = shifted(1);
   for (int64_t distance = 1; distance < size; distance *= 2) x = b.Apply(kOp, x, shifted(distance));
   op.GiveWrapped(x);
+}
+
+// In the same rounds.
+void LogCumSumExp(Operation& op) {
+  Emitter& b = op.b;
+  Value x = op.input();
+  const int64_t axis = op.Axis(0), size = x.size(axis);
+  for (int64_t distance = 1; distance < size; distance *= 2) {
+    const Value earlier = b.Extract(x, axis, -distance, size, -kInfinity);
+    const Value most = b.Apply(Op::kMax, x, earlier);
+    const Value gap =
+        b.Where(b.Equal(x, earlier), 0.0, b.Minus(b.Apply(Op::kMin, x, earlier), most));
+    x = b.Plus(most, b.Apply(Op::kSoftplus, gap));
+  }
+  op.Give(x);
 }
 
 // Before opset 13, they take all axes from theirs on as one.
@@ -115,7 +137,8 @@ void Hardmax(Operation& op) {
   const Value& x = op.input();
   const Axes axes = SoftmaxAxes(op);
   const Shape sizes = SizesOf(x, axes);
-  const Value places = b.Trailing(b.Reshape(b.Iota(Elements(sizes)), sizes), x.rank() - 1 - axes.back());
+  const Value places =
+      b.Trailing(b.Reshape(b.Iota(Elements(sizes)), sizes), x.rank() - 1 - axes.back());
   op.Give(x.size() == 0 ? x : b.Equal(b.Reduce(Reduction::kArgMax, x, axes), places));
 }
 
@@ -127,6 +150,7 @@ constexpr Rule kRules[] = {
     {"CumProd", Accumulate<Op::kMul>, "exclusive reverse", Inputs(1)},
     {"CumSum", Accumulate<Op::kAdd>, "exclusive reverse", Inputs(1)},
     {"Hardmax", Hardmax, "axis"},
+    {"LogCumSumExp", LogCumSumExp, "axis"},
     {"LogSoftmax", LogSoftmax, "axis"},
     {"ReduceL1", Reduce<L1>, kReduceAttributes, Inputs(1)},
     {"ReduceL2", Reduce<InFloats<L2>>, kReduceAttributes, Inputs(1)},

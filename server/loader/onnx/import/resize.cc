@@ -18,7 +18,8 @@ struct Scaling {
 struct Settings {
   explicit Settings(const Operation& op)
       : mode(op.Text("mode", "nearest")),
-        transformation(op.Text("coordinate_transformation_mode", op.step.opset < 11 ? "asymmetric" : "half_pixel")),
+        transformation(op.Text("coordinate_transformation_mode",
+                               op.step.opset < 11 ? "asymmetric" : "half_pixel")),
         rounding(op.Text("nearest_mode", op.step.opset < 11 ? "" : "round_prefer_floor")),
         cubic(op.Float("cubic_coeff_a", -0.75F)),
         antialias(op.Int("antialias", 0) != 0),
@@ -35,11 +36,13 @@ struct Settings {
 // should be whole is whole.
 double SourceOf(const Settings& settings, const Scaling& axis, int64_t index) {
   const std::string_view name = settings.transformation;
-  const auto at = static_cast<double>(index), from = static_cast<double>(axis.from), to = static_cast<double>(axis.to);
+  const auto at = static_cast<double>(index), from = static_cast<double>(axis.from),
+             to = static_cast<double>(axis.to);
   const double centered = static_cast<float>((at + 0.5) / axis.scale);
   if (name == "asymmetric") return static_cast<float>(at / axis.scale);
   if (name == "tf_half_pixel_for_nn") return centered;
-  if (name == "half_pixel_symmetric") return from / 2 * (1 - to / (axis.scale * from)) + centered - 0.5;
+  if (name == "half_pixel_symmetric")
+    return from / 2 * (1 - to / (axis.scale * from)) + centered - 0.5;
   if (settings.crops()) {
     const double share = axis.to > 1 ? at / (to - 1) : 0.5;
     return static_cast<float>((axis.start + share * (axis.end - axis.start)) * (from - 1));
@@ -67,7 +70,8 @@ int64_t Inside(const Scaling& axis, double place) {
   return place > 0 ? static_cast<int64_t>(std::min(place, static_cast<double>(axis.from - 1))) : 0;
 }
 
-Value PickNearest(Emitter& b, const Settings& settings, const Value& x, int64_t axis, const Scaling& scaling) {
+Value PickNearest(Emitter& b, const Settings& settings, const Value& x, int64_t axis,
+                  const Scaling& scaling) {
   Axes places(b.Reserve({scaling.to}));
   for (int64_t index = 0; index < scaling.to; ++index) {
     places[index] = Inside(scaling, Nearest(settings, scaling, SourceOf(settings, scaling, index)));
@@ -75,7 +79,8 @@ Value PickNearest(Emitter& b, const Settings& settings, const Value& x, int64_t 
   return b.Take(x, axis, b.Vector(std::move(places)));
 }
 
-Value Interpolate(Emitter& b, const Settings& settings, const Value& x, int64_t axis, const Scaling& scaling) {
+Value Interpolate(Emitter& b, const Settings& settings, const Value& x, int64_t axis,
+                  const Scaling& scaling) {
   const double narrowing = settings.antialias ? std::min(scaling.scale, 1.0) : 1;
   const double reach = std::min(std::ceil((settings.mode == "cubic" ? 2 : 1) / narrowing), 0x1p29);
   const int64_t taps = 2 * static_cast<int64_t>(reach);
@@ -89,9 +94,11 @@ Value Interpolate(Emitter& b, const Settings& settings, const Value& x, int64_t 
       const double place = std::floor(source) + 1 - reach + static_cast<double>(tap);
       const int64_t inside = places[index * taps + tap] = Inside(scaling, place);
       if (settings.exclude_outside && static_cast<double>(inside) != place) continue;
-      total += weights[index * taps + tap] = static_cast<float>(Kernel(settings, (place - source) * narrowing));
+      total += weights[index * taps + tap] =
+          static_cast<float>(Kernel(settings, (place - source) * narrowing));
     }
-    for (int64_t tap = 0; tap < taps && total != 0; ++tap) weights[index * taps + tap] /= static_cast<float>(total);
+    for (int64_t tap = 0; tap < taps && total != 0; ++tap)
+      weights[index * taps + tap] /= static_cast<float>(total);
   }
   const Value neighbours = b.Take(x, axis, b.Integers(shape, std::move(places)));
   const Value factors = b.Trailing(b.Floats(shape, std::move(weights)), x.rank() - 1 - axis);
@@ -109,7 +116,8 @@ Value Outside(Emitter& b, const Settings& settings, const Scaling& scaling) {
 }
 
 void SetScale(Scaling& axis, double scale, double size) {
-  if (!(scale > 0 && size >= 0 && size < 0x1p31)) Reject("it cannot scale an axis of {} by {}", axis.from, scale);
+  if (!(scale > 0 && size >= 0 && size < 0x1p31))
+    Reject("it cannot scale an axis of {} by {}", axis.from, scale);
   axis.scale = scale;
   axis.to = static_cast<int64_t>(size);
 }
@@ -122,11 +130,13 @@ void FitSizes(const Operation& op, std::vector<Scaling>& all) {
   for (size_t index = 0; index < all.size(); ++index) {
     Scaling& axis = all[index];
     axis.to = Bounded(sizes[index], 0, "size");
-    if (axis.from > 0 && axis.to > 0) axis.scale = static_cast<double>(axis.to) / static_cast<double>(axis.from);
+    if (axis.from > 0 && axis.to > 0)
+      axis.scale = static_cast<double>(axis.to) / static_cast<double>(axis.from);
     common = policy == "not_larger" ? std::min(common, axis.scale) : std::max(common, axis.scale);
   }
   if (policy == "stretch") return;
-  for (Scaling& axis : all) SetScale(axis, common, std::round(common * static_cast<double>(axis.from)));
+  for (Scaling& axis : all)
+    SetScale(axis, common, std::round(common * static_cast<double>(axis.from)));
 }
 
 std::vector<Scaling> ScalingsOf(const Operation& op, const Settings& settings, const Axes& axes) {
@@ -144,10 +154,13 @@ std::vector<Scaling> ScalingsOf(const Operation& op, const Settings& settings, c
     FitSizes(op, all);
     return all;
   }
-  const std::vector<float> scales = op.Has("scales") ? op.Floats("scales") : op.ConstantFloats(op.step.opset < 11 ? 1 : 2);
-  if (scales.size() != all.size()) Reject("it has {} scales for {} axes", scales.size(), all.size());
+  const std::vector<float> scales =
+      op.Has("scales") ? op.Floats("scales") : op.ConstantFloats(op.step.opset < 11 ? 1 : 2);
+  if (scales.size() != all.size())
+    Reject("it has {} scales for {} axes", scales.size(), all.size());
   for (size_t index = 0; index < all.size(); ++index) {
-    SetScale(all[index], scales[index], std::floor(scales[index] * static_cast<float>(all[index].from)));
+    SetScale(all[index], scales[index],
+             std::floor(scales[index] * static_cast<float>(all[index].from)));
   }
   return all;
 }
@@ -162,9 +175,11 @@ void Resize(Operation& op) {
   Value x = converts ? b.Convert(op.array(0), DType::kF32) : op.input(), outside = b.Float(0);
   for (size_t index = 0; index < all.size(); ++index) {
     const Scaling& scaling = all[index];
-    if (scaling.scale == 1 && scaling.to == scaling.from && scaling.start == 0 && scaling.end == 1) continue;
+    if (scaling.scale == 1 && scaling.to == scaling.from && scaling.start == 0 && scaling.end == 1)
+      continue;
     x = (blends ? Interpolate : PickNearest)(b, settings, x, axes[index], scaling);
-    if (settings.crops()) outside = b.Plus(outside, b.Trailing(Outside(b, settings, scaling), rank - 1 - axes[index]));
+    if (settings.crops())
+      outside = b.Plus(outside, b.Trailing(Outside(b, settings, scaling), rank - 1 - axes[index]));
   }
   if (settings.crops()) x = b.Where(b.Equal(outside, 0.0), x, op.Float("extrapolation_value", 0));
   op.Give(converts ? b.Convert({x}, op.type()) : x);

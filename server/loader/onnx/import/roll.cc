@@ -35,14 +35,19 @@ bool AreAlike(const Item& a, const Item& b) {
 class Roller {
  public:
   Roller(Evaluator& evaluator, const Iteration& iteration)
-      : evaluator_(evaluator), b_(evaluator.emitter()), program_(evaluator.program()), iteration_(iteration),
+      : evaluator_(evaluator),
+        b_(evaluator.emitter()),
+        program_(evaluator.program()),
+        iteration_(iteration),
         last_(FirstValues(evaluator, iteration)) {}
 
   std::optional<Outcome> Roll() {
     BeginPass(evaluator_, iteration_, 0, last_);
     evaluator_.Run(*iteration_.body);
-    if (!PlaceInputs() || !PlaceSteps() || !ChooseSteps() || !FollowPasses() || count_ == 1) return std::nullopt;
-    for (const auto& [id, rows] : rows_) stacks_[id] = {b_.Stack(rows, 0), ArrayOf(evaluator_[id]).type};
+    if (!PlaceInputs() || !PlaceSteps() || !ChooseSteps() || !FollowPasses() || count_ == 1)
+      return std::nullopt;
+    for (const auto& [id, rows] : rows_)
+      stacks_[id] = {b_.Stack(rows, 0), ArrayOf(evaluator_[id]).type};
     std::erase_if(within_, [&](const Step* step) { return LiftProduct(*step); });
     EmitLoop();
     return Finish();
@@ -77,7 +82,8 @@ class Roller {
     for (size_t index = 0; index < last_.size(); ++index) {
       const Iteration::Carried& carried = iteration_.carried[index];
       if (carried.input == carried.output) continue;
-      if (const Step* append = std::holds_alternative<Sequence>(last_[index]) ? AppendTo(carried) : nullptr) {
+      if (const Step* append =
+              std::holds_alternative<Sequence>(last_[index]) ? AppendTo(carried) : nullptr) {
         appended_[index] = append->input(1);
         stacked_.push_back(append->input(1));
         continue;
@@ -95,7 +101,8 @@ class Roller {
   Stage StageOfShapes(const Step& step) const {
     Stage stage = Stage::kOnce;
     for (size_t index = 0; index < step.inputs.size(); ++index) {
-      if (Includes(step.rule->constant, index)) stage = std::max(stage, StageOf(step.inputs[index]));
+      if (Includes(step.rule->constant, index))
+        stage = std::max(stage, StageOf(step.inputs[index]));
     }
     for (const ValueId id : step.blocks.empty() ? std::vector<ValueId>() : step.Reads()) {
       if (program_.sets_shape[id]) stage = std::max(stage, StageOf(id));
@@ -105,7 +112,9 @@ class Roller {
 
   bool PlaceSteps() {
     for (const Step& step : iteration_.body->steps) {
-      const auto is_append = [&](const auto& entry) { return iteration_.carried[entry.first].output == step.outputs[0]; };
+      const auto is_append = [&](const auto& entry) {
+        return iteration_.carried[entry.first].output == step.outputs[0];
+      };
       if (std::ranges::any_of(appended_, is_append)) continue;
       Stage stage = Stage::kOnce;
       bool reads_data = false;
@@ -115,7 +124,8 @@ class Roller {
       }
       if (stage == Stage::kOnce) continue;
       const auto is_data = [&](ValueId id) { return program_.is_data[id]; };
-      if (reads_data && !Selects(step) && std::ranges::any_of(step.outputs, is_data)) stage = Stage::kWithin;
+      if (reads_data && !Selects(step) && std::ranges::any_of(step.outputs, is_data))
+        stage = Stage::kWithin;
       const bool reshapes = StageOfShapes(step) != Stage::kOnce;
       if (stage == Stage::kAhead || reshapes) followed_.push_back(&step);
       if (stage == Stage::kWithin) within_.push_back(&step);
@@ -135,7 +145,9 @@ class Roller {
     for (const size_t index : carried_within_) needed.insert(iteration_.carried[index].output);
     std::vector<const Step*> kept;
     for (auto step = within_.rbegin(); step != within_.rend(); ++step) {
-      if (std::ranges::none_of((*step)->outputs, [&](ValueId id) { return id != kAbsent && needed.contains(id); })) continue;
+      if (std::ranges::none_of((*step)->outputs,
+                               [&](ValueId id) { return id != kAbsent && needed.contains(id); }))
+        continue;
       if (StageOfShapes(**step) != Stage::kOnce) return false;
       for (const ValueId id : (*step)->Reads()) needed.insert(id);
       kept.push_back(*step);
@@ -163,14 +175,17 @@ class Roller {
       }
       evaluator_.Count(std::ssize(rows_));
       for (auto& [id, rows] : rows_) rows.push_back(ArrayOf(evaluator_[id]).value);
-      for (const size_t index : carried_ahead_) last_[index] = evaluator_[iteration_.carried[index].output];
+      for (const size_t index : carried_ahead_)
+        last_[index] = evaluator_[iteration_.carried[index].output];
     }
     return true;
   }
 
   // A product of a table's row with one matrix is computed for all rows at once.
   bool LiftProduct(const Step& step) {
-    if (step.rule->name != "MatMul" || !stacks_.contains(step.input(0)) || StageOf(step.input(1)) != Stage::kOnce) return false;
+    if (step.rule->name != "MatMul" || !stacks_.contains(step.input(0)) ||
+        StageOf(step.input(1)) != Stage::kOnce)
+      return false;
     const Array rows = stacks_[step.input(0)];
     const Value& matrix = ArrayOf(evaluator_[step.input(1)]).value;
     if (matrix.rank() != 2) return false;
@@ -200,8 +215,10 @@ class Roller {
       if (StageOf(id) == Stage::kWithin && !stacks_.contains(id)) outputs.push_back(id);
     }
     const auto body = [&](std::span<const Value> carried, std::span<const Value> slices) {
-      for (size_t index = 0; index < inputs.size(); ++index) std::get<Array>(evaluator_[inputs[index]]).value = carried[index];
-      for (size_t index = 0; index < tables.size(); ++index) std::get<Array>(evaluator_[tables[index]]).value = slices[index];
+      for (size_t index = 0; index < inputs.size(); ++index)
+        std::get<Array>(evaluator_[inputs[index]]).value = carried[index];
+      for (size_t index = 0; index < tables.size(); ++index)
+        std::get<Array>(evaluator_[tables[index]]).value = slices[index];
       for (const Step* step : within_) evaluator_.Run(*step);
       b_.set_origin(std::string(iteration_.origin));
       std::vector<Value> values;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/loader/onnx/import/indexing.h"
 #include "server/loader/onnx/import/evaluator.h"
+#include "server/loader/onnx/import/indexing.h"
 
 namespace rondo::onnx::lowering {
 namespace {
@@ -13,18 +13,21 @@ namespace {
 std::pair<Op, double> PartsOf(Reduction reduction) {
   if (reduction == Reduction::kSum) return {Op::kAdd, 0};
   if (reduction == Reduction::kProduct) return {Op::kMul, 1};
-  return reduction == Reduction::kMax ? std::pair(Op::kMax, -kInfinity) : std::pair(Op::kMin, kInfinity);
+  return reduction == Reduction::kMax ? std::pair(Op::kMax, -kInfinity)
+                                      : std::pair(Op::kMin, kInfinity);
 }
 
 // Of data [rows, width] and updates [count, width].
 Value ReplaceKnownRows(Emitter& b, const Value& data, const Axes& places, const Value& updates) {
   const int64_t rows = data.size(0);
   Axes sources = AxisRange(0, b.Reserve({rows}));
-  for (int64_t index = 0; index < std::ssize(places); ++index) sources[places[index]] = rows + index;
+  for (int64_t index = 0; index < std::ssize(places); ++index)
+    sources[places[index]] = rows + index;
   return b.Take(b.Join({data, updates}, 0), 0, b.Vector(std::move(sources)));
 }
 
-// Likewise. Each row gets a list of its updates, which is filled up with a row that changes nothing.
+// Likewise. Each row gets a list of its updates, which is filled up with a row that changes
+// nothing.
 Value CombineKnownRows(Emitter& b, const Value& data, const Axes& places, const Value& updates,
                        Reduction reduction) {
   const int64_t rows = data.size(0), count = std::ssize(places);
@@ -60,17 +63,27 @@ Value ScatterUnknownRows(Emitter& b, const Value& data, const Value& places, con
 
 Combination CombinationOf(const Operation& op) {
   const std::string_view name = op.Text("reduction", "none");
-  if (name == "add") return Reduction::kSum;
+  if (name == "add" || name == "mean") return Reduction::kSum;
   if (name == "mul") return Reduction::kProduct;
   if (name == "max") return Reduction::kMax;
   return name == "min" ? Combination(Reduction::kMin) : std::nullopt;
 }
 
-// The sum of two booleans is their "or".
-void GiveScattered(Operation& op, const Value& result) {
-  const bool summed = CombinationOf(op) == Reduction::kSum;
-  if (summed && op.type() == DType::kBool) return op.Give(op.b.Binary(Op::kMin, result, 1.0));
-  op.Give(CombinationOf(op) ? op.b.Wrap(result, op.type()) : result);
+// ScatterRows with the node's reduction and type.
+Value Scattered(Operation& op, const Value& data, const Value& places, const Value& updates) {
+  Emitter& b = op.b;
+  const Combination combination = CombinationOf(op);
+  const Value result = ScatterRows(b, data, places, updates, combination);
+  if (op.Text("reduction", "") == "mean") {
+    const auto ones = [&](const Value& x) { return b.Full({x.size(0), x.size(1), 1}, x.type, 1); };
+    const Value terms = ScatterRows(b, ones(data), places, ones(updates), combination);
+    if (result.type == Type::kFloat) return b.Over(result, terms);
+    // Integers are rounded down.
+    return b.Over(b.Where(b.Less(result, 0.0), b.Plus(b.Minus(result, terms), 1.0), result), terms);
+  }
+  if (combination == Reduction::kSum && op.type() == DType::kBool)
+    return b.Binary(Op::kMin, result, 1.0);
+  return combination ? b.Wrap(result, op.type()) : result;
 }
 
 // With places among the first `indexed` axes of the first input, and the updates in the third.
@@ -80,9 +93,10 @@ void ScatterFlat(Operation& op, const Value& places, int64_t indexed) {
   const Shape row = SizesOf(x, AxisRange(indexed, x.rank()));
   const Value& updates = op.InputShaped(2, Joined({places.shape(), row}));
   const int64_t rows = Elements(SizesOf(x, AxisRange(0, indexed))), width = Elements(row);
-  const Value result = ScatterRows(b, b.Reshape(x, {1, rows, width}), b.Reshape(places, {1, places.size()}),
-                  b.Reshape(updates, {1, places.size(), width}), CombinationOf(op));
-  GiveScattered(op, b.Reshape(result, x.shape()));
+  const Value result =
+      Scattered(op, b.Reshape(x, {1, rows, width}), b.Reshape(places, {1, places.size()}),
+                b.Reshape(updates, {1, places.size(), width}));
+  op.Give(b.Reshape(result, x.shape()));
 }
 
 void ScatterElements(Operation& op) {
@@ -100,9 +114,9 @@ void ScatterElements(Operation& op) {
     return b.Reshape(b.MoveAxis(value, axis, last), {Elements(lines), value.size(axis), 1});
   };
   const Value places = b.Apply(Op::kIndex, b.At(by_line(indices), 2, 0), b.Integer(x.size(axis)));
-  const Value result = ScatterRows(b, by_line(x), places, by_line(op.InputShaped(2, indices.shape())),
-                                   CombinationOf(op));
-  GiveScattered(op, b.MoveAxis(b.Reshape(result, Joined({lines, {x.size(axis)}})), last, axis));
+  const Value result =
+      Scattered(op, by_line(x), places, by_line(op.InputShaped(2, indices.shape())));
+  op.Give(b.MoveAxis(b.Reshape(result, Joined({lines, {x.size(axis)}})), last, axis));
 }
 
 void ScatterNd(Operation& op) {
@@ -118,18 +132,21 @@ void TensorScatter(Operation& op) {
   const Value update = b.MoveAxis(op.InputOf(1, cache.rank()), axis, 1);
   const int64_t batch = cache.size(0), rows = cache.size(1), count = update.size(1);
   const int64_t width = Elements(SizesOf(cache, AxisRange(2, cache.rank())));
-  const Value first = op.HasInput(2) ? op.InputShaped(2, {batch}) : b.Full({batch}, Type::kInteger, 0);
+  const Value first =
+      op.HasInput(2) ? op.InputShaped(2, {batch}) : b.Full({batch}, Type::kInteger, 0);
   Value places = b.Plus(b.Trailing(first, 1), b.Iota(count));
-  if (op.Text("mode", "linear") == "circular") places = b.Apply(Op::kRemainder, places, b.Integer(rows));
-  const Value result = ScatterRows(b, b.Reshape(cache, {batch, rows, width}), b.Within(places, rows - 1),
-                                   b.Reshape(update, {batch, count, width}), std::nullopt);
+  if (op.Text("mode", "linear") == "circular")
+    places = b.Apply(Op::kRemainder, places, b.Integer(rows));
+  const Value result =
+      ScatterRows(b, b.Reshape(cache, {batch, rows, width}), b.Within(places, rows - 1),
+                  b.Reshape(update, {batch, count, width}), std::nullopt);
   op.Give(b.MoveAxis(b.Reshape(result, cache.shape()), 1, axis));
 }
 
 constexpr Rule kRules[] = {
     {"Scatter", ScatterElements, "axis"},
-    {"ScatterElements", ScatterElements, "axis reduction=none|add|mul|max|min"},
-    {"ScatterND", ScatterNd, "reduction=none|add|mul|max|min"},
+    {"ScatterElements", ScatterElements, "axis reduction=none|add|mul|max|min|mean"},
+    {"ScatterND", ScatterNd, "reduction=none|add|mul|max|min|mean"},
     {"TensorScatter", TensorScatter, "axis mode=linear|circular"},
 };
 

@@ -7,12 +7,14 @@
 namespace rondo::onnx::lowering {
 namespace {
 
-// The second or third input, which may count from the end. `most` is the last place that is allowed.
+// The second or third input, which may count from the end. `most` is the last place that is
+// allowed.
 int64_t Position(const Operation& op, size_t index, int64_t most) {
   const int64_t size = std::ssize(op.sequence(0));
   const int64_t given = op.HasInput(index) ? op.ConstantInt(index) : most;
   const int64_t position = given < 0 ? given + size : given;
-  if (position < 0 || position > most) Reject("a sequence of {} tensors has no position {}", size, given);
+  if (position < 0 || position > most)
+    Reject("a sequence of {} tensors has no position {}", size, given);
   return position;
 }
 
@@ -42,7 +44,9 @@ void SequenceErase(Operation& op) {
   op.Give(std::move(all));
 }
 
-void SequenceLength(Operation& op) { op.Give(op.b.Integer(std::ssize(op.sequence(0))), DType::kI64); }
+void SequenceLength(Operation& op) {
+  op.Give(op.b.Integer(std::ssize(op.sequence(0))), DType::kI64);
+}
 
 void SplitToSequence(Operation& op) {
   const Value& x = op.input();
@@ -53,13 +57,15 @@ void SplitToSequence(Operation& op) {
   } else {
     const int64_t each = op.HasInput(1) ? Bounded(op.ConstantInt(1), 1, "split") : 1;
     op.evaluator.Count(size / each);
-    for (int64_t first = 0; first < size; first += each) sizes.push_back(std::min(each, size - first));
+    for (int64_t first = 0; first < size; first += each)
+      sizes.push_back(std::min(each, size - first));
   }
   const bool drops = !op.HasInput(1) && op.Int("keepdims", 1) == 0;
   Sequence parts;
   int64_t first = 0;
   for (const int64_t part : sizes) {
-    parts.push_back({drops ? op.b.At(x, axis, first) : op.b.Slice(x, axis, first, part), op.type()});
+    parts.push_back(
+        {drops ? op.b.At(x, axis, first) : op.b.Slice(x, axis, first, part), op.type()});
     first += part;
   }
   if (first != size) Reject("its parts have {} places in all, and its axis has {}", first, size);
@@ -78,7 +84,8 @@ void ConcatFromSequence(Operation& op) {
   const auto fits = [&](const Value& part) { return part.shape() == parts[0].shape(); };
   if (stacks) return op.Give(b.Stack(parts, axis), all[0].type);
   if (!std::ranges::all_of(parts, fits)) return op.Give(b.Concat(parts, axis), all[0].type);
-  op.Give(b.Regroup(b.Stack(parts, axis), axis, 2, {std::ssize(parts) * parts[0].size(axis)}), all[0].type);
+  op.Give(b.Regroup(b.Stack(parts, axis), axis, 2, {std::ssize(parts) * parts[0].size(axis)}),
+          all[0].type);
 }
 
 void Optional(Operation& op) { op.Give(op.item(0)); }
@@ -88,7 +95,9 @@ void OptionalGetElement(Operation& op) {
   op.Give(op.item(0));
 }
 
-void OptionalHasElement(Operation& op) { op.Give(op.b.Float(op.HasInput(0) ? 1 : 0), DType::kBool); }
+void OptionalHasElement(Operation& op) {
+  op.Give(op.b.Float(op.HasInput(0) ? 1 : 0), DType::kBool);
+}
 
 constexpr Rule kRules[] = {
     {"ConcatFromSequence", ConcatFromSequence, "axis new_axis"},

@@ -19,14 +19,15 @@ struct Transform {
   bool inverse = false;
 };
 
-// A table [groups, inputs, input parts, outputs, output parts] that multiplies input n of group g by
-// scale * w^(n * (g + k * groups)) for output k, where w is the root of unity of that length.
+// A table [groups, inputs, input parts, outputs, output parts] that multiplies input n of group g
+// by scale * w^(n * (g + k * groups)) for output k, where w is the root of unity of that length.
 Value Twiddles(Emitter& b, const Shape& shape, int64_t length, bool inverse, double scale) {
   std::vector<float> table;
   table.reserve(b.Reserve(shape));
   std::vector<double> cosines(b.Reserve({length})), sines(length);
   for (int64_t turn = 0; turn < length; ++turn) {
-    const double angle = 2 * std::numbers::pi * static_cast<double>(turn) / static_cast<double>(length);
+    const double angle =
+        2 * std::numbers::pi * static_cast<double>(turn) / static_cast<double>(length);
     // The zeros are exact, so that a real bin stays real.
     cosines[turn] = 4 * turn == length || 4 * turn == 3 * length ? 0 : scale * std::cos(angle);
     sines[turn] = 2 * turn == length ? 0 : (inverse ? scale : -scale) * std::sin(angle);
@@ -37,7 +38,8 @@ Value Twiddles(Emitter& b, const Shape& shape, int64_t length, bool inverse, dou
     for (int64_t output = 0; output < shape[3]; ++output) {
       const int64_t turn = input * (group + output * shape[0]) % length;
       table.push_back(static_cast<float>(imaginary ? -sines[turn] : cosines[turn]));
-      if (shape[4] == 2) table.push_back(static_cast<float>(imaginary ? cosines[turn] : sines[turn]));
+      if (shape[4] == 2)
+        table.push_back(static_cast<float>(imaginary ? cosines[turn] : sines[turn]));
     }
   }
   return b.Floats(shape, std::move(table));
@@ -55,28 +57,33 @@ int64_t Factor(int64_t length) {
   return factor;
 }
 
-// Of x [rows, samples, parts], which is cut or filled with zeros to the transform's length. It gives
-// [rows, bins, parts]. In two stages, sample i * high + j goes to bin k + l * low: the first stage
-// sums over i for each k, and the second over j for each l.
+// Of x [rows, samples, parts], which is cut or filled with zeros to the transform's length. It
+// gives [rows, bins, parts]. In two stages, sample i * high + j goes to bin k + l * low: the first
+// stage sums over i for each k, and the second over j for each l.
 Value TransformRows(Emitter& b, const Value& x, const Transform& t) {
   const double scale = t.inverse ? 1 / static_cast<double>(t.length) : 1;
   const int64_t samples = std::min(x.size(1), t.length), rows = x.size(0), parts = x.size(2);
   const int64_t low = t.length < kTwoStagesFrom ? 1 : Factor(t.length), high = t.length / low;
   if (low == 1) {
-    const Value twiddles = Twiddles(b, {1, samples, parts, t.bins, t.parts}, t.length, t.inverse, scale);
+    const Value twiddles =
+        Twiddles(b, {1, samples, parts, t.bins, t.parts}, t.length, t.inverse, scale);
     return b.At(Stage(b, b.Unsqueeze(b.Slice(x, 1, 0, samples), 1), twiddles), 1, 0);
   }
   const int64_t filled = CeilDiv(samples, high), wanted = CeilDiv(t.bins, low);
   const Value grid = b.Regroup(b.Extract(x, 1, 0, filled * high), 1, 1, {filled, high});
-  const Value first = Stage(b, b.MoveAxis(grid, 2, 1), Twiddles(b, {1, filled, parts, low, 2}, low, t.inverse, 1));
-  const Value second = Stage(b, b.MoveAxis(first, 2, 1), Twiddles(b, {low, high, 2, wanted, t.parts}, t.length, t.inverse, scale));
+  const Value first =
+      Stage(b, b.MoveAxis(grid, 2, 1), Twiddles(b, {1, filled, parts, low, 2}, low, t.inverse, 1));
+  const Value second =
+      Stage(b, b.MoveAxis(first, 2, 1),
+            Twiddles(b, {low, high, 2, wanted, t.parts}, t.length, t.inverse, scale));
   return b.Slice(b.Reshape(b.MoveAxis(second, 2, 1), {rows, wanted * low, t.parts}), 1, 0, t.bins);
 }
 
 // Along the last axis but one.
 Value Transformed(Emitter& b, const Value& x, const Transform& t) {
   const int64_t outer = x.rank() - 2, parts = x.shape().back();
-  if (parts != 1 && parts != 2) Reject("its signal's last axis has {} places; it needs 1, or 2 for complex numbers", parts);
+  if (parts != 1 && parts != 2)
+    Reject("its signal's last axis has {} places; it needs 1, or 2 for complex numbers", parts);
   const Shape rows = SizesOf(x, AxisRange(0, outer));
   return b.Regroup(TransformRows(b, b.Regroup(x, 0, outer, {Elements(rows)}), t), 0, 1, rows);
 }
@@ -92,14 +99,16 @@ Value WithMirrors(Emitter& b, const Value& x, int64_t length) {
 void Dft(Operation& op) {
   Emitter& b = op.b;
   const int64_t rank = op.InputFrom(0, 2).rank();
-  const int64_t axis = AxisIndex(op.HasInput(2) ? op.ConstantInt(2) : op.Int("axis", op.step.opset < 20 ? 1 : -2), rank);
+  const int64_t axis = AxisIndex(
+      op.HasInput(2) ? op.ConstantInt(2) : op.Int("axis", op.step.opset < 20 ? 1 : -2), rank);
   if (axis == rank - 1) Reject("its axis is that of the real and imaginary parts");
   Value x = b.MoveAxis(op.input(), axis, rank - 2);
   const bool inverse = op.Int("inverse", 0) != 0, onesided = op.Int("onesided", 0) != 0;
   const int64_t size = x.size(rank - 2), natural = inverse && onesided ? 2 * (size - 1) : size;
   const int64_t length = Bounded(op.HasInput(1) ? op.ConstantInt(1) : natural, 1, "length");
   if (inverse && onesided) x = WithMirrors(b, x, length);
-  const Transform transform{length, onesided && !inverse ? length / 2 + 1 : length, inverse && onesided ? 1 : 2, inverse};
+  const Transform transform{length, onesided && !inverse ? length / 2 + 1 : length,
+                            inverse && onesided ? 1 : 2, inverse};
   op.Give(b.MoveAxis(Transformed(b, x, transform), rank - 2, axis));
 }
 
@@ -107,7 +116,10 @@ void Stft(Operation& op) {
   Emitter& b = op.b;
   const Value signal = op.input().rank() == 2 ? b.Trailing(op.input(), 1) : op.InputOf(0, 3);
   const int64_t samples = signal.size(1), step = Bounded(op.ConstantInt(1), 1, "frame_step");
-  const int64_t length = Bounded(op.HasInput(3) ? op.ConstantInt(3) : op.HasInput(2) ? op.input(2).size() : samples, 1, "frame_length");
+  const int64_t length = Bounded(op.HasInput(3)   ? op.ConstantInt(3)
+                                 : op.HasInput(2) ? op.input(2).size()
+                                                  : samples,
+                                 1, "frame_length");
   if (length > samples) Reject("its signal has {} samples, and a frame has {}", samples, length);
   Value frames = b.Windows(signal, 1, (samples - length) / step + 1, step, length, 1);
   if (op.HasInput(2)) frames = b.Times(frames, b.Trailing(op.InputShaped(2, {length}), 1));

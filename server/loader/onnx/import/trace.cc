@@ -34,8 +34,10 @@ class Tracer {
     for (const Requirement& at : requirements_) {
       required.push_back(at.id);
       if (!program_.is_data[at.id]) continue;
-      Decline("{}: its {} depends on the elements of the model's inputs, and the engine needs it "
-              "to follow from shapes and constants", at.step->origin, at.role);
+      Decline(
+          "{}: its {} depends on the elements of the model's inputs, and the engine needs it "
+          "to follow from shapes and constants",
+          at.step->origin, at.role);
     }
     program_.sets_shape = Reach(backward_, required);
   }
@@ -97,7 +99,8 @@ class Tracer {
   // The rules' checks have made sure of the counts of inputs and outputs.
   void LinkBlocks(const Step& step) {
     const Block& body = step.blocks[0];
-    const std::span<const ValueId> given = step.inputs, inputs = body.inputs, outputs = body.outputs;
+    const std::span<const ValueId> given = step.inputs, inputs = body.inputs,
+                                   outputs = body.outputs;
     if (step.rule->name == "Loop") {
       const size_t carried = inputs.size() - 2;
       requirements_.push_back({outputs[0], &step, "condition"});

@@ -15,7 +15,8 @@ Shape PerAxis(const Operation& op, std::string_view name, size_t count, int64_t 
 }  // namespace
 
 int64_t Window::Crop(int64_t size) {
-  const int64_t first = std::clamp<int64_t>(CeilDiv(before - (count - 1) * stride, dilation), 0, taps - 1);
+  const int64_t first =
+      std::clamp<int64_t>(CeilDiv(before - (count - 1) * stride, dilation), 0, taps - 1);
   taps = std::clamp(CeilDiv(size + before, dilation), first + 1, taps) - first;
   before -= first * dilation;
   return first;
@@ -23,7 +24,8 @@ int64_t Window::Crop(int64_t size) {
 
 std::vector<Window> DeclaredWindows(const Operation& op, const Shape& kernel) {
   const size_t rank = kernel.size();
-  const Shape strides = PerAxis(op, "strides", rank, 1), dilations = PerAxis(op, "dilations", rank, 1);
+  const Shape strides = PerAxis(op, "strides", rank, 1),
+              dilations = PerAxis(op, "dilations", rank, 1);
   const bool explicit_pads = op.Text("auto_pad", "NOTSET") == "NOTSET";
   const Shape pads = explicit_pads ? PerAxis(op, "pads", 2 * rank, 0) : Shape(2 * rank);
   std::vector<Window> windows;
@@ -45,7 +47,8 @@ std::vector<Window> SlidingWindows(const Operation& op, const Shape& sizes, cons
     Window& w = windows[axis];
     const int64_t size = sizes[axis];
     if (padding.starts_with("SAME")) {
-      const int64_t total = std::max<int64_t>((CeilDiv(size, w.stride) - 1) * w.stride + w.extent() - size, 0);
+      const int64_t total =
+          std::max<int64_t>((CeilDiv(size, w.stride) - 1) * w.stride + w.extent() - size, 0);
       w.before = padding == "SAME_UPPER" ? total / 2 : total - total / 2;
       w.after = total - w.before;
     }

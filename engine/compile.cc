@@ -16,6 +16,27 @@ constexpr int64_t kWindowBytes = int64_t{256} << 20;
 constexpr int64_t kMostWindowTokens = 1 << 15;
 constexpr size_t kMostListedBytes = 1 << 20;
 
+Status CheckFits(int64_t bytes, const Backend& backend) {
+  if (bytes <= backend.pool().limit()) return {};
+  return Fail(Code::kResourceExhausted,
+              "one call of these sizes needs {} MiB; the limit is {} MiB (--max-device-bytes)",
+              bytes >> 20, backend.pool().limit() >> 20);
+}
+
+// Of any value or axis. Compiling makes tables of about that size.
+int64_t LargestSize(const graph::Graph& graph) {
+  int64_t largest = 0;
+  for (const graph::Port& port : graph.outputs) largest = std::max(largest, Elements(port.shape));
+  for (const graph::Node& node : graph.nodes) {
+    const auto* loop = node.as<graph::Loop>();
+    largest = std::max({largest, node.size, loop ? LargestSize(*loop->body) : 0});
+    for (const graph::View& operand : node.operands) {
+      for (const graph::Layout& axis : operand.axes) largest = std::max(largest, axis.size());
+    }
+  }
+  return largest;
+}
+
 class Compiler {
  public:
   Compiler(const Backend& backend, const CompileOptions& options, int64_t work, Compiled& compiled)
@@ -34,17 +55,11 @@ class Compiler {
     for (const Schedule::Tensor& tensor : own.tensors) {
       token_bytes += tensor.size * SizeOf(tensor.type);
     }
-    const int64_t limit = backend_.pool().limit();
-    if (const int64_t bytes = token_bytes + needs_.weight_bytes + needs_.fixed_bytes;
-        bytes > limit) {
-      return Fail(Code::kResourceExhausted,
-                  "one call of these sizes needs {} MiB; the limit is {} MiB (--max-device-bytes)",
-                  bytes >> 20, limit >> 20);
-    }
-    const int64_t by_time = std::max(backend_.traits().window_work / work_, needs_.least_rows);
+    RONDO_TRY(CheckFits(token_bytes + needs_.weight_bytes + needs_.fixed_bytes, backend_));
+    const int64_t by_time = backend_.traits().window_work / work_ / needs_.least_rows;
+    const int64_t by_memory = std::min(kWindowBytes, backend_.pool().limit() / 8) / token_bytes;
     own.window_tokens =
-        std::clamp<int64_t>(std::min(by_time / needs_.least_rows * needs_.least_rows,
-                                     std::min(kWindowBytes, limit / 8) / token_bytes),
+        std::clamp<int64_t>(std::min(std::max<int64_t>(by_time, 1) * needs_.least_rows, by_memory),
                             1, kMostWindowTokens);
     return own;
   }
@@ -107,6 +122,7 @@ std::string List(const Schedule& schedule) {
 
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options) {
+  RONDO_TRY(CheckFits(LargestSize(graph) * SizeOf(DType::kI64), backend));
   const auto compiled = std::make_shared<Compiled>();
   compiled->precision = options.precision;
   compiled->on_host = dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;

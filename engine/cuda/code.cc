@@ -13,6 +13,8 @@ using graph::Layout;
 
 // Of one kernel, whose parameter may have 4 KiB.
 constexpr size_t kMostPorts = 96;
+// NVRTC takes about half a minute over this much.
+constexpr size_t kMostSourceBytes = 768 << 10;
 
 bool AllMultiplesOfFour(std::span<const Layout::Mode> modes) {
   return std::ranges::all_of(modes, [](const Layout::Mode& mode) { return mode.stride % 4 == 0; });
@@ -37,6 +39,9 @@ class Maker {
       return Fail(Code::kUnimplemented,
                   "a kernel would have {} inputs and outputs; the limit is {}", most_ports_,
                   kMostPorts);
+    }
+    if (code_.source.size() > kMostSourceBytes) {
+      return Fail(Code::kUnimplemented, "it has too many small nodes to be compiled for a GPU");
     }
     if (!code_.source.empty()) code_.source.insert(0, kPrelude);
     code_.functions = functions_.size();

@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kMostThreads = 256;
 constexpr int64_t kMostSharedWords = kMostSharedBytes / 4;
 constexpr int64_t kMostBlocksPerRow = 2048;
+constexpr size_t kMostSteps =
+    320;  // Of one kernel. Compiling takes more than its share of time past that.
 
 // How many threads a step can use for one row.
 int64_t Parallelism(const Step& step) {
@@ -87,7 +89,9 @@ class Partitioner {
     std::vector<Kernel> kernels;
     while (!steps.empty()) {
       size_t count = 0;
-      while (count < steps.size() && FitsBlock(steps[count], in_loop, count > 0)) ++count;
+      while (count < std::min(steps.size(), kMostSteps) &&
+             FitsBlock(steps[count], in_loop, count > 0))
+        ++count;
       const Step& first = steps[0];
       Kernel& kernel = kernels.emplace_back();
       if (const auto* loop = std::get_if<LoopStep>(&first.work); loop && count == 0) {

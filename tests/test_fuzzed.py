@@ -35,6 +35,7 @@ def test_each_is_refused_with_its_cause(tmp_path):
 @pytest.mark.skipif(PROGRAMS.name == "sanitized", reason="AddressSanitizer's new does not throw")
 def test_a_graph_that_asks_for_terabytes_fails_its_calls_alone(tmp_path):
     shutil.copy(VAST, tmp_path)
+    (tmp_path / f"{VAST.stem}.json").write_text('{"graph": true}')
     save_model(tmp_path, "sound", lstm := torch.nn.LSTM(2, 3))
     x = torch.randn(4, 1, 2)
     with Server(tmp_path, "--devices=cpu") as server:

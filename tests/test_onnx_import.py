@@ -12,7 +12,6 @@ import torch
 from harness import RefusedError, Server, assert_close, save_model
 from inference import assert_same, infer, save_graph
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 KERAS = Path(__file__).parent / "keras"
 RANDOM = np.random.default_rng(0)
@@ -173,31 +172,169 @@ def test_onnxs_gate_order_is_iofc(tmp_path):
     assert got["hn"].item() == pytest.approx(o * torch.tanh(f * 0.5 + i * np.tanh(4)))
 
 
+def nodes_of(text):
+    """Of "OUTPUT = Operator INPUT ... attribute=1; ...", where "_" leaves an input out."""
+    nodes = []
+    for line in text.split(";"):
+        output, _, kind, *words = line.split()
+        inputs = [word.strip("_") for word in words if "=" not in word]
+        attributes = {k: int(v) for k, v in (word.split("=") for word in words if "=" in word)}
+        hidden = {"hidden_size": 5} if kind == "RNN" else {}
+        nodes.append(helper.make_node(kind, inputs, [output], **attributes, **hidden))
+    return nodes
+
+
+RNN = "Y = RNN X W R"
+SIZES = "S = Shape X; T = Gather S 0; B = Slice S [1] [2]"
+# The steps that the file declares, its nodes, and part of the reason. A number names itself.
+LOOKALIKES = {
+    "slice_to_100": ("T", f"{RNN}; Z = Slice Y [0] [100] [0]", "part of the steps"),
+    "slice_to_64": ("T", f"{RNN}; Z = Slice Y [0] [64] [0]", "part of the steps"),
+    "input_to_64": ("T", "V = Slice X [0] [64] [0]; Z = RNN V W R", "part of the steps"),
+    "last_64": ("T", f"{RNN}; Z = Slice Y [-64] [2147483647] [0]", "part of the steps"),
+    "slice_past_fixed": (100, f"{RNN}; Z = Slice Y [0] [200] [0]", "part of the steps"),
+    "slice_fixed_last": (100, f"{RNN}; Z = Slice Y [99] [100] [0]", "other than step -1"),
+    "gather_fixed_last": (100, f"{RNN}; Z = Gather Y 99", "other than step -1"),
+    "gather_step_4": ("T", f"{RNN}; Z = Gather Y 4", "depends on the number of steps"),
+    "capped_last_step": (
+        "T",
+        f"{RNN}; {SIZES}; M = Min T 64; I = Sub M 1; Z = Gather Y I",
+        '"Min"',
+    ),
+    "step_from_shape": (
+        "T",
+        f"{RNN}; {SIZES}; Q = Div T 50; I = Sub Q 1; Z = Gather Y I",
+        "may leave a remainder",
+    ),
+    "capped_lengths": (
+        "T",
+        f"{SIZES}; M = Min T 64; E = Expand M B; L = Cast E to=6; Z = RNN X W R _ L",
+        '"Min"',
+    ),
+    "constant_lengths": (
+        "T",
+        f"{SIZES}; E = Expand 64 B; L = Cast E to=6; Z = RNN X W R _ L",
+        "neither an input nor the number of steps",
+    ),
+    "bias_from_shape": (
+        "T",
+        f"{RNN}; {SIZES}; F = Cast T to=1; P = MatMul Y H; Z = Add P F",
+        "Cast may change a value",
+    ),
+    "state_from_shape": (
+        "T",
+        f"{SIZES}; D = Concat [1] B [5] axis=0; E = Expand T D; F = Cast E to=1; "
+        "Z = RNN X W R _ _ F",
+        "Cast may change a value",
+    ),
+    "cast_and_back": ("T", "I = Cast X to=7; F = Cast I to=1; Z = RNN F W R", "may change a value"),
+    "clip": ("T", "C = Clip X -2.0 2.0; Z = RNN C W R", '"Clip"'),
+    "nearly_one": ("T", f"{RNN}; Z = Mul Y 1.000001", "Mul computes what"),
+    "transposed": ("T", f"{RNN}; Z = Transpose Y", "a layout that a native model does not give"),
+    "softmax_over_steps": ("T", f"{RNN}; Z = Softmax Y axis=0", "another axis"),
+    "skipped_layer": ("T", f"{RNN}; P = MatMul Y H; Z = Relu Y", "takes neither the outputs"),
+    "mixed_rows": (
+        "T",
+        f"{SIZES}; D = Concat B [-1] [3] axis=0; V = Reshape X D; Z = RNN V W R",
+        "the steps and the batch of the input",
+    ),
+}
+BARE = {
+    "whole_slice": f"{RNN}; Z = Slice Y [0] [2147483647] [0]",
+    "last_step": f"{RNN}; G = Gather Y -1; P = MatMul G H; Z = Add P [0.5]",
+    "full_lengths": f"{SIZES}; E = Expand T B; L = Cast E to=6; Z = RNN X W R _ L",
+    "rows": f"{RNN}; {SIZES}; N = Mul T B; D = Concat N [5] axis=0; V = Reshape Y D; Z = Relu V",
+}
+
+
+def save_around_rnn(folder, name, steps, text):
+    nodes = nodes_of(text)
+    weights = {"W": floats(1, 5, 3) / 4, "R": floats(1, 5, 5) / 4, "H": floats(5, 1)}
+    for word in {word for node in nodes for word in node.input if word and not word.isalpha()}:
+        weights[word] = np.array(json.loads(word), np.float32 if "." in word else np.int64)
+    return save_graph(folder, name, nodes, {"X": [steps, "B", 3]}, {"Z": None}, weights)
+
+
+@pytest.fixture(scope="module")
+def around_rnn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    files = {name: save_around_rnn(folder, name, *how[:2]) for name, how in LOOKALIKES.items()}
+    files |= {name: save_around_rnn(folder, name, "T", text) for name, text in BARE.items()}
+    with Server(folder, "--devices=cpu") as server:
+        yield server, server.models(), files
+
+
+@pytest.mark.parametrize("name", [*LOOKALIKES, *BARE])
+def test_only_what_is_a_bare_stack_at_every_size_is_native(around_rnn, name):
+    server, models, files = around_rnn
+    assert models[name]["engine"] == ("native" if name in BARE else "graph"), models[name]
+    assert name in BARE or LOOKALIKES[name][2] in models[name]["engineReason"]
+    x = {"X": 3 * floats(100, 2, 3)}
+    assert_same(infer(server, name, x)["Z"], run_onnxruntime(files[name], x)[0])
+
+
 @pytest.mark.parametrize(
-    ("steps", "last", "constants", "reason"),
+    ("head", "reason"),
     [
-        ("T", "Slice", [[0], [100], [0]], "part of the steps"),
-        (120, "Slice", [[0], [200], [0]], "part of the steps"),
-        (120, "Slice", [[119], [120], [0]], "takes step 119"),
-        (120, "Gather", [np.int64(119)], "takes step 119"),
-        ("T", "Gather", [np.int64(4)], "do not give its output"),
-        ("T", "Transpose", [], "do not give its output"),
-        ("T", "Mul", [np.float32(1.000001)], '"Mul"'),
+        ("P = MatMul Y H; Z = Tanh P", None),
+        ("P = MatMul Y H; Z = Add P Bias", "changes the padding"),
+        ("Z = Sigmoid Y", "changes the padding"),
+        ("Z = Gather Y Last", "padding in a shorter row"),
     ],
 )
-def test_a_graph_that_only_looks_native_stays_a_graph(tmp_path, steps, last, constants, reason):
-    weights = {"W": floats(1, 5, 3), "R": floats(1, 5, 5)}
-    given = {f"constant{index}": value for index, value in enumerate(constants)}
-    nodes = [
-        helper.make_node("RNN", ["X", "W", "R"], ["Y"], hidden_size=5),
-        helper.make_node(last, ["Y", *given], ["Z"]),
-    ]
-    model = save_graph(tmp_path, "m", nodes, {"X": [steps, "B", 3]}, {"Z": None}, weights | given)
-    x = {"X": floats(120, 2, 3)}
+def test_with_lengths_a_head_is_native_only_if_it_keeps_the_padding(tmp_path, head, reason):
+    weights = {"W": floats(1, 5, 3), "R": floats(1, 5, 5) / 4, "H": floats(5, 2)}
+    weights |= {"Bias": floats(2), "Last": np.int64(-1)}
+    inputs = {"X": ["T", "B", 3], "L": (["B"], np.int32)}
+    nodes = nodes_of(f"Y = RNN X W R _ L; {head}")
+    model = save_graph(tmp_path, "m", nodes, inputs, {"Z": None}, weights)
+    given = {"X": floats(6, 2, 3), "L": np.int32([4, 6])}
     with Server(tmp_path, "--devices=cpu") as server:
-        assert reason in server.models()["m"]["engineReason"]
-        assert reason in server.log
-        assert_same(infer(server, "m", x)["Z"], ReferenceEvaluator(model).run(None, x)[0])
+        info = server.models()["m"]
+        assert reason in info["engineReason"] if reason else info["engine"] == "native"
+        assert_same(infer(server, "m", given)["Z"], run_onnxruntime(model, given)[0])
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.rnn, self.out = torch.nn.GRU(3, 5, 2, batch_first=True), torch.nn.Linear(5, 4)
+        self.register_buffer("zeros", torch.zeros(2, 1, 5))
+        self.compute = compute
+
+    def forward(self, x):
+        return self.compute(self, x)
+
+
+# Each module, and whether it ends at the last step.
+MODULES = {
+    "last_output": (lambda m, x: m.out(m.rnn(x)[0][:, -1]).softmax(1), True),
+    "last_state": (lambda m, x: m.out(m.rnn(x)[1][-1]), True),
+    "last_of_head": (lambda m, x: m.out(m.rnn(x)[0])[:, -1:], True),
+    "squeezed": (lambda m, x: m.out(m.rnn(x)[0][:, -1:]).squeeze().sigmoid(), True),
+    "rows": (lambda m, x: m.out(m.rnn(x)[0].reshape(x.size(0) * x.size(1), -1)), False),
+    "channels": (lambda m, x: m.rnn(x)[0].transpose(1, 2).softmax(1).transpose(1, 2), False),
+    "expanded_zeros": (lambda m, x: m.rnn(x, m.zeros.expand(-1, x.size(0), -1))[0], False),
+    "repeated_zeros": (lambda m, x: m.rnn(x, m.zeros.repeat(1, x.size(0), 1))[0], False),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_usual_modules_are_one_stack_at_open_and_at_fixed_sizes(tmp_path):
+    modules = {name: Wrapped(compute) for name, (compute, _) in MODULES.items()}
+    x = torch.randn(2, 100, 3)
+    for name, module in modules.items():
+        for sizes, axes in (("open", {0: "B", 1: "T"}), ("fixed", {})):
+            how = {"input_names": ["x"], "dynamic_axes": {"x": axes}, "dynamo": False}
+            torch.onnx.export(module, (x[:, :7],), tmp_path / f"{name}.{sizes}.onnx", **how)
+    with Server(tmp_path, "--devices=cpu") as server:
+        models = server.models()
+        for name, module in modules.items():
+            info = models[f"{name}.open"]
+            assert (info["engine"], info["lastStep"]) == ("native", MODULES[name][1]), info
+            assert info["hash"] == models[f"{name}.fixed"]["hash"]
+            (got,) = infer(server, f"{name}.open", {"x": x.numpy()}).values()
+            assert_same(got, module(x).detach().numpy())
 
 
 class Classifier(torch.nn.Module):
@@ -223,7 +360,7 @@ def test_a_saturated_head_hides_nothing_and_a_batch_of_one_keeps_its_state(tmp_p
     with Server(tmp_path, "--devices=cpu") as server:
         models = server.models()
     assert models["live"]["engine"] == "native", models["live"]
-    assert "its head takes neither" in models["sure"]["engineReason"]
+    assert "its Gemm takes neither" in models["sure"]["engineReason"]
 
 
 def test_an_import_is_its_safetensors_twin(data, tmp_path):

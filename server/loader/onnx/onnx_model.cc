@@ -8,8 +8,8 @@
 #include "server/loader/model_hash.h"
 #include "server/loader/onnx/file.h"
 #include "server/loader/onnx/graph_model.h"
-#include "server/loader/onnx/import.h"
 #include "server/loader/onnx/rewrite.h"
+#include "server/loader/onnx/stack/recogniser.h"
 
 namespace rondo {
 namespace {
@@ -36,9 +36,9 @@ std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::Mod
 Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::ModelConfig& config) {
   Result<Model> native = config.graph()         ? Invalid("its config asks for the graph")
                          : config.overlap() > 0 ? Invalid("its config has an overlap")
-                                                : onnx::Import(file, config);
+                                                : onnx::RecogniseStack(file, config);
   if (native) {
-    native->engine_reason = "imported from ONNX, and checked against ONNX Runtime";
+    native->engine_reason = "its nodes are proven to be a bare stack";
     return native;
   }
   RONDO_ASSIGN(Model model, onnx::BuildGraphModel(std::move(file), declared, config));

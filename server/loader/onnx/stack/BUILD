@@ -1,0 +1,27 @@
+cc_library(
+    name = "stack",
+    srcs = [
+        "cell.cc",
+        "cell.h",
+        "constants.cc",
+        "constants.h",
+        "inputs.cc",
+        "inputs.h",
+        "layers.cc",
+        "layers.h",
+        "recogniser.cc",
+        "symbol.cc",
+        "symbol.h",
+        "tracer.cc",
+        "tracer.h",
+    ],
+    hdrs = ["recogniser.h"],
+    visibility = ["//server/loader:__subpackages__"],
+    deps = [
+        "//graph",
+        "//server/loader:native_model",
+        "//server/loader/onnx:file",
+        "//server/loader/onnx/import",
+        "//server/model:engine",
+    ],
+)

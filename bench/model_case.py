@@ -95,17 +95,6 @@ class Case:
         streams = [self._run_stream(session, inputs, row, steps) for row in rows]
         return {name: np.stack([stream[name] for stream in streams]) for name in self.outputs}
 
-    def rounding_error(self, inputs: Tensors, rows: Sequence[int], steps: int) -> float:
-        """How far ONNX Runtime's outputs move when the inputs change in their last bit."""
-        chosen = {name: values[list(rows)] for name, values in inputs.items()}
-        floats = {name: values for name, values in chosen.items() if values.dtype.kind == "f"}
-        up = {name: np.nextafter(values, np.inf) for name, values in floats.items()}
-        down = {name: np.nextafter(values, -np.inf) for name, values in floats.items()}
-        want, *moved = (
-            self.expected(chosen | nudged, range(len(rows)), steps) for nudged in ({}, up, down)
-        )
-        return max(relative_error(outputs, want) for outputs in moved)
-
     def _run_stream(
         self, session: onnxruntime.InferenceSession, inputs: Tensors, row: int, steps: int
     ) -> Tensors:

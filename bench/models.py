@@ -3,8 +3,9 @@
 What is timed is one call of every stream, with inputs and state on the device. Each side's results
 are checked against ONNX Runtime's, stream by stream. On the CPU all run on one core.
 
-An error above the precision's bound is marked: with ~ where it is within three times ONNX Runtime's
-own rounding on the same data, and otherwise with !. A peer's setting with ! does not count.
+A side that is further from ONNX Runtime than the precision's bound is checked against Rondo's
+double-precision interpreter instead, where three times ONNX Runtime's own error is allowed too. One
+that misses that is marked with !, and a peer's setting with ! does not count.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,7 +28,7 @@ BOUNDS = {"f32": 1e-5, "f16": 2e-3, "bf16": 1e-2}
 STREAMS = {"cpu": [1, 256], "cuda": [1, 256, 4096]}
 PEERS = {"cpu": "onnxruntime", "cuda": "xla"}
 BATCHES = (32, 64)  # ONNX Runtime tries these, and all streams at once.
-MARKS = {"ok": " ", "none": " ", "rounding": "~", "missed": "!"}
+MARKS = {"ok": " ", "none": " ", "missed": "!"}
 TURNS, TURN_SECONDS = 7, 0.02
 LINE = "{:<20}{:>8}{:>12}{:>12}{:>8}{:>10}{:>11}{:>8}  {}"
 HEADINGS = ("model", "streams", "rondo us", "peer us", "ratio", "error", "peer's", "load s", "peer")
@@ -73,7 +74,7 @@ class Row:
     bound: float
     rondo: Side
     peers: list[Side]
-    rounding: float = math.nan  # ONNX Runtime's own. It is measured once a side needs it.
+    interpreter: list[str]  # Its command.
 
     @property
     def sides(self) -> list[Side]:
@@ -107,7 +108,8 @@ def plan_row(case: Case, streams: int, flags: argparse.Namespace) -> Row:
             sizes = sorted({size for size in (*BATCHES, streams) if streams % size == 0} - {1})
             peers += [Side(f"onnxruntime_batch_{size}", command, size) for size in sizes]
     rondo = Side("rondo", native("rondo", flags.device, flags.precision))
-    return Row(case, streams, BOUNDS[flags.precision], rondo, peers)
+    interpreter = native("interpreter", "cpu", "f32")
+    return Row(case, streams, BOUNDS[flags.precision], rondo, peers, interpreter)
 
 
 class Contest:
@@ -144,15 +146,16 @@ class Contest:
         outputs, side.load_seconds = worker.run(given)
         got = select_streams(outputs, self._checked, side.batch, expected)
         side.error = relative_error(got, expected)
-        side.check = self._judge(side.error, inputs)
+        bound = self._row.bound
+        if not side.error <= bound:
+            exact = self._interpret(inputs)
+            side.error = relative_error(got, exact)
+            bound = max(bound, 3 * relative_error(expected, exact))
+        side.check = "ok" if side.error <= bound else "missed"
 
-    def _judge(self, error: float, inputs: Tensors) -> str:
-        row = self._row
-        if error <= row.bound:
-            return "ok"
-        if math.isnan(row.rounding):
-            row.rounding = row.case.rounding_error(inputs, self._checked, self._steps)
-        return "rounding" if error <= 3 * row.rounding else "missed"
+    def _interpret(self, inputs: Tensors) -> Tensors:
+        with closing(Worker(self._row.interpreter)) as worker:
+            return worker.run({name: values[self._checked] for name, values in inputs.items()})[0]
 
     def time(self) -> None:
         """The sides take turns. The first two turns only find out how many calls fill one."""
@@ -203,10 +206,7 @@ def print_row(row: Row) -> None:
 def print_problems(row: Row) -> None:
     for side in row.sides:
         subject = f"{row.case.name} at {row.streams}: {side.name}"
-        miss = (
-            f"has an error of {side.error:.1e}{MARKS[side.check]}, above {row.bound:.0e} "
-            f"(ONNX Runtime's own rounding is {row.rounding:.1e})"
-        )
+        miss = f"has an error of {side.error:.1e}, above {row.bound:.0e}"
         if side.failure:
             print(f"{subject} did not run: {side.failure}")
         elif side.check == "missed" and side is not row.rondo:

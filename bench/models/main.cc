@@ -91,13 +91,14 @@ int Main(int argc, char** argv) {
   std::string path, config, side = "rondo", device = "cpu", precision = "f32";
   app.add_option("model", path, "An ONNX file")->required();
   app.add_option("--config", config, "Its config, for its state and constants");
-  app.add_option("--side", side)->check(CLI::IsMember({"rondo", "onnxruntime"}));
+  app.add_option("--side", side)->check(CLI::IsMember({"rondo", "onnxruntime", "interpreter"}));
   app.add_option("--device", device)->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--precision", precision)->check(CLI::IsMember({"f32", "f16", "bf16"}));
   CLI11_PARSE(app, argc, argv);
   const Result<ModelCase> model = ReadCase(path, config);
   Result<Worker> worker = model.and_then([&](const ModelCase& own) -> Result<Worker> {
-    if (side != "rondo") return Worker(MakeOnnxRuntimeSide(own));
+    if (side == "interpreter") return Worker(MakeInterpreterSide(own));
+    if (side == "onnxruntime") return Worker(MakeOnnxRuntimeSide(own));
     RONDO_ASSIGN(
         std::unique_ptr<Side> made,
         MakeRondoSide(own, device == "cuda", ParsePrecision(precision).value_or(DType::kF32)));

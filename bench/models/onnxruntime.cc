@@ -30,11 +30,9 @@ class OnnxRuntimeSide final : public Side {
   }
 
   Result<NamedTensors> Run(const NamedTensors& inputs) override {
-    streams_.clear();
-    for (const auto& [name, tensor] : inputs) {
-      streams_.resize(tensor.shape[0]);
-      if (!model_.states.contains(name)) steps_ = tensor.shape[1];
-    }
+    const auto [streams, steps] = model_.StreamsAndSteps(inputs);
+    streams_ = std::vector<Stream>(streams);
+    steps_ = steps;
     NamedTensors results;
     for (int64_t index = 0; index < std::ssize(streams_); ++index) {
       Stream& stream = streams_[index];

@@ -3,6 +3,7 @@
 
 #include "bench/models/side.h"
 #include "engine/executable.h"
+#include "graph/interpreter.h"
 #include "graph/ports.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
@@ -11,26 +12,83 @@
 namespace rondo::bench {
 namespace {
 
+Shape OutputShape(const ModelCase& model, const graph::Port& port, int64_t streams, int64_t steps) {
+  Shape shape = port.shape;
+  if (!model.IsNextState(port.name)) shape.insert(shape.begin(), steps);
+  shape.insert(shape.begin(), streams);
+  return shape;
+}
+
+Result<graph::Graph> Import(const ModelCase& model, const NamedTensors& inputs) {
+  RONDO_ASSIGN(const auto importer, onnx::Importer::Open(model.file));
+  std::vector<Shape> shapes;
+  for (const onnx::Value& input : model.file.graph().input()) {
+    shapes.push_back(StepShape(inputs.at(input.name()), model.states.contains(input.name())));
+  }
+  RONDO_ASSIGN(graph::Graph graph, importer->Import(shapes));
+  const auto find = [](const std::vector<graph::Port>& ports, const std::string& name) {
+    return static_cast<int32_t>(std::ranges::find(ports, name, &graph::Port::name) - ports.begin());
+  };
+  for (const auto& [input, output] : model.states) {
+    graph.states.push_back({find(graph.inputs, input), find(graph.outputs, output)});
+  }
+  return graph;
+}
+
+class InterpreterSide final : public Side {
+ public:
+  explicit InterpreterSide(const ModelCase& model) : model_(model) {}
+
+  Status Load(const NamedTensors& inputs) override {
+    RONDO_ASSIGN(graph_, Import(model_, inputs));
+    return {};
+  }
+
+  Result<NamedTensors> Run(const NamedTensors& inputs) override {
+    const auto [streams, steps] = model_.StreamsAndSteps(inputs);
+    std::vector<graph::Scalars> values(graph_.inputs.size());
+    NamedTensors results;
+    for (int64_t token = 0; token < streams * steps; ++token) {
+      for (const auto [port, value] : std::views::zip(graph_.inputs, values)) {
+        const bool state = model_.states.contains(port.name);
+        if (state && token % steps > 0) continue;
+        const TensorView all = inputs.at(port.name).view();
+        const int64_t first =
+            (state ? token / steps : token) * Elements(port.shape) * SizeOf(all.type);
+        value = graph::ToScalars({all.type, port.shape, all.bytes.substr(first)});
+      }
+      RONDO_ASSIGN(const std::vector<graph::Scalars> outputs, Interpret(graph_, values));
+      for (const graph::State& state : graph_.states) values[state.input] = outputs[state.output];
+      for (const auto [port, output] : std::views::zip(graph_.outputs, outputs)) {
+        const bool state = model_.IsNextState(port.name);
+        if (state && token % steps + 1 < steps) continue;
+        Tensor& all =
+            results.try_emplace(port.name, port.type, OutputShape(model_, port, streams, steps))
+                .first->second;
+        all.bytes += graph::ToTensor(output, port.type, port.shape).bytes;
+      }
+    }
+    return results;
+  }
+
+  Result<double> Time(int64_t /*calls*/) override {
+    return Invalid("the interpreter is not timed");
+  }
+
+ private:
+  const ModelCase& model_;
+  graph::Graph graph_;
+};
+
 class RondoSide final : public Side {
  public:
   RondoSide(const ModelCase& model, std::unique_ptr<Backend> backend, DType precision)
       : model_(model), backend_(std::move(backend)), precision_(precision) {}
 
   Status Load(const NamedTensors& inputs) override {
-    RONDO_ASSIGN(const auto importer, onnx::Importer::Open(model_.file));
-    std::vector<Shape> shapes;
-    for (const onnx::Value& input : model_.file.graph().input()) {
-      shapes.push_back(StepShape(inputs.at(input.name()), model_.states.contains(input.name())));
-    }
-    RONDO_ASSIGN(graph_, importer->Import(shapes));
-    const auto find = [](const std::vector<graph::Port>& ports, const std::string& name) {
-      return static_cast<int32_t>(std::ranges::find(ports, name, &graph::Port::name) -
-                                  ports.begin());
-    };
-    for (const auto& [input, output] : model_.states) {
-      graph_.states.push_back({find(graph_.inputs, input), find(graph_.outputs, output)});
-      states_.push_back(graph_.inputs.at(graph_.states.back().input));
-    }
+    RONDO_ASSIGN(graph_, Import(model_, inputs));
+    for (const graph::State& state : graph_.states)
+      states_.push_back(graph_.inputs.at(state.input));
     RONDO_ASSIGN(const auto compiled, engine::Compile(graph_, *backend_, {precision_}));
     executable_ = engine::MakeExecutable(*backend_, compiled);
     table_ = std::make_unique<engine::StateTable>(*backend_, states_);
@@ -39,17 +97,9 @@ class RondoSide final : public Side {
   }
 
   Result<NamedTensors> Run(const NamedTensors& inputs) override {
-    int64_t streams = 0, steps = 0;
-    for (const auto& [name, tensor] : inputs) {
-      streams = tensor.shape[0];
-      if (!model_.states.contains(name)) steps = tensor.shape[1];
-    }
-    outputs_.clear();
+    const auto [streams, steps] = model_.StreamsAndSteps(inputs);
     for (const graph::Port& port : graph_.outputs) {
-      Shape shape = port.shape;
-      if (!IsNextState(port.name)) shape.insert(shape.begin(), steps);
-      shape.insert(shape.begin(), streams);
-      outputs_[port.name] = Tensor::Zeros(port.type, shape);
+      outputs_[port.name] = Tensor::Zeros(port.type, OutputShape(model_, port, streams, steps));
     }
     streams_.assign(streams, {});
     rows_.clear();
@@ -90,10 +140,6 @@ class RondoSide final : public Side {
     std::string first, last;
   };
 
-  bool IsNextState(const std::string& name) const {
-    return std::ranges::contains(model_.states | std::views::values, name);
-  }
-
   engine::Row RowOf(const NamedTensors& inputs, int64_t index, int64_t steps) {
     Stream& stream = streams_[index];
     for (const graph::Port& port : graph_.inputs) {
@@ -103,7 +149,7 @@ class RondoSide final : public Side {
       stream.inputs.push_back({tensor.bytes.data() + index * steps * bytes, tensor.type, bytes});
     }
     for (const graph::Port& port : graph_.outputs) {
-      if (IsNextState(port.name)) continue;
+      if (model_.IsNextState(port.name)) continue;
       const int64_t bytes = Elements(port.shape) * SizeOf(port.type);
       stream.outputs.push_back(
           {outputs_[port.name].bytes.data() + index * steps * bytes, port.type, bytes});
@@ -137,6 +183,10 @@ class RondoSide final : public Side {
 };
 
 }  // namespace
+
+std::unique_ptr<Side> MakeInterpreterSide(const ModelCase& model) {
+  return std::make_unique<InterpreterSide>(model);
+}
 
 Result<std::unique_ptr<Side>> MakeRondoSide(const ModelCase& model, bool gpu, DType precision) {
   if (!gpu)

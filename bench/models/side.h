@@ -1,8 +1,10 @@
 // One side of the benchmark of whole models.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
+#include <ranges>
 #include <string>
 #include <vector>
 
@@ -12,6 +14,15 @@
 namespace rondo::bench {
 
 struct ModelCase {
+  bool IsNextState(const std::string& output) const {
+    return std::ranges::contains(states | std::views::values, output);
+  }
+  std::pair<int64_t, int64_t> StreamsAndSteps(const NamedTensors& inputs) const {
+    const auto signal =
+        std::ranges::find_if(inputs, [&](auto& at) { return !states.contains(at.first); });
+    return {signal->second.shape.at(0), signal->second.shape.at(1)};
+  }
+
   std::string path;
   onnx::Model file;
   NamedTensors constants;
@@ -34,6 +45,7 @@ class Side {
 
 // The case outlives them.
 Result<std::unique_ptr<Side>> MakeRondoSide(const ModelCase& model, bool gpu, DType precision);
+std::unique_ptr<Side> MakeInterpreterSide(const ModelCase& model);
 std::unique_ptr<Side> MakeOnnxRuntimeSide(const ModelCase& model);
 
 // Of one stream's step.

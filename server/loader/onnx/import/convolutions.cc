@@ -145,7 +145,7 @@ void ConvTranspose(Operation& op) {
 void Col2Im(Operation& op) {
   Emitter& b = op.b;
   const Value& x = op.InputOf(0, 3);
-  const Shape image = op.ConstantInts(1), block = op.ConstantInts(2);
+  const Shape image = op.ConstantShape(1), block = op.ConstantShape(2);
   const int64_t size = b.Reserve(image);
   const std::vector<Window> windows = SlidingWindows(op, image, block);
   // The padding gets a place of its own, after the image.

@@ -105,6 +105,11 @@ std::vector<float> Operation::ConstantFloats(size_t index) const {
   return b.ReadFloats(input(index));
 }
 
+Shape Operation::ConstantShape(size_t index) const {
+  if (input(index).size() <= kMaxInnerRank) return ConstantInts(index);
+  Reject("its input {} names {} axes; the limit is {}", index, input(index).size(), kMaxInnerRank);
+}
+
 int64_t Operation::ConstantInt(size_t index) const { return b.ReadIntegers(Scalar(index))[0]; }
 
 std::optional<std::vector<int64_t>> Operation::List(std::string_view name, size_t index) const {

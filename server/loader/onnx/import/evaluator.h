@@ -76,6 +76,7 @@ class Operation : public Attributes {
   std::vector<int64_t> ConstantInts(size_t index) const;
   std::vector<float> ConstantFloats(size_t index) const;
   int64_t ConstantInt(size_t index) const;
+  Shape ConstantShape(size_t index) const;
   // Integers that older opsets give as an attribute, and newer ones as an input.
   std::optional<std::vector<int64_t>> List(std::string_view name, size_t index) const;
   // The attribute "axis", of the first input.

@@ -10,7 +10,7 @@ namespace rondo::onnx::lowering {
 namespace {
 
 void ConstantOfShape(Operation& op) {
-  const Shape shape = op.ConstantInts(0);
+  const Shape shape = op.ConstantShape(0);
   if (!op.HasInput(1)) return op.Give(op.b.Full(shape, Type::kFloat, 0), DType::kF32);
   op.Give(op.b.Broadcast(op.Scalar(1), shape), op.type(1));
 }

@@ -25,7 +25,7 @@ void Size(Operation& op) { op.Give(op.b.Integer(op.input().size()), DType::kI64)
 
 void Reshape(Operation& op) {
   const Value& x = op.input();
-  Shape shape = op.ConstantInts(1);
+  Shape shape = op.ConstantShape(1);
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis] == 0 && op.Int("allowzero", 0) == 0)
       shape[axis] = x.size(AxisIndex(axis, x.rank()));
@@ -77,7 +77,7 @@ void Transpose(Operation& op) {
 
 void Expand(Operation& op) {
   const Value& x = op.input();
-  Shape shape = op.ConstantInts(1);
+  Shape shape = op.ConstantShape(1);
   shape = Joined({Shape(std::max<int64_t>(x.rank() - std::ssize(shape), 0), 1), shape});
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     int64_t& size = shape[shape.size() - x.rank() + axis];

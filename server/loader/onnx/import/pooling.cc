@@ -108,7 +108,7 @@ void MaxUnpool(Operation& op) {
   for (const Window& w : DeclaredWindows(op, kernel)) {
     shape.push_back((x.size(std::ssize(shape)) - 1) * w.stride + w.taps - w.before - w.after);
   }
-  if (op.HasInput(2)) shape = op.ConstantInts(2);
+  if (op.HasInput(2)) shape = op.ConstantShape(2);
   const Value zeros = b.Full(shape, x.type, 0);
   const Value places =
       b.Within(b.Reshape(op.InputShaped(1, x.shape()), {1, x.size()}), zeros.size() - 1);

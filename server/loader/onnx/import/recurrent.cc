@@ -118,7 +118,6 @@ std::vector<float> InKernelOrder(Emitter& b, const Layer& layer, const Value& we
                      : layer.gates == 3 ? Axes{1, 0, 2}
                                         : Axes{0};
   std::vector<float> all;
-  all.reserve(weights.size());
   for (const int64_t gate : order) {
     const std::vector<float> own =
         b.ReadFloats(b.Slice(weights, 0, gate * layer.hidden, layer.hidden));

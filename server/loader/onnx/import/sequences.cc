@@ -60,7 +60,9 @@ void SplitToSequence(Operation& op) {
     for (int64_t first = 0; first < size; first += each)
       sizes.push_back(std::min(each, size - first));
   }
-  const bool drops = !op.HasInput(1) && op.Int("keepdims", 1) == 0;
+  // ONNX ignores keepdims beside a split, but PyTorch and ONNX Runtime heed it beside a scalar 1.
+  const bool singly = !op.HasInput(1) || (op.input(1).rank() == 0 && op.ConstantInt(1) == 1);
+  const bool drops = singly && op.Int("keepdims", 1) == 0;
   Sequence parts;
   int64_t first = 0;
   for (const int64_t part : sizes) {

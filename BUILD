@@ -4,6 +4,7 @@ filegroup(
     name = "programs",
     srcs = [
         "//client/cli:rondo",
+        "//server:rondo-onnxruntime",
         "//server:rondo-server",
     ],
 )
@@ -15,7 +16,7 @@ test_suite(
         "//kernels:conformance_test",
         "//kernels:learning_test",
         "//kernels/cuda:layer_test",
-        "//server/model:native_engine_test",
+        "//server/model/stack:stack_runner_test",
         "//server/runtime:runtime_test",
         "//server/runtime/streams:streams_test",
     ],

@@ -16,7 +16,7 @@
 namespace rondo::fuzz {
 namespace {
 
-constexpr int64_t kMaxModelBytes = 1 << 20;
+constexpr LoadLimits kLoadLimits{.file_bytes = 1 << 20, .memory_bytes = 256 << 20};
 constexpr CallLimits kLimits{.steps = 300, .batch = 300, .message_bytes = 1 << 20};
 
 struct Parts {
@@ -26,7 +26,7 @@ struct Parts {
     for (const ModelFiles& files : FindModels("models").value()) {
       std::vector<std::string> refused;
       runtime.Publish(files.name,
-                      {runtime.Place(LoadModel(files, kMaxModelBytes, refused).value()).value()});
+                      {runtime.Place(LoadModel(files, kLoadLimits, refused).value()).value()});
     }
   }
 
@@ -56,7 +56,7 @@ void LoadAndRun(std::string_view ending, std::string_view weights, std::string_v
   std::ofstream(files.versions.at(1)) << weights;
   std::ofstream(files.config) << config;
   std::vector<std::string> refused;
-  const auto placed = LoadModel(files, kMaxModelBytes, refused).and_then([&](Model model) {
+  const auto placed = LoadModel(files, kLoadLimits, refused).and_then([&](Model model) {
     return runtime.Place(std::move(model));
   });
   if (!placed) ExpectClear(placed.error());

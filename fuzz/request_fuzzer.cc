@@ -10,12 +10,12 @@ namespace {
 
 Status Run(const auto& message) {
   RONDO_ASSIGN(const auto version, Server().runtime.Find(message.model()));
-  RONDO_ASSIGN(Request request, ReadRequest(message));
-  RONDO_ASSIGN(const Call call, Call::Check(*version->model, std::move(request), Server().limits));
+  RONDO_ASSIGN(const Request request, ReadRequest(message));
+  RONDO_ASSIGN(const Call call, Call::Check(*version->model, request, Server().limits));
   RONDO_ASSIGN(const Outcome outcome, Device::Await(call, version->Least(&Device::jobs)));
   for (const auto& [name, tensor] : outcome.tensors) {
     Expect(CheckSize(name, tensor.type, tensor.shape, tensor.bytes.size()).has_value() &&
-               (version->model->graph || tensor.shape == call.outputs.at(name)),
+               (!version->model->is_stack() || tensor.shape == call.outputs.at(name)),
            "a reply has the shapes that its check found");
   }
   return {};

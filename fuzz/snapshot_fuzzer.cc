@@ -51,7 +51,8 @@ void FillInHashes(v1::StreamRequest& request) {
   for (v1::SequenceSnapshot& imported : *request.mutable_imports()) {
     v1::Snapshot& snapshot = *imported.mutable_snapshot();
     const auto version = Server().runtime.Find(snapshot.model());
-    if (version && snapshot.model_hash().empty()) snapshot.set_model_hash((*version)->model->hash);
+    if (version && snapshot.model_hash().empty())
+      snapshot.set_model_hash((*version)->model->identity.hash);
   }
 }
 

@@ -25,3 +25,10 @@ cc_binary(
         "@env//:spdlog",
     ],
 )
+
+# The server looks for it in its own folder.
+cc_binary(
+    name = "rondo-onnxruntime",
+    visibility = ["//:__pkg__"],
+    deps = ["//server/model/fallback:program"],
+)

@@ -13,9 +13,10 @@ namespace {
 
 bool AreSame(const Model& a, const Model& b) {
   // An ONNX file also gives names and layouts, which its hash leaves out.
-  return !a.from_onnx && !b.from_onnx && a.version == b.version && a.hash == b.hash &&
-         a.GradientNames() == b.GradientNames() && a.expects_sequences == b.expects_sequences &&
-         a.padding_id == b.padding_id;
+  return !a.from_onnx && !b.from_onnx && a.version == b.version &&
+         a.identity.hash == b.identity.hash &&
+         a.stack().GradientNames() == b.stack().GradientNames() &&
+         a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
 }
 
 }  // namespace
@@ -64,7 +65,7 @@ Status Reloader::Scan(bool at_once) {
 Result<std::shared_ptr<const Version>> Reloader::Choose(
     const ModelFiles& files, const std::shared_ptr<const Version>& served,
     std::vector<std::string>& refused) const {
-  RONDO_ASSIGN(Model model, LoadModel(files, max_model_bytes_, refused));
+  RONDO_ASSIGN(Model model, LoadModel(files, limits_, refused));
   if (served) {
     const int64_t version = served->model->version;
     // The served version's own file has gone bad, and its last good state beats an older version.
@@ -106,7 +107,7 @@ void Reloader::Announce(const std::string& name, const CatalogEntry& entry, bool
     metrics_.AddModel(name, devices);
     spdlog::info("model {} version {} is on {}", name, entry.served->model->version, Join(devices));
     if (const Model& model = *entry.served->model; model.from_onnx) {
-      spdlog::info("model {} is {}: {}", name, model.graph ? "a graph on ONNX Runtime" : "native",
+      spdlog::info("model {} is {}: {}", name, model.is_stack() ? "native" : "a graph",
                    model.engine_reason);
     }
     for (const std::string& note : entry.served->notes) spdlog::warn("model {}: {}", name, note);

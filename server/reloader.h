@@ -18,12 +18,9 @@ namespace rondo {
 // Any thread may call it, and calls take turns. The runtime and the metrics outlive it.
 class Reloader {
  public:
-  Reloader(std::filesystem::path folder, int64_t max_model_bytes, Runtime& runtime,
+  Reloader(std::filesystem::path folder, const LoadLimits& limits, Runtime& runtime,
            Metrics& metrics)
-      : folder_(std::move(folder)),
-        max_model_bytes_(max_model_bytes),
-        runtime_(runtime),
-        metrics_(metrics) {}
+      : folder_(std::move(folder)), limits_(limits), runtime_(runtime), metrics_(metrics) {}
 
   // Takes every change now, and tries again what was refused. Returns, for each model whose newest
   // files are not served, its name and the reason.
@@ -49,7 +46,7 @@ class Reloader {
   void Announce(const std::string& name, const CatalogEntry& entry, bool changed);
 
   std::filesystem::path folder_;
-  int64_t max_model_bytes_;
+  LoadLimits limits_;
   Runtime& runtime_;
   Metrics& metrics_;
   std::mutex mutex_;  // Guards the two below.

@@ -114,7 +114,9 @@ Status RunServer(ServerOptions options) {
     spdlog::info("device {} is {}", device->name(), device->description());
   }
   Runtime runtime(std::move(devices));
-  Reloader reloader(options.models, options.max_model_bytes, runtime, metrics);
+  const LoadLimits load_limits{options.max_model_bytes, HostMemoryLimit(options.devices),
+                               HostThreads(options.devices)};
+  Reloader reloader(options.models, load_limits, runtime, metrics);
   RONDO_ASSIGN(Storage storage, OpenStorage(options, runtime, reloader));
   RONDO_TRY(reloader.Reload());
   if (runtime.catalog().empty()) {

@@ -39,7 +39,7 @@ def test_a_graph_that_asks_for_terabytes_fails_its_calls_alone(tmp_path):
     save_model(tmp_path, "sound", lstm := torch.nn.LSTM(2, 3))
     x = torch.randn(4, 1, 2)
     with Server(tmp_path, "--devices=cpu") as server:
-        with pytest.raises(RefusedError, match="Failed to allocate memory"):
+        with pytest.raises(RefusedError, match="--max-device-bytes"):
             server.call("forward", VAST.stem, {"x": x})
         y, (hn, cn) = lstm(x)
         assert_close(server.call("forward", "sound", {"x": x}), {"y": y, "hn": hn, "cn": cn})

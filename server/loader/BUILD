@@ -12,6 +12,7 @@ cc_library(
     ],
     hdrs = [
         "config.h",
+        "load_limits.h",
         "model_hash.h",
         "native_model.h",
         "state_dict.h",

@@ -20,6 +20,13 @@ Result<v1::ModelConfig> ParseConfig(std::string_view json) {
   return config;
 }
 
+Result<DType> PrecisionOf(const v1::ModelConfig& config) {
+  if (config.precision().empty()) return DType::kF32;
+  if (const std::optional precision = ParsePrecision(config.precision())) return *precision;
+  return Invalid("the config's precision is {}; there are f32, f16 and bf16",
+                 Quoted(config.precision()));
+}
+
 std::string ConfigText(const v1::ModelConfig& config) {
   std::string json;
   const absl::Status status = google::protobuf::util::MessageToJsonString(config, &json);

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/dtype.h"
 #include "base/result.h"
 #include "rondo/v1/config.pb.h"
 
@@ -11,6 +12,8 @@ namespace rondo {
 
 // Refuses a key that it does not know, by name.
 Result<v1::ModelConfig> ParseConfig(std::string_view json);
+
+Result<DType> PrecisionOf(const v1::ModelConfig& config);
 
 // On one line.
 std::string ConfigText(const v1::ModelConfig& config);

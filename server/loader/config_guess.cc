@@ -71,7 +71,7 @@ v1::LayerConfig& Prepend(v1::ModelConfig& config) {
 
 }  // namespace
 
-std::string SuggestConfig(v1::ModelConfig config, const Model& model, const StateDict& dict) {
+std::string SuggestConfig(v1::ModelConfig config, const BareStack& model, const StateDict& dict) {
   if (model.spec.cell == Cell::kRnnTanh) config.mutable_recurrent()->set_activation("tanh");
   Leftovers leftovers(dict);
   int64_t width = model.output_size();

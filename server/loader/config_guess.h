@@ -5,12 +5,12 @@
 
 #include "rondo/v1/config.pb.h"
 #include "server/loader/state_dict.h"
-#include "server/model/model.h"
+#include "server/model/bare_stack.h"
 
 namespace rondo {
 
 // `config`, which gave `model`, on one line and with a guess at what it leaves open: a plain RNN's
 // activation, and the place of each unused tensor.
-std::string SuggestConfig(v1::ModelConfig config, const Model& model, const StateDict& dict);
+std::string SuggestConfig(v1::ModelConfig config, const BareStack& model, const StateDict& dict);
 
 }  // namespace rondo

@@ -57,7 +57,7 @@ std::string HashOfParts(std::span<const std::string_view> parts) {
   return digest.Hexadecimal();
 }
 
-std::string HashOf(const Model& model) {
+std::string HashOf(const BareStack& model) {
   const StackSpec& spec = model.spec;
   Digest digest;
   if (model.embedding) digest.Add("embedding", model.embedding->values);

@@ -58,7 +58,7 @@ Result<Operation> ReadOperation(StateDict& dict, const LayerConfig& layer, Exten
   return linear;
 }
 
-Status ReadEmbedding(StateDict& dict, const LayerConfig& layer, Model& model) {
+Status ReadEmbedding(StateDict& dict, const LayerConfig& layer, BareStack& model) {
   RONDO_ASSIGN(model.embedding, TakeWeight(dict, layer.embedding(), {0, model.input_size()}));
   if (!layer.has_padding_id()) return {};
   if (const int64_t ids = model.embedding->extent.rows; layer.padding_id() >= ids) {
@@ -70,7 +70,7 @@ Status ReadEmbedding(StateDict& dict, const LayerConfig& layer, Model& model) {
 }
 
 // Both read outwards from the stack, whose widths are known.
-Status ReadBefore(StateDict& dict, const v1::ModelConfig& config, Model& model) {
+Status ReadBefore(StateDict& dict, const v1::ModelConfig& config, BareStack& model) {
   for (int index = config.before_size() - 1; index >= 0; --index) {
     const LayerConfig& layer = config.before(index);
     if (index == 0 && layer.has_embedding()) {
@@ -83,7 +83,7 @@ Status ReadBefore(StateDict& dict, const v1::ModelConfig& config, Model& model) 
   return {};
 }
 
-Status ReadAfter(StateDict& dict, const v1::ModelConfig& config, Model& model) {
+Status ReadAfter(StateDict& dict, const v1::ModelConfig& config, BareStack& model) {
   for (const LayerConfig& layer : config.after()) {
     if (layer.last_step() && !model.last_step() && !layer.has_padding_id()) {
       model.after.emplace_back(LastStep());
@@ -100,31 +100,34 @@ Status ReadAfter(StateDict& dict, const v1::ModelConfig& config, Model& model) {
 Result<Model> BuildModel(NamedTensors tensors, std::string_view json) {
   RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
   if (!config.state().empty() || !config.constants().empty() || config.batch_axis() > 0 ||
-      config.overlap() > 0 || config.graph()) {
+      config.overlap() > 0 || config.graph() || !config.held().empty()) {
     return Invalid(
-        R"(the config's "state", "constants", "batchAxis", "overlap" and "graph" are for ONNX files)");
+        R"(the config's "state", "held", "constants", "batchAxis", "overlap" and "graph" are for ONNX files)");
   }
-  return BuildModel(std::move(tensors), config);
+  RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config));
+  return ModelOfStack(std::move(stack), config);
 }
 
-Result<Model> BuildModel(NamedTensors tensors, const v1::ModelConfig& config) {
+Model ModelOfStack(BareStack stack, const v1::ModelConfig& config) {
+  std::string hash = HashOf(stack);
+  Model model = Model::Of(std::move(stack), std::move(hash));
+  model.expects_sequences = config.expects_sequences();
+  return model;
+}
+
+Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config) {
   if (const int layers = std::max(config.before_size(), config.after_size()); layers > kMaxLayers) {
     return Invalid("it has {} layers on one side of its stack; the limit is {}", layers,
                    kMaxLayers);
   }
   RONDO_ASSIGN(StateDict dict, StateDict::Create(std::move(tensors)));
-  const std::optional precision =
-      config.precision().empty() ? DType::kF32 : ParsePrecision(config.precision());
-  if (!precision) {
-    return Invalid("the config's precision is {}; there are f32, f16 and bf16",
-                   Quoted(config.precision()));
-  }
+  RONDO_ASSIGN(const DType precision, PrecisionOf(config));
   for (const std::string& name : config.ignore()) {
     if (!dict.Ignore(name))
       return Invalid("the config ignores {}, which the file lacks", Quoted(name));
   }
-  Model model{.expects_sequences = config.expects_sequences()};
-  model.spec.precision = *precision;
+  BareStack model;
+  model.spec.precision = precision;
   RONDO_TRY(ReadStack(dict, config.recurrent(), model));
   RONDO_TRY(ReadBefore(dict, config, model));
   RONDO_TRY(ReadAfter(dict, config, model));
@@ -136,10 +139,7 @@ Result<Model> BuildModel(NamedTensors tensors, const v1::ModelConfig& config) {
   if (!dict.unused().empty()) {
     open.push_back("the place of " + Abridged(dict.unused() | std::views::transform(Quoted)));
   }
-  if (open.empty()) {
-    model.hash = HashOf(model);
-    return model;
-  }
+  if (open.empty()) return model;
   return Invalid(
       "the weights do not settle {}; adjust this guess, which has no activations between "
       "layers, and save it as the config: {}",

@@ -13,6 +13,8 @@ namespace rondo {
 // `json` is the config: "{}" where there is no file. Where the two do not settle what the model
 // computes, the error holds a config to paste. The name and the version are left to the caller.
 Result<Model> BuildModel(NamedTensors tensors, std::string_view json);
-Result<Model> BuildModel(NamedTensors tensors, const v1::ModelConfig& config);
+// The same for the layers alone.
+Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config);
+Model ModelOfStack(BareStack stack, const v1::ModelConfig& config);
 
 }  // namespace rondo

@@ -43,23 +43,23 @@ std::string Suggestion(const Shapes& shapes) {
 TEST(BuildModel, ReadsAStackUnderAnyPrefixWithoutAConfig) {
   for (const char* prefix : {"", "rnn.", "module.encoder.gru.", "_orig_mod.a_"}) {
     const Model model = BuildModel(Zeros(Stack(prefix, 3)), "{}").value();
-    EXPECT_EQ(model.spec.cell, Cell::kGru);
-    EXPECT_EQ(model.input_size(), 3);
-    EXPECT_THAT(model.GradientNames(), Contains(Format("grad.{}bias_hh_l0", prefix)));
+    EXPECT_EQ(model.stack().spec.cell, Cell::kGru);
+    EXPECT_EQ(model.stack().input_size(), 3);
+    EXPECT_THAT(model.stack().GradientNames(), Contains(Format("grad.{}bias_hh_l0", prefix)));
   }
 }
 
 TEST(BuildModel, ReadsACellWithoutBias) {
   const Model model =
       BuildModel(Zeros({{"weight_ih", {20, 3}}, {"weight_hh", {20, 5}}}), "{}").value();
-  EXPECT_EQ(model.spec.cell, Cell::kLstm);
-  EXPECT_FALSE(model.spec.bias);
+  EXPECT_EQ(model.stack().spec.cell, Cell::kLstm);
+  EXPECT_FALSE(model.stack().spec.bias);
 }
 
 TEST(BuildModel, ReadsAConfigWithAByteOrderMarkAndCrlf) {
   const Result<Model> model =
       BuildModel(Zeros(Stack("", 4)), "\xEF\xBB\xBF{\r\n\"precision\": \"bf16\"\r\n}\r\n");
-  EXPECT_EQ(model.value().spec.precision, DType::kBF16);
+  EXPECT_EQ(model.value().stack().spec.precision, DType::kBF16);
 }
 
 TEST(BuildModel, SuggestsAConfigThatLoads) {
@@ -75,8 +75,8 @@ TEST(BuildModel, SuggestsAConfigThatLoads) {
       R"({"before":[{"embedding":"embed"},{"linear":"in"}],"recurrent":{"activation":"tanh"},)"
       R"("after":[{"linear":"fc"}],"ignore":["norm"]})");
   const Model model = BuildModel(Zeros(shapes), Suggestion(shapes)).value();
-  EXPECT_EQ(model.input_size(), 4);
-  EXPECT_EQ(model.output_size(), 2);
+  EXPECT_EQ(model.stack().input_size(), 4);
+  EXPECT_EQ(model.stack().output_size(), 2);
 }
 
 TEST(BuildModel, AsksWhichOfTwoStacksIsMeant) {
@@ -90,7 +90,7 @@ TEST(BuildModel, AnIgnoredTensorTakesNoPart) {
   const Shapes shapes = Stack("", 4, {{"fc.weight", {2, 5}}, {"fc.bias", {2}}});
   const Result<Model> model =
       BuildModel(Zeros(shapes), R"({"after": [{"linear": "fc"}], "ignore": ["fc.bias"]})");
-  EXPECT_TRUE(std::get<Linear>(model.value().after[0]).bias.values.empty());
+  EXPECT_TRUE(std::get<Linear>(model.value().stack().after[0]).bias.values.empty());
 }
 
 TEST(BuildModel, NamesABadTensorAndWhatWasExpected) {

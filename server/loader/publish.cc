@@ -16,7 +16,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // The newest file with the trained weights in it, so that what the config ignores is still there.
-Result<NamedTensors> Merge(const ModelFiles& files, Model trained, const NamedTensors& weights) {
+Result<NamedTensors> Merge(const ModelFiles& files, BareStack trained,
+                           const NamedTensors& weights) {
   Result<NamedTensors> tensors = Fail(
       Code::kFailedPrecondition,
       "model {} has no safetensors file, so it takes no trained version; fetch the weights instead",
@@ -29,8 +30,8 @@ Result<NamedTensors> Merge(const ModelFiles& files, Model trained, const NamedTe
   RONDO_ASSIGN(const std::string config, ReadConfig(files.config));
   const Result<Model> loaded = BuildModel(*tensors, config);
   trained.SetParameters(weights);
-  if (loaded) trained.spec.precision = loaded->spec.precision;
-  if (loaded && loaded->hash == HashOf(trained)) return tensors;
+  if (loaded) trained.spec.precision = loaded->precision;
+  if (loaded && loaded->identity.hash == HashOf(trained)) return tensors;
   return Fail(Code::kFailedPrecondition, "the files of model {} now describe other layers",
               Quoted(files.name));
 }
@@ -65,7 +66,7 @@ Result<int64_t> PublishVersion(const fs::path& folder, const Model& model,
     return Fail(Code::kFailedPrecondition, "model {} is gone from the folder, or refused",
                 Quoted(model.name));
   }
-  RONDO_ASSIGN(const NamedTensors tensors, Merge(*files, model, weights));
+  RONDO_ASSIGN(const NamedTensors tensors, Merge(*files, model.stack(), weights));
   const fs::path partial = PartialPath(folder / model.name / "version");
   Result<int64_t> version = Install(partial, tensors, files->versions.begin()->first);
   std::error_code ignored;

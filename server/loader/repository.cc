@@ -94,7 +94,8 @@ void RefuseStrayConfig(const fs::path& folder, ModelFiles& files) {
   }
 }
 
-Result<Model> LoadVersion(const fs::path& weights, const fs::path& config, int64_t max_bytes) try {
+Result<Model> LoadVersion(const fs::path& weights, const fs::path& config,
+                          const LoadLimits& limits) try {
   std::error_code error;
   if (fs::is_other(weights, error) || fs::is_other(config, error)) {
     return Invalid("its weights or its config are a pipe or a device, not a file");
@@ -108,14 +109,14 @@ Result<Model> LoadVersion(const fs::path& weights, const fs::path& config, int64
         JsonString(weights.string()),
         JsonString(fs::path(weights).replace_extension(".safetensors").string()));
   }
-  if (const int64_t bytes = FileSize(weights); bytes > max_bytes) {
+  if (const int64_t bytes = FileSize(weights); bytes > limits.file_bytes) {
     return Fail(Code::kResourceExhausted, "{} has {} bytes; the limit is {} (--max-model-bytes)",
-                JsonString(weights.string()), bytes, max_bytes);
+                JsonString(weights.string()), bytes, limits.file_bytes);
   }
   RONDO_ASSIGN(const std::string json, ReadConfig(config));
   if (weights.extension() == ".onnx") {
     RONDO_ASSIGN(const std::string bytes, ReadFile(weights));
-    return BuildOnnxModel(bytes, {weights.parent_path(), max_bytes - std::ssize(bytes)}, json);
+    return BuildOnnxModel(bytes, weights.parent_path(), json, limits);
   }
   RONDO_ASSIGN(NamedTensors tensors, ReadSafetensors(weights));
   return BuildModel(std::move(tensors), json);
@@ -192,12 +193,12 @@ std::string StampOf(const ModelFiles& files) {
   return stamp;
 }
 
-Result<Model> LoadModel(const ModelFiles& files, int64_t max_bytes,
+Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
                         std::vector<std::string>& refused) {
   if (!files.refusal.empty()) return Invalid("{}", files.refusal);
   std::optional<Error> newest_error;
   for (const auto& [version, weights] : files.versions) {
-    Result<Model> model = LoadVersion(weights, files.config, max_bytes);
+    Result<Model> model = LoadVersion(weights, files.config, limits);
     if (model) {
       model->name = files.name;
       model->version = version;

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "base/result.h"
+#include "server/loader/load_limits.h"
 #include "server/model/model.h"
 
 namespace rondo {
@@ -36,9 +37,9 @@ Result<std::string> ReadConfig(const std::filesystem::path& path);
 // Differs whenever a file has been added, removed, replaced or written to, through any links.
 std::string StampOf(const ModelFiles& files);
 
-// The newest version that loads, and whose files have at most `max_bytes`. Adds to `refused` the
-// reason for each newer one.
-Result<Model> LoadModel(const ModelFiles& files, int64_t max_bytes,
+// The newest version that loads, within the limits. Adds to `refused` the reason for each newer
+// one.
+Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
                         std::vector<std::string>& refused);
 
 }  // namespace rondo

@@ -114,7 +114,7 @@ Status CheckRange(const Parameter& parameter, DType precision) {
 
 }  // namespace
 
-Status ReadStack(StateDict& dict, const v1::RecurrentConfig& config, Model& model) {
+Status ReadStack(StateDict& dict, const v1::RecurrentConfig& config, BareStack& model) {
   RONDO_ASSIGN(const Naming name, FindNaming(dict, config));
   StackSpec& spec = model.spec;
   RONDO_TRY(InferSpec(dict, name, config, spec));

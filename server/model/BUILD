@@ -1,71 +1,62 @@
 cc_library(
     name = "model",
-    srcs = ["model.cc"],
+    srcs = [
+        "bare_stack.cc",
+        "model.cc",
+        "rearrange.cc",
+        "signature.cc",
+    ],
     hdrs = [
-        "graph.h",
+        "bare_stack.h",
         "model.h",
         "port.h",
+        "rearrange.h",
+        "signature.h",
     ],
     visibility = ["//server:__subpackages__"],
     deps = [
         "//base:tensor",
+        "//base:text",
         "//kernels:matrix",
         "//kernels:spec",
     ],
 )
 
 cc_library(
-    name = "engine",
+    name = "call",
     srcs = [
+        "bindings.cc",
         "call.cc",
-        "graph_call.cc",
-        "named_call.cc",
-        "rearrange.cc",
+        "first_states.cc",
+        "named_layout.cc",
         "snapshot.cc",
+        "step_outputs.cc",
+        "xy_layout.cc",
     ],
     hdrs = [
+        "bindings.h",
         "call.h",
-        "engine.h",
-        "graph_call.h",
-        "named_call.h",
-        "rearrange.h",
+        "first_states.h",
+        "runner.h",
         "snapshot.h",
+        "step_outputs.h",
     ],
-    visibility = [
-        "//server:__subpackages__",
-    ],
+    visibility = ["//server:__subpackages__"],
     deps = [
         ":model",
-        "//base:text",
         "//kernels:resumable",
     ],
 )
 
 cc_library(
-    name = "native_engine",
-    srcs = [
-        "batch.cc",
-        "dense.cc",
-        "native_engine.cc",
-        "network.cc",
-        "state_store.cc",
-    ],
-    hdrs = [
-        "batch.h",
-        "dense.h",
-        "native_engine.h",
-        "network.h",
-        "state_store.h",
-    ],
-    visibility = [
-        ":__subpackages__",
-        "//server/loader/onnx:__pkg__",
-        "//server/runtime:__subpackages__",
-    ],
+    name = "runners",
+    srcs = ["runners.cc"],
+    hdrs = ["runners.h"],
+    visibility = ["//server/runtime:__subpackages__"],
     deps = [
-        ":engine",
-        "//kernels:resumable",
-        "//kernels:stack",
+        "//server/model/fallback:runner",
+        "//server/model/graph:runner",
+        "//server/model/stack",
     ],
 )
 
@@ -74,24 +65,13 @@ cc_library(
     testonly = True,
     srcs = ["testing.cc"],
     hdrs = ["testing.h"],
-    visibility = ["//server/runtime:__subpackages__"],
+    visibility = [
+        ":__subpackages__",
+        "//server/runtime:__subpackages__",
+    ],
     deps = [
-        ":engine",
+        ":call",
         "//kernels:accuracy",
         "//kernels/testing:problem",
-    ],
-)
-
-cc_test(
-    name = "native_engine_test",
-    srcs = [
-        "native_engine_test.cc",
-        "one_step_test.cc",
-    ],
-    visibility = ["//:__pkg__"],
-    deps = [
-        ":native_engine",
-        ":testing",
-        "//kernels/testing:backends",
     ],
 )

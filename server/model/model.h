@@ -2,77 +2,67 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <functional>
 #include <memory>
-#include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "base/result.h"
 #include "base/tensor.h"
-#include "kernels/matrix.h"
-#include "kernels/spec.h"
-#include "server/model/graph.h"
-#include "server/model/port.h"
+#include "server/model/bare_stack.h"
+#include "server/model/signature.h"
 
 namespace rondo {
 
-// A tensor under its name in the model's file. One that the model lacks has no values.
-struct Parameter {
-  std::string name;
-  Extent extent;
-  std::vector<float> values;
+namespace graph {
+struct Graph;
+}
+
+// A file that the engine runs. One call of the file is one step of a sequence.
+struct GraphSource {
+  // The graph of one call, given the shapes of the file's inputs. Any thread may call it.
+  std::function<Result<graph::Graph>(std::span<const Shape> inputs)> import;
+  // Shapes of the signature's inputs that it is known to take. They are compiled at load.
+  std::vector<Shape> known_shapes;
+  int64_t weight_bytes = 0;  // Roughly.
 };
 
-struct Linear {
-  Parameter weight;  // [outputs, inputs].
-  Parameter bias;
+// A file that ONNX Runtime runs, in another process.
+struct Fallback {
+  // One call of the file, whose outputs may have `most_bytes`. It gives up once `abandoned` says
+  // so, and fails with kInvalidArgument where the file cannot take those inputs. Any thread may
+  // call it.
+  std::function<Result<std::vector<Tensor>>(std::span<const TensorView> inputs, int64_t most_bytes,
+                                            const std::function<bool()>& abandoned)>
+      run;
 };
-
-struct LastStep {};
-
-using Operation = std::variant<Linear, Activation, LastStep>;
 
 struct Model {
+  using Computation = std::variant<BareStack, GraphSource, Fallback>;
+
+  // These two fill in all that follows from their arguments.
+  static Model Of(BareStack stack, std::string hash);
+  static Model Of(Signature signature, Computation computation, std::string hash);
+
+  bool is_stack() const { return std::holds_alternative<BareStack>(computation); }
+  const BareStack& stack() const { return std::get<BareStack>(computation); }
+  // Of one sequence's state, as it is stored.
+  int64_t state_bytes() const { return BytesOf(identity.snapshot); }
+
   std::string name;
   int64_t version = 1;
-  std::string hash;  // Of what it computes, in hexadecimal. Snapshots name their model by it.
+  Signature signature;
+  Identity identity;
+  Computation computation;
+  DType precision = DType::kF32;  // Of its products.
+  int64_t work = 1;               // The multiply-adds of a step, roughly.
 
-  std::optional<Parameter> embedding;  // [token ids, width].
-  std::optional<int32_t> padding_id;   // Whose row takes no gradient from the embedding.
-  std::vector<Operation> before;
-  StackSpec spec;
-  StackWeights weights;
-  std::vector<PerWeight<std::string>> weight_names;  // Empty for a weight that the stack lacks.
-  std::vector<Operation> after;
-
-  std::vector<Binding> bindings;       // Of a native model that was imported from ONNX.
-  std::shared_ptr<const Graph> graph;  // In place of all the layers. The stack then has none.
   bool from_onnx = false;
-  std::string engine_reason;       // Why an ONNX file is native, or is not.
+  std::string engine_reason;       // Why an ONNX file has that kind of computation.
   std::vector<std::string> notes;  // What an operator should know.
   bool expects_sequences = false;
-
-  // The widths of a floating-point x, and of y. Zero where a graph leaves them open.
-  int64_t input_size() const;
-  int64_t output_size() const;
-  bool last_step() const;
-  // The tensors of one sequence's state, and how many values they hold: h and then any
-  // c, or a graph's states and then any overlap.
-  std::vector<Shape> StateShapes() const;
-  int64_t state_size() const;
-  // The multiply-adds of a forward pass, for each token.
-  int64_t work() const;
-
-  // Every tensor of weights in f32, by its name in the file. Taking them back keeps their shapes.
-  NamedTensors Parameters() const;
-  void SetParameters(const NamedTensors& parameters);
-  // The shape of each parameter's gradient, by the gradient's name.
-  std::map<std::string, Shape> ParameterGradients() const;
-  // The names of all that a backward pass can return.
-  std::vector<std::string> GradientNames() const;
 };
-
-inline std::string GradientName(const std::string& parameter) { return "grad." + parameter; }
 
 }  // namespace rondo

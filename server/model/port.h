@@ -17,7 +17,7 @@ struct Port {
   Shape shape;  // With kAnySize where that is open.
 };
 
-// How an input or output of an imported ONNX graph stands for a native model's tensor.
+// How an input or output of an imported ONNX graph stands for a bare stack's tensor.
 struct Binding {
   enum class Role : uint8_t { kX, kLengths, kH0, kC0, kY, kHn, kCn };
 
@@ -54,6 +54,7 @@ struct Binding {
   Role role = Role::kX;
   Order order = Order::kNative;
   int64_t first = 0, count = 0;  // Which of a state's layers x directions.
+  bool carried = false;          // A state that the config has the server hold, and is not listed.
 };
 
 }  // namespace rondo

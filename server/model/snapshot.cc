@@ -10,11 +10,10 @@
 namespace rondo {
 
 Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view state) {
-  Snapshot snapshot{kFormat, model.name, model.version, model.hash, position};
-  for (Shape& shape : model.StateShapes()) {
-    const size_t bytes = Elements(shape) * sizeof(float);
-    snapshot.state.push_back({DType::kF32, std::move(shape), state.substr(0, bytes)});
-    state.remove_prefix(bytes);
+  Snapshot snapshot{kFormat, model.name, model.version, model.identity.hash, position};
+  for (const Port& port : model.identity.snapshot) {
+    snapshot.state.push_back({port.type, port.shape, state.substr(0, BytesOf(port))});
+    state.remove_prefix(BytesOf(port));
   }
   return snapshot;
 }
@@ -30,24 +29,22 @@ Status Snapshot::Check() const {
   return {};
 }
 
-Result<std::vector<float>> Snapshot::StateFor(const Model& model) const {
-  const std::vector<Shape> shapes = model.StateShapes();
-  const auto fits = [](const TensorView& tensor, const Shape& shape) {
-    return tensor.type == DType::kF32 && tensor.shape == shape;
+Result<std::string> Snapshot::StateFor(const Model& model) const {
+  const std::vector<Port>& layout = model.identity.snapshot;
+  const auto fits = [](const TensorView& tensor, const Port& port) {
+    return tensor.type == port.type && tensor.shape == port.shape;
   };
-  if (!std::ranges::equal(state, shapes, fits)) {
-    const auto describe = [](const TensorView& tensor) {
+  if (!std::ranges::equal(state, layout, fits)) {
+    const auto describe = std::views::transform([](const auto& tensor) {
       return Format("{} {}", Name(tensor.type), ShapeText(tensor.shape));
-    };
-    return Invalid("the snapshot's state is {}; model {} needs f32 {}",
-                   Abridged(state | std::views::transform(describe)), Quoted(model.name),
-                   Join(shapes | std::views::transform(ShapeText)));
+    });
+    return Invalid("the snapshot's state is {}; model {} needs {}", Abridged(state | describe),
+                   Quoted(model.name), Abridged(layout | describe));
   }
-  std::vector<float> values;
-  values.reserve(model.state_size());
-  for (const TensorView& tensor : state)
-    std::ranges::copy(tensor.ToFloats(), std::back_inserter(values));
-  return values;
+  std::string bytes;
+  bytes.reserve(model.state_bytes());
+  for (const TensorView& tensor : state) bytes += tensor.bytes;
+  return bytes;
 }
 
 }  // namespace rondo

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -15,13 +16,13 @@ namespace rondo {
 struct Snapshot {
   static constexpr uint32_t kFormat = 1;
 
-  // `state` is `model.state_size()` values in f32.
+  // `state` has `model.state_bytes()`.
   static Snapshot Of(const Model& model, int64_t position, std::string_view state);
 
   // What holds for a snapshot of any model.
   Status Check() const;
-  // The state's values, for the model that has its hash.
-  Result<std::vector<float>> StateFor(const Model& model) const;
+  // The state as it is stored, for the model that has its hash.
+  Result<std::string> StateFor(const Model& model) const;
 
   uint32_t format = kFormat;
   std::string_view model;

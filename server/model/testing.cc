@@ -32,19 +32,25 @@ Tensor Pad(const std::vector<Row>& rows, reference::Steps Row::* field, int64_t 
 
 }  // namespace
 
-Model RandomModel(const StackSpec& spec) {
-  Model model{.name = "random", .spec = spec, .weights = RandomWeights(spec)};
+BareStack RandomStack(const StackSpec& spec) {
+  BareStack stack{.spec = spec, .weights = RandomWeights(spec)};
   for (int64_t index = 0; index < spec.count(); ++index) {
-    PerWeight<std::string>& names = model.weight_names.emplace_back();
+    PerWeight<std::string>& names = stack.weight_names.emplace_back();
     for (const Weight weight : kWeights) names[weight] = GradientName(index, weight);
   }
+  return stack;
+}
+
+Model ModelOf(BareStack stack) {
+  Model model = Model::Of(std::move(stack), "");
+  model.name = "random";
   return model;
 }
 
 PaddedBatch::PaddedBatch(const Model& model, const std::vector<int64_t>& lengths, int64_t steps,
                          bool batch_first, DType type)
     : model_(model), batch_first_(batch_first) {
-  const StackSpec& spec = model.spec;
+  const StackSpec& spec = model.stack().spec;
   const Problem problem = Problem::Random(spec, lengths);
   const std::vector<Outputs> solved = problem.Solve(Pass::kBackward);
   const auto add = [&](std::string in, auto in_field, std::string out, auto out_field, bool state,
@@ -68,25 +74,28 @@ PaddedBatch::PaddedBatch(const Model& model, const std::vector<int64_t>& lengths
   }
 }
 
-Call PaddedBatch::MakeCall(Pass pass, std::vector<std::string_view> gradients) const {
+Request PaddedBatch::MakeRequest(Pass pass, std::vector<std::string_view> gradients) const {
   const auto find = [&](const char* name) {
     return inputs_.contains(name) ? std::optional(inputs_.at(name).view()) : std::nullopt;
   };
-  Request request{pass,
-                  inputs_.at("x").view(),
-                  find("lengths"),
-                  find("h0"),
-                  find("c0"),
-                  find("dy"),
-                  find("dhn"),
-                  find("dcn"),
-                  batch_first_,
-                  std::move(gradients)};
-  return Call::Check(model_, std::move(request), {}).value();
+  return Request{pass,
+                 inputs_.at("x").view(),
+                 find("lengths"),
+                 find("h0"),
+                 find("c0"),
+                 find("dy"),
+                 find("dhn"),
+                 find("dcn"),
+                 batch_first_,
+                 std::move(gradients)};
+}
+
+Call PaddedBatch::MakeCall(Pass pass, std::vector<std::string_view> gradients) const {
+  return Call::Check(model_, MakeRequest(pass, std::move(gradients)), {}).value();
 }
 
 std::string PaddedBatch::Misses(const NamedTensors& reply) const {
-  const Bounds bounds = BoundsOf(model_.spec.precision);
+  const Bounds bounds = BoundsOf(model_.stack().spec.precision);
   std::string misses = reply.empty() ? "no tensors" : "";
   for (const auto& [name, tensor] : reply) {
     const std::vector<float> got = tensor.view().ToFloats();
@@ -95,7 +104,7 @@ std::string PaddedBatch::Misses(const NamedTensors& reply) const {
     const bool output = name == "y" || name == "hn" || name == "cn";
     // A ReLU's zeros are no padding, and may fall either way.
     const auto keeps_zeros = [&](float a, float b) {
-      return b != 0 || a == 0 || model_.spec.cell == Cell::kRnnRelu;
+      return b != 0 || a == 0 || model_.stack().spec.cell == Cell::kRnnRelu;
     };
     if (error > (output ? bounds.outputs : bounds.gradients) ||
         !std::ranges::equal(got, want, keeps_zeros)) {

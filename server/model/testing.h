@@ -13,7 +13,10 @@
 namespace rondo::testing {
 
 // A bare stack with the weights that Problem::Random gives that spec.
-Model RandomModel(const StackSpec& spec);
+BareStack RandomStack(const StackSpec& spec);
+// Under the name "random".
+Model ModelOf(BareStack stack);
+inline Model RandomModel(const StackSpec& spec) { return ModelOf(RandomStack(spec)); }
 
 // Random sequences as a caller lays them out, with NaN in the padding.
 class PaddedBatch {
@@ -21,7 +24,8 @@ class PaddedBatch {
   PaddedBatch(const Model& model, const std::vector<int64_t>& lengths, int64_t steps,
               bool batch_first = false, DType type = DType::kF32);
 
-  // It views this batch. A backward call wants `gradients`, or all.
+  // These view this batch. A backward call wants `gradients`, or all.
+  Request MakeRequest(Pass pass, std::vector<std::string_view> gradients = {}) const;
   Call MakeCall(Pass pass, std::vector<std::string_view> gradients = {}) const;
 
   // Names each tensor of `reply` that misses the bounds of the model's precision against each row's

@@ -108,7 +108,7 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& me
   if (tensors.contains("hn")) *message.mutable_hn() = ToProto(std::move(tensors["hn"]));
   if (tensors.contains("cn")) *message.mutable_cn() = ToProto(std::move(tensors["cn"]));
   WriteExecution(model, outcome, *message.mutable_execution());
-  message.mutable_execution()->set_model_hash(model.hash);
+  message.mutable_execution()->set_model_hash(model.identity.hash);
 }
 
 void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& message) {
@@ -116,7 +116,7 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& m
     (*message.mutable_gradients())[name] = ToProto(std::move(tensor));
   }
   WriteExecution(model, outcome, *message.mutable_execution());
-  message.mutable_execution()->set_model_hash(model.hash);
+  message.mutable_execution()->set_model_hash(model.identity.hash);
 }
 
 StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message,

@@ -1,6 +1,6 @@
 #include "server/rpc/model_info.h"
 
-#include "server/model/named_call.h"
+#include "server/model/call.h"
 
 namespace rondo {
 namespace {
@@ -11,32 +11,33 @@ void Describe(const Port& port, v1::TensorInfo& info) {
   info.mutable_shape()->Assign(port.shape.begin(), port.shape.end());
 }
 
-void Describe(const StackSpec& spec, v1::ModelInfo& info) {
+void Describe(const BareStack& stack, v1::ModelInfo& info) {
+  const StackSpec& spec = stack.spec;
   info.set_cell(Name(spec.cell));
   info.set_layers(spec.layers);
   info.set_directions(spec.directions);
   info.set_hidden_size(spec.hidden_size);
   info.set_projection_size(spec.projection_size);
+  info.set_vocabulary_size(stack.embedding ? stack.embedding->extent.rows : 0);
+  for (const std::string& gradient : stack.GradientNames()) info.add_gradients(gradient);
 }
 
 void Describe(const Version& version, v1::ModelInfo& info) {
   const Model& model = *version.model;
-  info.set_hash(model.hash);
+  info.set_hash(model.identity.hash);
   info.set_sequences(version.sequences());
   info.set_version(model.version);
   info.set_format(model.from_onnx ? "onnx" : "safetensors");
-  info.set_engine(model.graph ? "graph" : "native");
+  info.set_engine(model.is_stack() ? "native" : "graph");
   info.set_engine_reason(model.engine_reason);
-  info.set_streamable(CheckStreamable(model).has_value());
-  if (!model.graph) Describe(model.spec, info);
-  info.set_precision(Name(model.spec.precision));
-  info.set_input_size(model.input_size());
-  info.set_output_size(model.output_size());
-  info.set_vocabulary_size(model.embedding ? model.embedding->extent.rows : 0);
-  info.set_last_step(model.last_step());
-  for (const Port& port : InputsOf(model)) Describe(port, *info.add_inputs());
-  for (const Port& port : OutputsOf(model)) Describe(port, *info.add_outputs());
-  for (const std::string& gradient : model.GradientNames()) info.add_gradients(gradient);
+  info.set_streamable(CheckHasSequences(model).has_value());
+  if (model.is_stack()) Describe(model.stack(), info);
+  info.set_precision(Name(model.precision));
+  info.set_input_size(model.signature.input_size);
+  info.set_output_size(model.signature.output_size);
+  info.set_last_step(model.signature.last_step);
+  for (const Port& port : model.signature.inputs) Describe(port, *info.add_inputs());
+  for (const Port& port : model.signature.outputs) Describe(port, *info.add_outputs());
   for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     v1::Placement& message = *info.add_placements();
     message.set_device(loaded->device().name());
@@ -60,7 +61,7 @@ void DescribeModels(const Runtime& runtime,
     for (const std::shared_ptr<const Version>& version : runtime.Retired(name)) {
       v1::RetiredVersion& retired = *info.add_retired();
       retired.set_version(version->model->version);
-      retired.set_hash(version->model->hash);
+      retired.set_hash(version->model->identity.hash);
       retired.set_sequences(version->sequences());
     }
   }

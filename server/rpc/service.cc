@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "rondo/v1/rondo.grpc.pb.h"
-#include "server/model/named_call.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/model_info.h"
 #include "server/rpc/stream_reactor.h"
@@ -15,8 +14,8 @@ namespace {
 // A job for the least busy device of the request's model.
 Result<Job> JobOf(const ServerContext& server, const auto& message) {
   RONDO_ASSIGN(const std::shared_ptr<const Version> version, server.runtime.Find(message.model()));
-  RONDO_ASSIGN(Request request, ReadRequest(message));
-  RONDO_ASSIGN(Call call, Call::Check(*version->model, std::move(request), server.limits));
+  RONDO_ASSIGN(const Request request, ReadRequest(message));
+  RONDO_ASSIGN(Call call, Call::Check(*version->model, request, server.limits));
   return Job{.call = std::move(call), .loaded = version->Least(&Device::jobs)};
 }
 
@@ -40,7 +39,7 @@ class RondoService final : public v1::RondoService::CallbackService {
     const auto begin = [&](UnaryCall& call) -> Status {
       RONDO_ASSIGN(Job job, JobOf(server_, *request));
       // Only a caller who could spend a tape gets one.
-      const bool keeps = request->keep_tape() && !job.loaded->model().graph &&
+      const bool keeps = request->keep_tape() && job.loaded->model().is_stack() &&
                          Admit(server_, *context, Right::kGradients);
       const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
       return Submit(std::move(job), call, [=, this, &call](const Model& model, Outcome& outcome) {
@@ -81,17 +80,17 @@ class RondoService final : public v1::RondoService::CallbackService {
     const auto begin = [&](UnaryCall& call) -> Status {
       RONDO_ASSIGN(const auto version, server_.runtime.Find(request->model()));
       RONDO_ASSIGN(const NamedViews inputs, ViewsOf("input", request->inputs()));
-      RONDO_ASSIGN(NamedCall checked,
-                   NamedCall::Check(*version->model, inputs, {}, server_.limits));
-      const auto named = std::make_shared<NamedCall>(std::move(checked));
-      return Submit({.call = named->call(), .loaded = version->Least(&Device::jobs)}, call,
-                    [named, response](const Model& model, Outcome& outcome) {
-                      for (auto& [name, tensor] : named->Read(std::move(outcome.tensors))) {
-                        (*response->mutable_outputs())[name] = ToProto(std::move(tensor));
-                      }
-                      WriteExecution(model, outcome, *response->mutable_execution());
-                      response->mutable_execution()->set_model_hash(model.hash);
-                    });
+      RONDO_ASSIGN(const Call named, Call::CheckNamed(*version->model, inputs, {},
+                                                      Call::Place::kAlone, server_.limits));
+      return Submit(
+          {.call = named, .loaded = version->Least(&Device::jobs)}, call,
+          [named, response](const Model& model, Outcome& outcome) {
+            for (auto& [name, tensor] : named.ReadOutputs(model, std::move(outcome.tensors))) {
+              (*response->mutable_outputs())[name] = ToProto(std::move(tensor));
+            }
+            WriteExecution(model, outcome, *response->mutable_execution());
+            response->mutable_execution()->set_model_hash(model.identity.hash);
+          });
     };
     return UnaryCall::Start(server_, context, Right::kInfer, {{request->model(), Method::kInfer}},
                             begin);

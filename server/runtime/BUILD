@@ -5,6 +5,7 @@ cc_library(
         "batcher.cc",
         "device.cc",
         "loaded_model.cc",
+        "preparer.cc",
         "reply_pool.cc",
     ],
     hdrs = [
@@ -14,12 +15,13 @@ cc_library(
         "device.h",
         "job.h",
         "loaded_model.h",
+        "preparer.h",
         "quotas.h",
         "reply_pool.h",
     ],
     deps = [
         "//kernels:backend",
-        "//server/model:engine",
+        "//server/model:call",
     ],
 )
 
@@ -49,8 +51,7 @@ cc_library(
         "//base:text",
         "//kernels/cpu",
         "//kernels/cuda",
-        "//server/model:native_engine",
-        "//server/model/graph",
+        "//server/model:runners",
     ],
 )
 

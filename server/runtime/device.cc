@@ -18,13 +18,13 @@ constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
 constexpr size_t kRepliesPerTask = 16;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 
-std::unexpected<Error> Abandoned() {
-  return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
-}
-
 // In tokens of a forward pass, roughly.
 double WorkOf(const Call& call) {
-  return static_cast<double>((call.tokens + 1) * (call.request.pass == Pass::kForward ? 1 : 3));
+  return static_cast<double>((call.tokens + 1) * (call.pass == Pass::kForward ? 1 : 3));
+}
+
+Status WithinMemory(const auto& work) try { return work(); } catch (const std::bad_alloc&) {
+  return OutOfHostMemory();
 }
 
 // A coroutine of a back end's operations, from pause to pause.
@@ -60,19 +60,19 @@ class Device::Running {
       sequences += job.call.batch();
       work += WorkOf(job.call);
     }
-    stepper_ = std::make_unique<Stepper>(jobs[0].loaded->engine().Run(calls_, replies));
+    stepper_ = std::make_unique<Stepper>(jobs[0].loaded->runner().Run(calls_, replies));
   }
 
   // Does the next window's work, and returns whether there is more.
   bool Step(Backend& backend) { return stepper_->Step(backend); }
 
-  std::string_view kernel() const { return jobs[0].loaded->engine().KernelFor(calls_); }
+  std::string_view kernel() const { return jobs[0].loaded->runner().KernelFor(calls_); }
 
   // Lets go of the calls' tensors and of the device's memory.
   void Drop() { stepper_.reset(); }
 
   std::vector<Job> jobs;
-  std::vector<NamedTensors> replies;
+  std::vector<Reply> replies;
   int64_t sequences = 0;
   double work = 0;
   const Clock::time_point began = Clock::now();
@@ -103,22 +103,26 @@ Device::~Device() {
 }
 
 Result<std::unique_ptr<LoadedModel>> Device::Load(std::shared_ptr<const Model> model,
-                                                  const EngineMaker& make) {
-  std::unique_ptr<Engine> engine;
+                                                  const RunnerMaker& make) {
+  std::unique_ptr<ModelRunner> runner;
+  const Status compiled = Perform([&] { runner = make(*backend_, *model); }).and_then([&] {
+    return WithinMemory([&] { return runner->Compile(); });
+  });
   std::unique_ptr<Stepper> loading;
   std::unique_ptr<LoadedModel> loaded;
   while (!loaded) {
-    RONDO_TRY(RunOnThread([&] {
-      if (!engine) {
-        engine = make(*backend_, *model);
-        loading = std::make_unique<Stepper>(engine->Load());
+    RONDO_TRY(RunOnThread([&]() -> Status {
+      if (!compiled) {
+        runner.reset();
+        return compiled;
       }
+      if (!loading) loading = std::make_unique<Stepper>(runner->Load());
       const bool more = loading->Step(*backend_);
       Status status = backend_->Finish();
       if (status && more) return status;
       loading.reset();
-      if (status) loaded = std::make_unique<LoadedModel>(*this, model, std::move(engine));
-      engine.reset();
+      if (status) loaded = std::make_unique<LoadedModel>(*this, model, std::move(runner));
+      runner.reset();
       return status;
     }));
   }
@@ -207,27 +211,67 @@ Result<Outcome> Device::Await(Call call, std::shared_ptr<LoadedModel> loaded) {
 
 Status Device::Admit(Job job) {
   job.queued = Clock::now();
+  Preparer& preparer = job.loaded->preparer_;
+  RONDO_ASSIGN(const bool ready, job.loaded->runner().Ready(job.call));
+  if (!ready) RONDO_TRY(preparer.Start());
   job.lane = LaneOf(job);
-  {
-    const std::scoped_lock lock(mutex_);
-    if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(job.lane, job.queued));
-    if (jobs_ > 0 && bytes_ + job.call.bytes > options_.max_bytes) return Full("--max-queue-bytes");
-    ++jobs_;
-    bytes_ += job.call.bytes;
-    job.cost = job.loaded->costs_[job.lane].Of(WorkOf(job.call));
-    backlogs_[job.lane].Add(job.cost, job.queued);
-    Batcher& lane = lanes_[job.lane];
-    lane.Push(std::move(job));
+  std::unique_lock lock(mutex_);
+  RONDO_TRY(Reserve(job));
+  if (ready) {
+    Enqueue(std::move(job));
+    lock.unlock();
+    changed_.notify_one();
+  } else {
+    ++preparing_;
+    preparer.Post([this, job = std::move(job)]() mutable { Prepare(std::move(job)); });
   }
-  changed_.notify_one();
   return {};
 }
 
+Status Device::Reserve(const Job& job) {
+  if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(job.lane, job.queued));
+  if (jobs_ > 0 && bytes_ + job.call.bytes > options_.max_bytes) return Full("--max-queue-bytes");
+  ++jobs_;
+  bytes_ += job.call.bytes;
+  return {};
+}
+
+void Device::Enqueue(Job job) {
+  job.cost = job.loaded->costs_[job.lane].Of(WorkOf(job.call));
+  backlogs_[job.lane].Add(job.cost, job.queued);
+  Batcher& lane = lanes_[job.lane];
+  lane.Push(std::move(job));
+}
+
+void Device::Prepare(Job job) {
+  const Clock::time_point began = Clock::now();
+  const Status prepared = job.abandoned() ? Abandoned() : WithinMemory([&] {
+    return job.loaded->runner().Prepare(job.call, job.abandoned);
+  });
+  job.preparation_time = Clock::now() - began;
+  job.lane = LaneOf(job);
+  const std::scoped_lock lock(mutex_);
+  --preparing_;
+  if (prepared) {
+    Enqueue(std::move(job));
+  } else {
+    backlogs_[job.lane].Add(job.cost, job.queued);
+    std::vector<Job> jobs;
+    jobs.push_back(std::move(job));
+    tasks_.emplace_back([this, jobs = std::move(jobs), error = prepared.error()]() mutable {
+      Complete(std::move(jobs), std::vector<Result<Outcome>>(1, std::unexpected(error)));
+    });
+  }
+  changed_.notify_one();
+}
+
 size_t Device::LaneOf(const Job& job) const {
-  const int64_t tokens =
-      std::max<int64_t>(backend_->traits().window_work / job.loaded->model().work(), 1);
-  int64_t more_windows = std::max({(job.call.steps - 1) / Layer::kMaxSteps,
-                                   (job.call.tokens - 1) / tokens, job.call.bytes / kWindowBytes});
+  const Call& call = job.call;
+  const int64_t window_work = std::max<int64_t>(backend_->traits().window_work, 1);
+  const int64_t tokens = std::max<int64_t>(window_work / call.work, 1);
+  int64_t more_windows =
+      std::max({(call.steps - 1) / Layer::kMaxSteps, (call.tokens - 1) / tokens,
+                call.tokens > 0 ? (call.work - 1) / window_work : 0, call.bytes / kWindowBytes});
   size_t lane = 0;
   for (; more_windows > 0 && lane + 1 < kLanes; more_windows /= 8) ++lane;
   return lane;
@@ -252,7 +296,7 @@ void Device::Serve() {
 bool Device::AwaitWork() {
   std::unique_lock lock(mutex_);
   idle_ = true;
-  changed_.wait(lock, [&] { return HasWork() || stopping_; });
+  changed_.wait(lock, [&] { return HasWork() || (stopping_ && preparing_ == 0); });
   idle_ = false;
   ++pulse_;
   if (HasWork()) return true;
@@ -260,7 +304,7 @@ bool Device::AwaitWork() {
   lock.unlock();
   reply_pool_.Flush();
   lock.lock();
-  return HasWork();
+  return HasWork() || preparing_ > 0;
 }
 
 void Device::RunTasks() {
@@ -351,10 +395,14 @@ void Device::End(size_t lane, Running& running, const Status& status) {
   std::vector<Result<Outcome>> outcomes;
   outcomes.reserve(running.jobs.size());
   for (auto [job, reply] : std::views::zip(running.jobs, running.replies)) {
-    outcomes.push_back(status.transform([&] {
-      return Outcome{std::move(reply),           name(),      kernel, running.sequences,
-                     running.began - job.queued, compute_time};
-    }));
+    const bool row_fails_call = !reply.failed_rows.empty() && !job.call.rows_fail_alone;
+    if (!status || row_fails_call) {
+      outcomes.emplace_back(std::unexpect, status ? reply.failed_rows[0].second : status.error());
+      continue;
+    }
+    outcomes.emplace_back(Outcome{std::move(reply), name(), kernel, running.sequences,
+                                  running.began - job.queued - job.preparation_time,
+                                  compute_time + job.preparation_time});
   }
   Complete(std::move(running.jobs), std::move(outcomes));
 }

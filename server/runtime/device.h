@@ -27,11 +27,12 @@ namespace rondo {
 // Jobs wait in lanes by how many windows they take, and only those of one lane share a batch. Each
 // lane runs one batch at a time. The thread takes whole batches of the first lane, for as long as
 // the last window took, then one window of the next other lane that has work, and so on. So no job
-// waits for one that is far longer.
+// waits for one that is far longer. A job that its runner must prepare first, as by compiling for
+// its shapes, goes by way of a thread of its own model.
 class Device {
  public:
   using Opener = std::function<Result<std::unique_ptr<Backend>>()>;
-  using EngineMaker = std::function<std::unique_ptr<Engine>(Backend&, const Model&)>;
+  using RunnerMaker = std::function<std::unique_ptr<ModelRunner>(Backend&, const Model&)>;
 
   struct Options {
     std::string name;
@@ -65,9 +66,9 @@ class Device {
   std::optional<int64_t> pulse() const;
   Seconds stuck_limit() const { return options_.stuck_limit; }
 
-  // Waits for the model's engine, which is loaded in steps with batches between them.
+  // Waits for the model's runner, which is loaded in steps with batches between them.
   Result<std::unique_ptr<LoadedModel>> Load(std::shared_ptr<const Model> model,
-                                            const EngineMaker& make);
+                                            const RunnerMaker& make);
 
   // Waits for operations of its back end, which `work` issues on its thread between two batches.
   Status Perform(const std::function<void()>& work);
@@ -90,6 +91,12 @@ class Device {
 
   explicit Device(Options options);
   Status Admit(Job job);
+  // Counts the job among those that the device holds. The lock is held.
+  Status Reserve(const Job& job);
+  // On the preparer's thread. It hands the job on to its lane, or to Complete.
+  void Prepare(Job job);
+  // The lock is held.
+  void Enqueue(Job job);
   // For work that is not of a live sequence. The lock is held.
   Status CheckRoom(size_t lane, Clock::time_point now);
   Status AddSequence();
@@ -126,6 +133,7 @@ class Device {
   std::vector<std::move_only_function<void()>> tasks_;
   std::array<Batcher, kLanes> lanes_;
   std::array<Backlog, kLanes> backlogs_;
+  int64_t preparing_ = 0;  // Jobs that are in no lane yet.
   Status health_;
   bool idle_ = false, stopping_ = false;
 

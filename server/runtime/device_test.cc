@@ -1,4 +1,4 @@
-// Scheduling, with an engine that does each window only when the test lets it.
+// Scheduling, with a runner that does each window only when the test lets it.
 #include "server/runtime/device.h"
 
 #include <gmock/gmock.h>
@@ -30,16 +30,16 @@ class FakeBackend : public cpu::Backend {
 
 class DeviceTest : public ::testing::Test {
  protected:
-  class FakeEngine : public Engine {
+  class FakeRunner : public ModelRunner {
    public:
-    explicit FakeEngine(DeviceTest& test) : test_(test) {}
+    explicit FakeRunner(DeviceTest& test) : test_(test) {}
     Resumable Load() override { co_return; }
     std::string_view kernel(Pass /*pass*/, int64_t /*batch*/, int64_t /*steps*/) const override {
       return "fake";
     }
+    std::string Explain(int64_t /*streams*/) override { return "fake"; }
 
-    Resumable Run(std::span<const Call* const> calls,
-                  std::span<NamedTensors> /*replies*/) override {
+    Resumable Run(std::span<const Call* const> calls, std::span<Reply> /*replies*/) override {
       Steps steps;
       for (const Call* call : calls) steps.push_back(call->steps);
       for (int64_t done = 0; done < std::ranges::max(steps); done += Layer::kMaxSteps) {
@@ -66,7 +66,7 @@ class DeviceTest : public ::testing::Test {
                                     .max_bytes = 10 * kLong,
                                     .stuck_limit = 3 * Watchdog::kPeriod});
     loaded_ =
-        *device_->Load(model_, [&](auto&&...) { return std::make_unique<FakeEngine>(*this); });
+        *device_->Load(model_, [&](auto&&...) { return std::make_unique<FakeRunner>(*this); });
   }
 
   std::future<Result<Outcome>> Submit(int64_t steps, bool weight_gradients = false) {
@@ -92,8 +92,7 @@ class DeviceTest : public ::testing::Test {
     device_.reset();
   }
 
-  const std::shared_ptr<const Model> model_ =
-      std::make_shared<Model>(Model{.spec = {{Cell::kRnnTanh, DType::kF32, 1, 1}}});
+  const std::shared_ptr<const Model> model_ = std::make_shared<Model>();
   std::counting_semaphore<> entered_{0}, permits_{0};
   std::vector<Steps> windows_;  // For each window, the steps of its batch's calls.
   std::atomic<int64_t> abandoned_steps_ = -1;

@@ -65,10 +65,8 @@ Result<std::unique_ptr<Device>> StartGpu(int ordinal, const DeviceOptions& optio
 }
 
 Result<std::unique_ptr<Device>> StartCpu(int index, int count, const DeviceOptions& options) {
-  const int threads = options.cpu_threads > 0 ? options.cpu_threads : cpu::AvailableThreads();
-  const int64_t half = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
-  const cpu::Backend::Options cpu{std::max(threads / count, 1),
-                                  options.memory_limit > 0 ? options.memory_limit : half / count};
+  const int64_t memory = HostMemoryLimit(options) / (options.memory_limit > 0 ? 1 : count);
+  const cpu::Backend::Options cpu{std::max(HostThreads(options) / count, 1), memory};
   Device::Options each = options.each;
   each.name = count == 1 ? "cpu" : Format("cpu:{}", index);
   each.stuck_limit = Seconds(options.stuck_seconds.value_or(0));
@@ -76,6 +74,15 @@ Result<std::unique_ptr<Device>> StartCpu(int index, int count, const DeviceOptio
 }
 
 }  // namespace
+
+int64_t HostMemoryLimit(const DeviceOptions& options) {
+  const int64_t half = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
+  return options.memory_limit > 0 ? options.memory_limit : half;
+}
+
+int HostThreads(const DeviceOptions& options) {
+  return options.cpu_threads > 0 ? options.cpu_threads : cpu::AvailableThreads();
+}
 
 Result<Devices> StartDevices(const DeviceOptions& options) {
   const bool automatic = options.list == "auto";

@@ -32,6 +32,10 @@ struct Devices {
   std::vector<std::string> notes;
 };
 
+// What the options give to work on the CPU.
+int64_t HostMemoryLimit(const DeviceOptions& options);
+int HostThreads(const DeviceOptions& options);
+
 Result<Devices> StartDevices(const DeviceOptions& options);
 
 }  // namespace rondo

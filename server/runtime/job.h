@@ -17,18 +17,17 @@ namespace rondo {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-struct Outcome {
-  NamedTensors tensors;
+struct Outcome : Reply {
   std::string_view device;
   std::string_view kernel;
   int64_t batch_size = 0;  // The sequences of the whole batch.
-  Seconds queue_time{};    // Until the batch began.
-  Seconds compute_time{};  // From then until it ended.
+  Seconds queue_time{};    // Spent waiting.
+  Seconds compute_time{};  // Of its batch, and of any preparation.
 };
 
 struct Job {
   Call call;  // Its tensors stay valid until `done` is called.
-  // Whether the caller has left, or its deadline has passed. The device's thread asks.
+  // Whether the caller has left, or its deadline has passed. The device's threads ask.
   std::function<bool()> abandoned = [] { return false; };
   // Called exactly once where the job is admitted, on one of its device's threads.
   std::move_only_function<void(Result<Outcome>)> done;
@@ -36,9 +35,10 @@ struct Job {
 
   // The device sets these.
   Clock::time_point queued;
+  Seconds preparation_time{};
   size_t lane = 0;
   Seconds cost{};      // As foreseen.
-  bool alone = false;  // After its batch has run out of memory, or its graph has failed.
+  bool alone = false;  // After its batch has run out of memory.
 };
 
 }  // namespace rondo

@@ -5,22 +5,28 @@
 namespace rondo {
 
 LoadedModel::LoadedModel(Device& device, std::shared_ptr<const Model> model,
-                         std::unique_ptr<Engine> engine)
+                         std::unique_ptr<ModelRunner> runner)
     : device_(device),
       model_(std::move(model)),
-      engine_(std::move(engine)),
-      kernels_{engine_->kernel(Pass::kForward, 1, Layer::kMaxSteps),
-               engine_->kernel(Pass::kBackward, 1, Layer::kMaxSteps)} {}
+      runner_(std::move(runner)),
+      kernels_{runner_->kernel(Pass::kForward, 1, Layer::kMaxSteps),
+               runner_->kernel(Pass::kBackward, 1, Layer::kMaxSteps)} {}
 
 LoadedModel::~LoadedModel() {
-  device_.Post([model = std::move(model_), engine = std::move(engine_)]() mutable {
-    engine.reset();  // Before its model.
+  device_.Post([model = std::move(model_), runner = std::move(runner_)]() mutable {
+    runner.reset();  // Before its model.
   });
 }
 
 int64_t LoadedModel::sequences() const {
   const std::scoped_lock lock(mutex_);
   return slots_ - std::ssize(free_slots_);
+}
+
+Result<std::string> LoadedModel::Explain(int64_t streams) const {
+  std::string text;
+  RONDO_TRY(device_.Perform([&] { text = runner_->Explain(streams); }));
+  return text;
 }
 
 Result<Slot> Slot::Take(std::shared_ptr<LoadedModel> loaded, Quota* quota) {

@@ -6,33 +6,38 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "base/result.h"
-#include "server/model/engine.h"
 #include "server/model/model.h"
+#include "server/model/runner.h"
 #include "server/runtime/cost_estimate.h"
+#include "server/runtime/preparer.h"
 #include "server/runtime/quotas.h"
 
 namespace rondo {
 
 class Device;
 
-// Any thread may use it, or destroy it, but only the device's touches the engine. The device
+// Any thread may use it, or destroy it, but only the device's touches the runner. The device
 // outlives it.
 class LoadedModel {
  public:
-  LoadedModel(Device& device, std::shared_ptr<const Model> model, std::unique_ptr<Engine> engine);
+  LoadedModel(Device& device, std::shared_ptr<const Model> model,
+              std::unique_ptr<ModelRunner> runner);
   ~LoadedModel();
 
   Device& device() const { return device_; }
   const Model& model() const { return *model_; }
-  Engine& engine() const { return *engine_; }
+  ModelRunner& runner() const { return *runner_; }
   // For one long sequence.
   std::string_view kernel(Pass pass) const { return kernels_[std::to_underlying(pass)]; }
   int64_t sequences() const;
+  // Waits for the device, which describes and times a step of so many streams.
+  Result<std::string> Explain(int64_t streams) const;
 
  private:
   friend class Device;
@@ -40,9 +45,11 @@ class LoadedModel {
 
   Device& device_;
   std::shared_ptr<const Model> model_;
-  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<ModelRunner> runner_;
   std::array<std::string_view, 2> kernels_;
   std::map<size_t, CostEstimate> costs_;  // By lane. The device's lock guards it.
+
+  Preparer preparer_;
 
   mutable std::mutex mutex_;  // Guards the two below.
   int32_t slots_ = 0;         // How many have ever been in use at once.

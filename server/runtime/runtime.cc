@@ -6,8 +6,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
-#include "server/model/graph/graph_engine.h"
-#include "server/model/native_engine.h"
+#include "server/model/runners.h"
 
 namespace rondo {
 
@@ -38,8 +37,7 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   version->notes = version->model->notes;
   bool lacks_kernel = false;
   const auto place = [&](Device& device) {
-    if (auto loaded = device.Load(version->model,
-                                  version->model->graph ? MakeGraphEngine : MakeNativeEngine)) {
+    if (auto loaded = device.Load(version->model, MakeRunner)) {
       version->loaded.push_back(*std::move(loaded));
     } else {
       version->notes.push_back(Format("not on {}: {}", device.name(), loaded.error().message));

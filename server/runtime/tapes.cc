@@ -16,10 +16,10 @@ constexpr int64_t kHostBytes = 16 << 10;
 
 Tape::Tape(std::shared_ptr<LoadedModel> loaded, Call& forward)
     : loaded_(std::move(loaded)),
-      x_{forward.request.x.type, forward.request.x.shape},
+      x_{forward.input("x")->type, forward.input("x")->shape},
       lengths_(Tensor::FromIntegers({forward.batch()}, forward.lengths)),
-      batch_first_(forward.request.batch_first) {
-  forward.request.kept = &pass_;
+      batch_first_(forward.batch_first) {
+  forward.kept = &pass_;
 }
 
 Tape::~Tape() { loaded_->device().Dispose(std::move(pass_)); }
@@ -33,8 +33,9 @@ Result<Call> Tape::Backward(Request request, const CallLimits& limits) {
   request.x = x_;
   request.lengths = lengths_.view();
   request.batch_first = batch_first_;
-  request.kept = &pass_;
-  return Call::Check(loaded_->model(), std::move(request), limits);
+  RONDO_ASSIGN(Call call, Call::Check(loaded_->model(), request, limits));
+  call.kept = &pass_;
+  return call;
 }
 
 Tapes::Position Tapes::Remove(Position entry) {

@@ -31,7 +31,7 @@ class TapesTest : public DevicesTest {
   // The error, or the gradients that miss their bounds.
   std::string Spend(Tapes& tapes, const std::string& handle, std::string_view caller = "a",
                     std::vector<std::string_view> gradients = {}) {
-    const Request whole = batch_->MakeCall(Pass::kBackward).request;
+    const Request whole = batch_->MakeRequest(Pass::kBackward);
     auto spent = tapes.Spend(
         caller, handle, "random",
         {.dy = whole.dy, .dhn = whole.dhn, .dcn = whole.dcn, .gradients = std::move(gradients)},

@@ -39,7 +39,7 @@ const Version& DevicesTest::Serve(Model model) {
 
 void DevicesTest::Hold(const Version& version) {
   holding_ = true;
-  held_x_ = Tensor::Zeros(DType::kF32, {1, 1, version.model->input_size()});
+  held_x_ = Tensor::Zeros(DType::kF32, {1, 1, version.model->signature.input_size});
   for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     const int before = batches_;
     held_.push_back(Submit({.call = ValueOf(Call::Check(*version.model, {.x = held_x_.view()}, {})),

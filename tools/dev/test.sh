@@ -28,7 +28,7 @@ command_test() {
   if [[ $sanitizer != tsan ]]; then
     if [[ -n $sanitizer ]]; then
       export RONDO_PROGRAMS=$root/out/sanitized
-      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,server/rondo-server,server/loader/onnx/import/run_cases}
+      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,server/rondo-{onnxruntime,server},server/loader/onnx/import/run_cases}
     else
       command_build
       command_bazel build //server/loader/onnx/import:run_cases

@@ -54,6 +54,14 @@ Result<fs::path> Locate(const fs::path& folder, const std::string& location) {
   return Invalid("its external data {} are missing; put that file beside it", Quoted(location));
 }
 
+// By its type and shape. One that overflows fails CheckBytes.
+std::optional<uint64_t> DeclaredBytes(const Tensor& tensor) {
+  return TypeOf(tensor.data_type()).transform([&](DType type) {
+    return std::ranges::fold_left(tensor.dims(), static_cast<uint64_t>(SizeOf(type)),
+                                  std::multiplies<uint64_t>());
+  });
+}
+
 Status ReadExternalData(const fs::path& folder, Tensor& tensor, uint64_t& room) {
   if (tensor.data_location() == 0) return {};
   std::map<std::string, std::string> entries;
@@ -67,7 +75,8 @@ Status ReadExternalData(const fs::path& folder, Tensor& tensor, uint64_t& room) 
     return !entries.contains(key) || absl::SimpleAtoi(entries[key], &to);
   };
   if (error || !read("offset", 0, offset) || offset > size ||
-      !read("length", size - offset, length) || length > size - offset) {
+      !read("length", DeclaredBytes(tensor).value_or(size - offset), length) ||
+      length > size - offset) {
     return Invalid("tensor {} leaves its external data {}: is that file cut short?",
                    Quoted(tensor.name()), Quoted(entries["location"]));
   }

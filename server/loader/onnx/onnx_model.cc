@@ -1,11 +1,13 @@
 #include "server/loader/onnx/onnx_model.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "base/format.h"
 #include "server/loader/config.h"
 #include "server/loader/model_hash.h"
+#include "server/loader/native_model.h"
 #include "server/loader/onnx/file.h"
 #include "server/loader/onnx/graph_model.h"
 #include "server/loader/onnx/rewrite.h"
@@ -16,6 +18,25 @@ namespace {
 
 constexpr std::string_view kUseSafetensors = "save the module's state_dict as safetensors instead";
 
+// The keys that came after the first release. Each counts only where it is set, so that every
+// earlier config keeps its hash.
+std::string LaterSettings(const v1::ModelConfig& config) {
+  std::string settings;
+  const auto add = [&](std::string_view key, const std::string& input, const auto& values) {
+    for (const auto value : values) settings += Format("{} {} {}\n", key, input, value);
+  };
+  for (const v1::StateConfig& pair : config.state()) {
+    if (pair.keep_output()) settings += Format("keep {}\n", pair.output());
+    add("first", pair.input(), pair.first());
+    add("size", pair.input(), pair.shape());
+  }
+  for (const v1::HeldConfig& held : config.held()) {
+    settings += Format("held {}\n", held.input());
+    add("size", held.input(), held.shape());
+  }
+  return settings;
+}
+
 // All that decides what a sequence of the graph computes.
 std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::ModelConfig& config) {
   std::string settings = Format("overlap {}\n", config.overlap());
@@ -25,6 +46,9 @@ std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::Mod
        std::map<std::string, double>(config.constants().begin(), config.constants().end())) {
     settings += Format("constant {} {}\n", name, value);
   }
+  settings += LaterSettings(config);
+  if (!config.precision().empty() && config.precision() != "f32")
+    settings += Format("precision {}\n", config.precision());
   std::vector<std::string_view> parts = {settings, bytes};
   std::ignore = onnx::ForEach<onnx::Tensor>(file, [&](const onnx::Tensor& tensor) {
     parts.push_back(tensor.raw_data());  // Which may have come from another file.
@@ -33,33 +57,40 @@ std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::Mod
   return HashOfParts(parts);
 }
 
-Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::ModelConfig& config) {
-  Result<Model> native = config.graph()         ? Invalid("its config asks for the graph")
-                         : config.overlap() > 0 ? Invalid("its config has an overlap")
-                                                : onnx::RecogniseStack(file, config);
-  if (native) {
-    native->engine_reason = "its nodes are proven to be a bare stack";
-    return native;
+Result<BareStack> FindStack(const onnx::Model& file, const v1::ModelConfig& config) {
+  if (config.graph()) return Invalid("its config asks for the graph");
+  if (config.overlap() > 0) return Invalid("its config has an overlap");
+  if (!LaterSettings(config).empty()) return Invalid("its config holds more than a plain state");
+  return onnx::RecogniseStack(file, config);
+}
+
+Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::ModelConfig& config,
+                     std::string graph_hash, const LoadLimits& limits) {
+  Result<BareStack> stack = FindStack(file, config);
+  if (stack) {
+    Model model = ModelOfStack(*std::move(stack), config);
+    model.engine_reason = "its nodes are proven to be a bare stack";
+    return model;
   }
-  RONDO_ASSIGN(Model model, onnx::BuildGraphModel(std::move(file), declared, config));
-  model.engine_reason = native.error().message;
-  if (config.precision().empty() || config.precision() == "f32") return model;
-  return Invalid("the config's precision is for a native model, and this is a graph: {}",
-                 model.engine_reason);
+  RONDO_ASSIGN(Model model, onnx::BuildGraphModel(std::move(file), declared, config,
+                                                  std::move(graph_hash), limits));
+  if (model.engine_reason.empty()) model.engine_reason = stack.error().message;
+  return model;
 }
 
 }  // namespace
 
-Result<Model> BuildOnnxModel(std::string_view bytes, const onnx::ExternalData& external,
-                             std::string_view json) {
+Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path& folder,
+                             std::string_view json, const LoadLimits& limits) {
   RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
   if (!config.before().empty() || !config.after().empty() || config.has_recurrent() ||
       !config.ignore().empty()) {
     return Invalid(
         R"(an ONNX file has its own layers, so its config takes no "before", "recurrent", "after" or "ignore")");
   }
-  RONDO_ASSIGN(onnx::Model file, onnx::Parse(bytes, external));
-  const std::string hash = HashOfGraph(bytes, file, config);
+  RONDO_ASSIGN(onnx::Model file,
+               onnx::Parse(bytes, {folder, limits.file_bytes - std::ssize(bytes)}));
+  std::string hash = HashOfGraph(bytes, file, config);
   onnx::Graph declared;
   *declared.mutable_input() = file.graph().input();
   *declared.mutable_output() = file.graph().output();
@@ -72,17 +103,17 @@ Result<Model> BuildOnnxModel(std::string_view bytes, const onnx::ExternalData& e
     return node.op_type() == "GRU" && onnx::IntegerAttribute(node, "linear_before_reset", 0) == 0;
   };
   const bool suspect = from_pytorch && std::ranges::any_of(file.graph().node(), resets_before);
-  Result<Model> model = Choose(std::move(file), declared, config);
+  Result<Model> model = Choose(std::move(file), declared, config, std::move(hash), limits);
   if (!model) {
     if (from_pytorch && model.error().message.starts_with("ONNX Runtime")) {
       model.error().message += Format("; {}", kUseSafetensors);
     }
     return model;
   }
-  if (model->graph) model->hash = hash;
+
   model->from_onnx = true;
-  model->expects_sequences =
-      config.expects_sequences() || !config.state().empty() || config.overlap() > 0;
+  model->expects_sequences = config.expects_sequences() || !config.state().empty() ||
+                             !config.held().empty() || config.overlap() > 0;
   if (suspect) {
     model->notes.push_back(Format(
         "its GRU has linear_before_reset=0 and is served so, but PyTorch's GRU computes with 1, so "

@@ -62,28 +62,6 @@ void AddTranspose(Nodes& nodes, const std::string& from, const std::string& to,
   AddIntegers(AddNode(nodes, "Transpose", {from}, to), "perm", order);
 }
 
-// `prefix` begins the names of the values that it adds.
-void AddBatchConvolution(Nodes& nodes, Node node, const std::string& prefix) {
-  const auto own = [&](const char* name) { return prefix + name; };
-  AddIntegers(AddNode(nodes, "Constant", {}, own("first")), "value_ints", {0});
-  AddIntegers(AddNode(nodes, "Constant", {}, own("third")), "value_ints", {2});
-  AddTranspose(nodes, std::exchange(*node.mutable_input(0), own("image")), own("rows"), {1, 0, 2});
-  AddNode(nodes, "Unsqueeze", {own("rows"), own("first")}, own("image"));
-  AddNode(nodes, "Unsqueeze", {std::exchange(*node.mutable_input(1), own("kernel")), own("third")},
-          own("kernel"));
-  for (Attribute& attribute : *node.mutable_attribute()) {
-    const int64_t across = attribute.name() == "pads" ? 0 : 1;  // Along the batch.
-    for (const int64_t along : std::exchange(*attribute.mutable_ints(), {})) {
-      attribute.add_ints(across);
-      attribute.add_ints(along);
-    }
-  }
-  const std::string y = std::exchange(*node.mutable_output(0), own("convolved"));
-  nodes.Add(std::move(node));
-  AddNode(nodes, "Squeeze", {own("convolved"), own("first")}, own("result"));
-  AddTranspose(nodes, own("result"), y, {1, 0, 2});
-}
-
 // `names` counts the values that it adds.
 void RemoveBatchFirstLayouts(Nodes& nodes, int& names) {
   const auto fresh = [&] { return Format("rondo/steps_first/{}", names++); };
@@ -134,27 +112,6 @@ void RemoveBatchFirstLayouts(Model& model) {
     RemoveBatchFirstLayouts(*function.mutable_node(), names);
   std::ignore = ForEach<Graph>(model, [&](Graph& graph) {
     RemoveBatchFirstLayouts(*graph.mutable_node(), names);
-    return Status();
-  });
-}
-
-void ConvolveBatchesAtOnce(Model& model) {
-  const auto squeezes_by_input = [](const Model::OperatorSet& set) {
-    return IsStandard(set) && set.version() >= 13;
-  };
-  if (std::ranges::none_of(model.opset_import(), squeezes_by_input)) return;
-  int count = 0;
-  std::ignore = ForEach<Graph>(model, [&](Graph& graph) {
-    for (Node& node : std::exchange(*graph.mutable_node(), {})) {
-      const Attribute* kernel = FindAttribute(node, "kernel_shape");
-      if (IsStandard(node) && node.op_type() == "Conv" && kernel != nullptr &&
-          kernel->ints_size() == 1 && node.input_size() >= 2 && node.output_size() == 1) {
-        AddBatchConvolution(*graph.mutable_node(), std::move(node),
-                            Format("rondo/convolution{}/", count++));
-      } else {
-        *graph.add_node() = std::move(node);
-      }
-    }
     return Status();
   });
 }

@@ -13,10 +13,6 @@ Status FixConstants(Model& model, const v1::ModelConfig& config);
 // ONNX Runtime has no batch-first recurrent operators, so those get transposes around them.
 void RemoveBatchFirstLayouts(Model& model);
 
-// ONNX Runtime convolves row by row, and a stream's chunk is too short for a fast matrix product.
-// So each 1-D convolution becomes a 2-D one over a single image, whose rows are the batch.
-void ConvolveBatchesAtOnce(Model& model);
-
 // Exporters declare wrong shapes, which ONNX Runtime would build on. It infers the true ones.
 void ForgetInnerShapes(Model& model);
 

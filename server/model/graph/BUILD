@@ -1,16 +1,26 @@
 cc_library(
-    name = "graph",
-    srcs = [
-        "graph_engine.cc",
-        "joiner.cc",
-        "joiner.h",
-    ],
-    hdrs = ["graph_engine.h"],
-    visibility = ["//server/runtime:__pkg__"],
+    name = "step_graph",
+    srcs = ["step_graph.cc"],
+    hdrs = ["step_graph.h"],
+    visibility = ["//server/loader:__subpackages__"],
     deps = [
-        "//kernels:accuracy",
-        "//kernels/cpu",
-        "//server/model:engine",
-        "//server/model:native_engine",
+        "//graph",
+        "//server/model",
+    ],
+)
+
+cc_library(
+    name = "runner",
+    srcs = [
+        "graph_runner.cc",
+        "shape_cache.cc",
+        "shape_cache.h",
+    ],
+    hdrs = ["graph_runner.h"],
+    visibility = ["//server/model:__pkg__"],
+    deps = [
+        ":step_graph",
+        "//engine",
+        "//server/model:call",
     ],
 )

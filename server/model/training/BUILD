@@ -10,20 +10,20 @@ cc_library(
 )
 
 cc_library(
-    name = "engine",
+    name = "runner",
     srcs = [
         "flat_parameters.cc",
         "loss.cc",
-        "training_engine.cc",
+        "training_runner.cc",
     ],
     hdrs = [
         "flat_parameters.h",
         "loss.h",
-        "training_engine.h",
+        "training_runner.h",
     ],
     visibility = ["//server/runtime:__subpackages__"],
     deps = [
         ":training",
-        "//server/model:native_engine",
+        "//server/model/stack",
     ],
 )

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kIgnoredClass = -100;
 
 bool EndsInSoftmax(const Model& model) {
-  for (const Operation& operation : model.after | std::views::reverse) {
+  for (const Operation& operation : model.stack().after | std::views::reverse) {
     if (std::holds_alternative<LastStep>(operation)) continue;
     const auto* activation = std::get_if<Activation>(&operation);
     return activation != nullptr && *activation == Activation::kSoftmax;
@@ -23,7 +23,7 @@ bool EndsInSoftmax(const Model& model) {
 
 Result<MeanLoss> MeanLoss::Check(LossKind kind, const Model& model, const Call& forward,
                                  const TensorView& targets) {
-  const bool last_step = model.last_step();
+  const bool last_step = model.signature.last_step;
   const auto rows_of = [&](int64_t row) {
     return last_step ? std::min<int64_t>(forward.lengths[row], 1) : forward.lengths[row];
   };

@@ -4,14 +4,13 @@
 #include "base/text.h"
 #include "base/version.h"
 #include "proto/inference_types.h"
-#include "server/model/named_call.h"
 #include "server/rpc/inference/inference.h"
 
 namespace rondo {
 namespace {
 
 const char* PlatformOf(const Model& model) {
-  return model.graph ? "onnxruntime_onnx" : "rondo_native";
+  return model.is_stack() ? "rondo_native" : "onnxruntime_onnx";
 }
 
 void WriteMetadata(const Port& port, inference::ModelMetadataResponse::TensorMetadata& message) {
@@ -74,8 +73,8 @@ Status Describe(const ServerContext& server, const inference::ModelMetadataReque
   response.set_name(model.name);
   response.add_versions(std::to_string(model.version));
   response.set_platform(PlatformOf(model));
-  for (const Port& port : InputsOf(model)) WriteMetadata(port, *response.add_inputs());
-  for (const Port& port : OutputsOf(model)) WriteMetadata(port, *response.add_outputs());
+  for (const Port& port : model.signature.inputs) WriteMetadata(port, *response.add_inputs());
+  for (const Port& port : model.signature.outputs) WriteMetadata(port, *response.add_outputs());
   return {};
 }
 
@@ -86,8 +85,8 @@ Status Describe(const ServerContext& server, const inference::ModelConfigRequest
   inference::ModelConfig& config = *response.mutable_config();
   config.set_name(model.name);
   config.set_platform(PlatformOf(model));
-  for (const Port& port : InputsOf(model)) WriteConfig(port, *config.add_input());
-  for (const Port& port : OutputsOf(model)) WriteConfig(port, *config.add_output());
+  for (const Port& port : model.signature.inputs) WriteConfig(port, *config.add_input());
+  for (const Port& port : model.signature.outputs) WriteConfig(port, *config.add_output());
   if (model.expects_sequences) {
     config.mutable_sequence_batching()->set_max_sequence_idle_microseconds(
         static_cast<uint64_t>(server.sequences.idle_limit().count() * 1e6));

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "proto/inference_types.h"
-#include "server/model/named_call.h"
+#include "server/model/call.h"
 #include "server/model/rearrange.h"
 
 namespace rondo {
@@ -42,6 +42,11 @@ Status RefuseUnsupported(const Parameters& parameters) {
 }
 
 struct Membership {
+  Call::Place place() const {
+    if (id.empty()) return Call::Place::kAlone;
+    return start ? Call::Place::kStartOfSequence : Call::Place::kLaterInSequence;
+  }
+
   std::string id;  // Empty for a request of no sequence.
   bool start = false, end = false;
 };
@@ -119,18 +124,19 @@ class Inference {
     return {};
   }
 
-  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, const CallLimits& limits) {
+  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, Call::Place place,
+                      const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
-    RONDO_ASSIGN(named_, NamedCall::Check(loaded->model(), inputs_, std::move(wanted_), limits));
+    RONDO_ASSIGN(call_,
+                 Call::CheckNamed(loaded->model(), inputs_, std::move(wanted_), place, limits));
+    model_ = &loaded->model();
     response_.set_model_version(std::to_string(loaded->model().version));
-    return Job{
-        .call = named_->call(), .abandoned = std::move(abandoned_), .loaded = std::move(loaded)};
+    return Job{.call = call_, .abandoned = std::move(abandoned_), .loaded = std::move(loaded)};
   }
 
   // While the job still holds the model.
   void Write(Outcome& outcome) {
-    if (!named_) return;
-    for (auto& [name, tensor] : named_->Read(std::move(outcome.tensors))) {
+    for (auto& [name, tensor] : call_.ReadOutputs(*model_, std::move(outcome.tensors))) {
       auto& output = *response_.add_outputs();
       output.set_name(name);
       output.set_datatype(InferenceName(tensor.type));
@@ -172,7 +178,8 @@ class Inference {
   NamedViews inputs_;
   std::deque<Tensor> narrowed_;
   std::vector<std::string> wanted_;
-  std::optional<NamedCall> named_;
+  const Model* model_ = nullptr;
+  Call call_;
 };
 
 }  // namespace
@@ -197,8 +204,9 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
   const auto begin = [&]() -> Status {
     RONDO_TRY(inference->Read());
     RONDO_ASSIGN(Membership sequence, ReadMembership(request.parameters()));
-    const auto make = [inference, &server](std::shared_ptr<LoadedModel> loaded) {
-      return inference->MakeJob(std::move(loaded), server.limits);
+    const auto make = [inference, &server,
+                       place = sequence.place()](std::shared_ptr<LoadedModel> loaded) {
+      return inference->MakeJob(std::move(loaded), place, server.limits);
     };
     if (!sequence.id.empty()) {
       server.sequences.Submit(

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/text.h"
+#include "server/model/first_states.h"
 
 namespace rondo {
 namespace {
@@ -18,27 +19,14 @@ std::string_view Short(std::string_view hash) { return hash.substr(0, 12); }
 
 Result<std::shared_ptr<LoadedModel>> LeastLoaded(const Result<std::shared_ptr<const Version>>& at) {
   RONDO_TRY(at);
-  RONDO_TRY(CheckStreamable(*(*at)->model));
+  RONDO_TRY(CheckHasSequences(*(*at)->model));
   return (*at)->Least(&Device::sequences);
-}
-
-// Appends one sequence's part of a state [layers, count, width], or zeros.
-void AppendState(const std::optional<TensorView>& state, const Shape& own, int64_t row,
-                 std::vector<float>& to) {
-  const int64_t width = own[1];
-  for (int64_t layer = 0; layer < own[0]; ++layer) {
-    to.resize(to.size() + width);
-    if (!state) continue;
-    const int64_t first = (layer * state->shape[1] + row) * width;
-    Convert(&state->bytes[first * SizeOf(state->type)], state->type, &to.end()[-width], DType::kF32,
-            width);
-  }
 }
 
 }  // namespace
 
 int64_t PendingMessage::SnapshotBytes(const Model& model) {
-  return model.state_size() * SizeOf(DType::kF32) + std::ssize(model.name) + kItemBytes;
+  return model.state_bytes() + std::ssize(model.name) + kItemBytes;
 }
 
 bool PendingMessage::MustWait() const {
@@ -91,30 +79,24 @@ Status PendingMessage::Open() {
     return message_.h0 || message_.c0 ? Invalid("the opens have a state, but no ids") : Status();
   }
   const Result<std::shared_ptr<const Version>> version = context_.runtime.Find(context_.model);
+  std::string& states = given_.emplace_back();
   if (version) {
-    const Model& model = *(*version)->model;
-    const int64_t count = std::ssize(message_.opens);
-    RONDO_TRY(CheckState(model, "h0", message_.h0, count, model.spec.h_size()));
-    RONDO_TRY(CheckState(model, "c0", message_.c0, count, model.spec.c_size()));
+    RONDO_ASSIGN(states, FirstStates(*(*version)->model, message_.h0, message_.c0,
+                                     std::ssize(message_.opens), context_.limits));
   }
+  const size_t bytes = states.size() / message_.opens.size();
   for (const auto [row, id] : std::views::enumerate(message_.opens)) {
     Entry* entry = Create(id, &StreamReply::opened, [&] { return LeastLoaded(version); });
-    if (entry == nullptr || (!message_.h0 && !message_.c0)) continue;
-    std::vector<float>& state = given_.emplace_back();
-    for (const auto [given, shape] : std::views::zip(std::array{&message_.h0, &message_.c0},
-                                                     (*version)->model->StateShapes())) {
-      AppendState(*given, shape, row, state);
-    }
-    entry->row.given = state;
+    if (entry != nullptr) entry->row.given = std::string_view(states).substr(row * bytes, bytes);
   }
   return {};
 }
 
 Result<std::shared_ptr<const Version>> PendingMessage::FindVersion(const Snapshot& snapshot) const {
   Result<std::shared_ptr<const Version>> served = context_.runtime.Find(context_.model);
-  if (served && (*served)->model->hash == snapshot.model_hash) return served;
+  if (served && (*served)->model->identity.hash == snapshot.model_hash) return served;
   for (std::shared_ptr<const Version>& retired : context_.runtime.Retired(context_.model)) {
-    if (retired->model->hash == snapshot.model_hash) return std::move(retired);
+    if (retired->model->identity.hash == snapshot.model_hash) return std::move(retired);
   }
   RONDO_TRY(served);
   const Model& model = *(*served)->model;
@@ -122,7 +104,7 @@ Result<std::shared_ptr<const Version>> PendingMessage::FindVersion(const Snapsho
       Code::kFailedPrecondition,
       "the snapshot is of model {} version {} (hash {}); this server has {} version {} (hash {})",
       Quoted(snapshot.model), snapshot.model_version, Quoted(Short(snapshot.model_hash)),
-      Quoted(model.name), model.version, Quoted(Short(model.hash)));
+      Quoted(model.name), model.version, Quoted(Short(model.identity.hash)));
 }
 
 void PendingMessage::Import() {
@@ -132,7 +114,7 @@ void PendingMessage::Import() {
           snapshot.and_then([&](const Snapshot& read) { return FindVersion(read); }));
     });
     if (entry == nullptr) continue;
-    if (Result<std::vector<float>> state = snapshot->StateFor(entry->sequence->slot.model())) {
+    if (Result<std::string> state = snapshot->StateFor(entry->sequence->slot.model())) {
       entry->row.given = given_.emplace_back(*std::move(state));
       entry->sequence->position = snapshot->position;
     } else {
@@ -167,23 +149,21 @@ Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t firs
                 message_.positions[chunk], message_.positions[chunk] > at ? "gap" : "repeat");
   }
   if (&model != fed_model_) {
-    RONDO_TRY(CheckXFits(model, x, std::array<std::string_view, 1>{"steps"}));
-    const Shape y_shape = {model.last_step() ? std::ssize(message_.chunks) : x.shape[0],
-                           model.output_size()};
+    RONDO_ASSIGN(Call chunks,
+                 Call::CheckChunks(model, x, std::ssize(message_.chunks), context_.limits));
     if (fed_model_ != nullptr &&
-        (y_shape != y_shape_ || y_shape[1] == 0 || model.last_step() != fed_model_->last_step())) {
+        (chunks.outputs != chunks_.outputs || model.signature.output_size == 0 ||
+         model.signature.last_step != fed_model_->signature.last_step)) {
       return Invalid(
           "sequence {} is on a version of the model whose y differs from an earlier "
           "chunk's; send it in a message of its own",
           entry.id);
     }
     fed_model_ = &model;
-    y_shape_ = y_shape;
+    chunks_ = std::move(chunks);
   }
-  for (int64_t step = 0; !IsFloat(x.type) && step < message_.lengths[chunk]; ++step) {
-    RONDO_TRY(CheckTokenId(model, x.IntegerAt(first + step), step, chunk));
-  }
-  return {};
+  return chunks_.CheckTokenIds(model, static_cast<int64_t>(chunk), first, 1,
+                               message_.lengths[chunk]);
 }
 
 void PendingMessage::Feed() {
@@ -229,29 +209,24 @@ Status PendingMessage::Plan() {
     (group == groups_.end() ? groups_.emplace_back(loaded) : *group).entries.push_back(&entry);
     if (entry.row.exported) reply_bytes_ += SnapshotBytes(loaded->model());
   }
-  if (fed_model_ != nullptr && message_.x) {
-    const DType type = IsFloat(message_.x->type) ? message_.x->type : DType::kF32;
-    reply_bytes_ += Elements(y_shape_) * SizeOf(type) + kItemBytes;
-  }
+  reply_bytes_ += chunks_.ReplyBytes();
   return CheckReplyBytes(reply_bytes_, context_.limits);
 }
 
 Job PendingMessage::MakeJob(const Group& group) const {
   Job job{.loaded = group.loaded};
   Call& call = job.call;
+  const Model& model = group.loaded->model();
+  call = Call::WithoutSteps(model, context_.limits);
+  if (message_.x && std::ranges::any_of(group.entries, &Entry::fed)) {
+    // CheckChunk has seen it pass.
+    call = &model == fed_model_ ? chunks_
+                                : *Call::CheckChunks(model, *message_.x,
+                                                     std::ssize(message_.chunks), context_.limits);
+  }
   call.lengths.reserve(group.entries.size());
   call.stream_rows.reserve(group.entries.size());
-  for (const Entry* entry : group.entries) {
-    call.lengths.push_back(entry->length);
-    call.stream_rows.push_back(entry->row);
-    call.steps = std::max(call.steps, entry->length);
-    call.tokens += entry->length;
-  }
-  if (message_.x && std::ranges::any_of(group.entries, &Entry::fed)) {
-    call.request.x = *message_.x;
-    call.outputs["y"] = y_shape_;
-    call.NoteSteps(group.loaded->model(), context_.limits);
-  }
+  for (const Entry* entry : group.entries) call.AddRow(entry->row, entry->length);
   call.bytes = message_.bytes + reply_bytes_;
   return job;
 }
@@ -283,6 +258,7 @@ void PendingMessage::Collect(Group& group) {
     return;
   }
   Outcome& outcome = *group.outcome;
+  for (auto& [row, error] : outcome.failed_rows) Refuse(group.entries[row]->id, std::move(error));
   const Model& model = group.loaded->model();
   const auto time = [](const Outcome& of) { return of.queue_time + of.compute_time; };
   if (reply_.outcome == nullptr || time(outcome) > time(*reply_.outcome)) {
@@ -303,20 +279,22 @@ void PendingMessage::Collect(Group& group) {
     return;
   }
   if (y != outcome.tensors.end() && !merges) reply_.y = std::move(y->second);
-  const size_t state_bytes = model.state_size() * sizeof(float);
+  const size_t state_bytes = model.state_bytes();
   size_t exported = 0;
   for (const Entry* entry : group.entries) {
     if (merges && reply_.y && entry->fed) {
       const int64_t row = reply_.y->shape[1] * SizeOf(reply_.y->type);
-      const int64_t first = (model.last_step() ? entry->row.chunk : entry->row.first) * row;
-      std::copy_n(y->second.bytes.data() + first, (model.last_step() ? 1 : entry->length) * row,
+      const int64_t first = (model.signature.last_step ? entry->row.chunk : entry->row.first) * row;
+      std::copy_n(y->second.bytes.data() + first,
+                  (model.signature.last_step ? 1 : entry->length) * row,
                   reply_.y->bytes.data() + first);
     }
     if (!entry->row.exported) continue;
-    const std::string_view states = outcome.tensors["state"].bytes;
+    const std::string_view state =
+        std::string_view(outcome.states).substr(exported++ * state_bytes, state_bytes);
+    if (entry->failed) continue;
     reply_.snapshots.emplace_back(
-        entry->id, Snapshot::Of(model, entry->sequence->position + entry->length,
-                                states.substr(exported++ * state_bytes, state_bytes)));
+        entry->id, Snapshot::Of(model, entry->sequence->position + entry->length, state));
   }
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <unordered_set>
 #include <utility>
@@ -93,9 +95,9 @@ class PendingMessage {
   Clock::time_point arrived_, began_;
   std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
   std::unordered_set<SequenceId, SequenceHash> failed_;
-  std::vector<std::vector<float>> given_;  // The states that came in the message.
-  const Model* fed_model_ = nullptr;       // The latest that x was found to fit.
-  Shape y_shape_;
+  std::deque<std::string> given_;     // The states that came in the message.
+  const Model* fed_model_ = nullptr;  // The latest that x was found to fit.
+  Call chunks_;                       // For that model, with no rows.
   std::vector<Group> groups_;
   size_t unrecorded_ = 0;
   int64_t reply_bytes_ = 0;

@@ -221,8 +221,9 @@ TEST_P(PendingMessageTest, ASequenceStaysOnItsVersionWhichGoesWithItsLastSequenc
 }
 
 TEST_P(PendingMessageTest, ALastStepHeadGivesOneRowForEachChunk) {
-  Model model = lstm_;
-  model.after = {LastStep{}};
+  BareStack stack = lstm_.stack();
+  stack.after = {LastStep{}};
+  const Model model = ModelOf(std::move(stack));
   Serve(model);
   Caller caller(*streams_);
   Answer answer = caller.Ask(script_.Feed({{0, 0, 3}, {1, 0, 0}, {2, 0, 7}}, {.opens = {0, 1, 2}}));

@@ -89,7 +89,7 @@ Status SequenceQueues::Begin(Position at, Turn& turn) try {
   if (job.call.batch() != 1) {
     return Invalid("a request of a sequence needs a batch of 1; this one has {}", job.call.batch());
   }
-  if (!turn.start && (job.call.request.h0 || job.call.request.c0)) {
+  if (!turn.start && job.call.gives_state) {
     return Invalid("sequence {} has its own state; send one only with sequence_start", key.id);
   }
   job.call.stream_rows = {

@@ -27,7 +27,7 @@ Status Stream::Bind(std::string_view model) {
   if (model.empty()) return Invalid("a stream's first message needs the model's name");
   model_ = model;
   RONDO_ASSIGN(const std::shared_ptr<const Version> version, runtime_.Find(model));
-  return CheckStreamable(*version->model);
+  return CheckHasSequences(*version->model);
 }
 
 void Stream::Enqueue(StreamMessage message) {

@@ -126,8 +126,8 @@ void Caller::Finish(std::string_view /*model*/, const Status& status) {
 }
 
 Script::Script(const Model& model, const std::vector<int64_t>& lengths)
-    : problem_(Problem::Random(model.spec, lengths)) {
-  problem_.weights = model.weights;
+    : problem_(Problem::Random(model.stack().spec, lengths)) {
+  problem_.weights = model.stack().weights;
   for (reference::Inputs& sequence : problem_.sequences) {
     for (reference::Steps* state : {&sequence.h0, &sequence.c0}) {
       for (auto& layer : *state) std::ranges::fill(layer, 0);
@@ -187,10 +187,11 @@ void StreamsTest::SetUp() {
 }
 
 Model StreamsTest::Lstm(int64_t version) {
-  Model model = RandomModel({{Cell::kLstm, DType::kF32, 5, 12}, 2, 1});
+  BareStack stack = RandomStack({{Cell::kLstm, DType::kF32, 5, 12}, 2, 1});
+  stack.weights = RandomWeights(stack.spec, version);
+  Model model = ModelOf(std::move(stack));
   model.version = version;
-  model.hash = Format("hash{}", version);
-  model.weights = RandomWeights(model.spec, version);
+  model.identity.hash = Format("hash{}", version);
   return model;
 }
 

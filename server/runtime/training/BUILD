@@ -13,7 +13,7 @@ cc_library(
         "//server/rpc:__pkg__",
     ],
     deps = [
-        "//server/model/training:engine",
+        "//server/model/training:runner",
         "//server/runtime",
     ],
 )

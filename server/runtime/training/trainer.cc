@@ -36,9 +36,9 @@ Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings&
                                     std::optional<DType> precision) {
   RONDO_TRY(CheckHasGradients(model));
   RONDO_TRY(settings.Check());
-  TrainerState state{model.name, precision.value_or(model.spec.precision)};
+  TrainerState state{model.name, precision.value_or(model.precision)};
   state.optimizer.settings = settings;
-  state.weights = model.Parameters();
+  state.weights = model.stack().Parameters();
   const auto names = state.weights | std::views::keys;
   for (const std::string& given : frozen) {
     auto within = names | std::views::filter([&](const std::string& name) {
@@ -59,11 +59,12 @@ Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings&
 
 Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
   const Model& model = *version.model;
+  RONDO_TRY(CheckHasGradients(model));
   if (state.model != model.name) {
     return Fail(Code::kFailedPrecondition, "the checkpoint is of model {}, not of {}",
                 Quoted(state.model), Quoted(model.name));
   }
-  RONDO_TRY(CheckAlike("the tensor", state.weights, model.Parameters()));
+  RONDO_TRY(CheckAlike("the tensor", state.weights, model.stack().Parameters()));
   const std::vector frozen(state.frozen.begin(), state.frozen.end());
   RONDO_ASSIGN(const TrainerState fresh,
                Begin(model, state.optimizer.settings, frozen, state.precision));
@@ -73,14 +74,14 @@ Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
   Device& device = version.Least(&Device::jobs)->device();
   RONDO_ASSIGN(std::shared_ptr<LoadedModel> loaded,
                device.Load(version.model, [&](Backend& backend, const Model& layers) {
-                 return std::make_unique<TrainingEngine>(backend, layers, state);
+                 return std::make_unique<TrainingRunner>(backend, layers, state);
                }));
   state.weights = state.optimizer.first_moments = state.optimizer.second_moments = {};
   return Trainer(std::move(loaded), std::move(state));
 }
 
 const FlatParameters& Trainer::parameters() const {
-  return static_cast<TrainingEngine&>(loaded_->engine()).parameters();
+  return static_cast<TrainingRunner&>(loaded_->runner()).parameters();
 }
 
 Result<NamedTensors> Trainer::Weights() const {
@@ -110,7 +111,7 @@ Result<Call> Trainer::CheckForward(const StepRequest& step, const CallLimits& li
   // y goes into no message.
   const CallLimits own{limits.steps, limits.batch, std::numeric_limits<int64_t>::max()};
   RONDO_ASSIGN(Call call, Call::Check(model(), request, own));
-  RONDO_TRY(CheckReplyBytes(call.batch() * model().state_size() * SizeOf(DType::kF32), limits));
+  RONDO_TRY(CheckReplyBytes(call.batch() * model().state_bytes(), limits));
   if (!step.carry_state || state_.carried.empty()) return call;
   for (const auto& [name, tensor] : state_.carried) {
     if (!call.outputs.contains(name) || call.outputs[name] != tensor.shape) {
@@ -123,7 +124,7 @@ Result<Call> Trainer::CheckForward(const StepRequest& step, const CallLimits& li
 }
 
 Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits) {
-  if (step.step == state_.steps && step.step > 0) return Outcome{.device = device().name()};
+  if (step.step == state_.steps && step.step > 0) return Outcome{{}, device().name()};
   if (step.step != state_.steps + 1) {
     return Fail(Code::kFailedPrecondition,
                 "the trainer has taken {} steps, so the next is {}, not {}", state_.steps,
@@ -136,11 +137,10 @@ Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits)
   if (step.loss && step.request.targets) {
     RONDO_ASSIGN(train_step.loss,
                  MeanLoss::Check(*step.loss, model(), call, *step.request.targets));
-    call.bytes += std::ssize(step.request.targets->bytes);
   }
   call.bytes -= Elements(call.outputs.extract("y").mapped()) * SizeOf(DType::kF32);
-  call.request.pass = Pass::kBackward;
-  call.request.train_step = &train_step;
+  call.pass = Pass::kBackward;
+  call.train_step = &train_step;
   RONDO_ASSIGN(Outcome outcome, Device::Await(std::move(call), loaded_));
 
   state_.last = train_step.report;

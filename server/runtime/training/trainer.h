@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "server/model/training/training_engine.h"
+#include "server/model/training/training_runner.h"
 #include "server/runtime/device.h"
 #include "server/runtime/runtime.h"
 

@@ -22,6 +22,6 @@ cc_library(
         "//server/loader:native_model",
         "//server/loader/onnx:file",
         "//server/loader/onnx/import",
-        "//server/model:engine",
+        "//server/model",
     ],
 )

@@ -33,8 +33,8 @@ Status CheckOperators(Nodes nodes) {
 
 // One guess at the orders of x and of the states.
 struct Attempt {
-  Result<rondo::Model> Run(const Model& file, Nodes nodes, stack::Inputs inputs,
-                           const NamedTensors& constants, const std::string& precision) {
+  Result<BareStack> Run(const Model& file, Nodes nodes, stack::Inputs inputs,
+                        const NamedTensors& constants, const std::string& precision) {
     std::string subject = "its input";
     const auto prove = [&] {
       stack::Trace trace = stack::BeginTrace(inputs, x, states, constants);
@@ -55,7 +55,7 @@ struct Attempt {
     if (!layers) return Invalid("{} {}", subject, layers.error().message);
     v1::ModelConfig config = layers->config();
     config.set_precision(precision);
-    RONDO_ASSIGN(rondo::Model model, BuildModel(layers->TakeTensors(), config));
+    RONDO_ASSIGN(BareStack model, BuildStack(layers->TakeTensors(), config));
     model.bindings = std::move(inputs.bindings);
     return model;
   }
@@ -65,18 +65,18 @@ struct Attempt {
 };
 
 // A native sequence carries its whole state, so the config's pairs must amount to just that.
-Status HideState(const v1::ModelConfig& config, rondo::Model& model) {
+Status HideState(const v1::ModelConfig& config, BareStack& model) {
   if (config.state().empty()) return {};
   int64_t carried = 0;
   for (const v1::StateConfig& pair : config.state()) {
     const auto take = [&](const std::string& name, bool input) {
       const auto found = std::ranges::find_if(model.bindings, [&](const Binding& at) {
-        return at.name == name && at.is_input() == input;
+        return at.name == name && at.is_input() == input && !at.carried;
       });
       Binding taken;
       if (found == model.bindings.end()) return taken;
       taken = *found;
-      model.bindings.erase(found);
+      found->carried = true;
       return taken;
     };
     const Binding in = take(pair.input(), true), out = take(pair.output(), false);
@@ -96,7 +96,7 @@ Status HideState(const v1::ModelConfig& config, rondo::Model& model) {
 
 }  // namespace
 
-Result<rondo::Model> RecogniseStack(const Model& file, const v1::ModelConfig& config) {
+Result<BareStack> RecogniseStack(const Model& file, const v1::ModelConfig& config) {
   const std::vector<const Node*> nodes = stack::VaryingNodes(file.graph());
   RONDO_TRY(CheckOperators(nodes));
   if (file.graph().output().empty()) return Invalid("it has no outputs");
@@ -107,7 +107,7 @@ Result<rondo::Model> RecogniseStack(const Model& file, const v1::ModelConfig& co
   for (const Order states : {Order::kNative, Order::kBatchFirst}) {
     for (const Order x : {Order::kNative, Order::kBatchFirst}) {
       Attempt attempt{x, states};
-      Result<rondo::Model> model = attempt.Run(file, nodes, inputs, constants, config.precision());
+      Result<BareStack> model = attempt.Run(file, nodes, inputs, constants, config.precision());
       if (model) {
         RONDO_TRY(HideState(config, *model));
         return model;

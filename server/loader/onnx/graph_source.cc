@@ -1,0 +1,64 @@
+#include "server/loader/onnx/graph_source.h"
+
+#include <algorithm>
+#include <optional>
+#include <ranges>
+#include <utility>
+
+#include "server/loader/onnx/import/importer.h"
+#include "server/model/graph/step_graph.h"
+
+namespace rondo::onnx {
+namespace {
+
+// Gives that size to each input's last `count` open axes, and 1 to its batch and any others.
+std::vector<Shape> ShapesWith(const Signature& signature, int64_t size, int count) {
+  std::vector<Shape> shapes;
+  for (const Port& input : signature.inputs) shapes.push_back(input.shape);
+  if (const auto& batch = signature.batch_axis) shapes[batch->input][batch->axis] = 1;
+  for (Shape& shape : shapes) {
+    int left = count;
+    for (int64_t& own : shape | std::views::reverse) {
+      if (own == kAnySize) own = left-- > 0 ? size : 1;
+    }
+  }
+  return shapes;
+}
+
+// A file does not say which open sizes it takes. These suit steps, text, pictures and audio.
+std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature) {
+  std::vector<std::vector<Shape>> all;
+  for (const auto& [size, count] :
+       {std::pair(1, 1), {16, 1}, {64, 1}, {512, 1}, {64, 2}, {16'000, 1}, {256, 2}}) {
+    std::vector<Shape> shapes = ShapesWith(signature, size, count);
+    if (!std::ranges::contains(all, shapes)) all.push_back(std::move(shapes));
+  }
+  return all;
+}
+
+}  // namespace
+
+Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
+                                    const LoadLimits& /*limits*/) {
+  RONDO_ASSIGN(const std::shared_ptr<const Importer> importer, Importer::Open(file));
+  TriedSource tried;
+  tried.source.weight_bytes = static_cast<int64_t>(file.ByteSizeLong());
+  tried.source.import = [importer](std::span<const Shape> inputs) {
+    return importer->Import(inputs);
+  };
+  Error error;
+  for (std::vector<Shape>& shapes : ShapesToTry(signature)) {
+    const Result<graph::Graph> step = StepGraph(tried.source, signature, shapes, 1);
+    if (step) {
+      tried.source.known_shapes = std::move(shapes);
+      for (const graph::Port& output : step->outputs) tried.output_shapes.push_back(output.shape);
+      tried.work = std::max<int64_t>(graph::Work(*step), 1);
+      return tried;
+    }
+    error = step.error();
+    if (error.code != Code::kInvalidArgument) break;
+  }
+  return std::unexpected(std::move(error));
+}
+
+}  // namespace rondo::onnx

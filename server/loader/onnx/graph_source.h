@@ -1,0 +1,25 @@
+// Opens a file for the engine, and finds shapes at which it imports.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/result.h"
+#include "onnx/onnx.pb.h"
+#include "server/loader/load_limits.h"
+#include "server/model/model.h"
+
+namespace rondo::onnx {
+
+struct TriedSource {
+  GraphSource source;
+  // At its known shapes.
+  std::vector<Shape> output_shapes;
+  int64_t work = 1;
+};
+
+// The file's inputs and outputs are in the signature's order. An error names the node at fault.
+Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
+                                    const LoadLimits& limits);
+
+}  // namespace rondo::onnx

@@ -1,0 +1,144 @@
+#include "server/model/fallback/process.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "base/text.h"
+
+namespace rondo::fallback {
+namespace {
+
+constexpr std::chrono::seconds kLoadLimit(60);
+// Of any message, besides its tensors' bytes.
+constexpr int64_t kOverheadBytes = 1 << 20;
+// ONNX Runtime holds a file several times over while it loads it.
+constexpr int64_t kCopiesOfFile = 6;
+
+std::string ProgramPath() {
+  std::error_code error;
+  return std::filesystem::read_symlink("/proc/self/exe", error)
+      .replace_filename("rondo-onnxruntime");
+}
+
+// With `input` as its standard input. It has a group of its own, so that Ctrl-C lets calls finish.
+int SpawnWith(int input, std::span<std::string> command, pid_t& id) {
+  std::vector<char*> arguments;
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  posix_spawnattr_setsigmask(&attributes, &blocked);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
+  const int error =
+      posix_spawn(&id, arguments[0], &actions, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  return error;
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Process>> Process::Start(std::string file, const Options& options) {
+  auto process = std::make_shared<Process>(std::move(file), options);
+  const Message shapes = process->Open([] { return false; });
+  if (!shapes) return Invalid("{}", shapes.error().message);
+  for (const Tensor& shape : *shapes) process->output_shapes_.push_back(shape.view().ToIntegers());
+  return process;
+}
+
+Status Process::Spawn() {
+  const int64_t bytes = options_.memory_bytes + kCopiesOfFile * std::ssize(file_);
+  std::array command = {ProgramPath(), std::to_string(bytes), std::to_string(options_.threads)};
+  std::array<int, 2> ends{};
+  int error = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0 ? 0 : errno;
+  if (error == 0) {
+    socket_ = ends[0];
+    error = SpawnWith(ends[1], command, id_);
+    close(ends[1]);
+  }
+  if (error == 0) return {};
+  id_ = 0;
+  Stop();
+  return Fail(Code::kFailedPrecondition, "cannot start {}, which belongs beside the server: {}",
+              JsonString(command[0]), std::generic_category().message(error));
+}
+
+Message Process::Open(const std::function<bool()>& abandoned) {
+  RONDO_TRY(Spawn());
+  const auto deadline = std::chrono::steady_clock::now() + kLoadLimit;
+  const auto is_late = [&] { return std::chrono::steady_clock::now() > deadline; };
+  const Channel channel(socket_, [&] { return is_late() || abandoned(); });
+  const TensorView file{DType::kU8, {std::ssize(file_)}, file_};
+  Result<Message> answer =
+      channel.Send({&file, 1}).and_then([&] { return channel.Receive(kOverheadBytes); });
+  if (!answer && is_late()) {
+    return Lose({Code::kDeadlineExceeded,
+                 Format("ONNX Runtime has not loaded the file in {} s", kLoadLimit.count())});
+  }
+  if (!answer) return Lose(answer.error());
+  if (!*answer) Stop();
+  return *std::move(answer);
+}
+
+Status Process::Hand(std::span<const TensorView> inputs,
+                     const std::function<bool()>& abandoned) const {
+  const Channel channel(socket_, abandoned);
+  RONDO_TRY(channel.Send(inputs));
+  RONDO_TRY(channel.Receive(kOverheadBytes));
+  return {};
+}
+
+Message Process::Run(std::span<const TensorView> inputs, int64_t most_bytes,
+                     const std::function<bool()>& abandoned) {
+  const std::scoped_lock lock(mutex_);
+  if (abandoned()) return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
+  // A program that ended while it was idle is no fault of this call's.
+  if (id_ != 0 && !Hand(inputs, abandoned)) Stop();
+  if (id_ == 0) {
+    RONDO_TRY(Open(abandoned));
+    if (const Status handed = Hand(inputs, abandoned); !handed) return Lose(handed.error());
+  }
+  try {
+    Result<Message> answer = Channel(socket_, abandoned).Receive(most_bytes + kOverheadBytes);
+    return answer ? *std::move(answer) : Lose(answer.error());
+  } catch (const std::bad_alloc&) {
+    Stop();  // Or the next call would read the rest of this answer.
+    throw;
+  }
+}
+
+std::unexpected<Error> Process::Lose(const Error& error) {
+  const int status = Stop();
+  if (error.code != Code::kUnavailable) return std::unexpected(error);
+  return Fail(Code::kInternal, "ONNX Runtime's process ended with {} {}; the next call starts anew",
+              WIFSIGNALED(status) ? "signal" : "status",
+              WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+}
+
+int Process::Stop() {
+  int status = 0;
+  if (const pid_t id = std::exchange(id_, 0); id != 0) {
+    kill(id, SIGKILL);
+    while (waitpid(id, &status, 0) < 0 && errno == EINTR) {
+    }
+  }
+  if (socket_ >= 0) close(std::exchange(socket_, -1));
+  return status;
+}
+
+}  // namespace rondo::fallback

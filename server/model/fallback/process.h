@@ -1,0 +1,62 @@
+// ONNX Runtime in a child process, so that no file or call can crash, hang or exhaust the server.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/model/fallback/channel.h"
+
+namespace rondo::fallback {
+
+// The program rondo-onnxruntime, from the server's own folder, with one file. It is killed where a
+// call is abandoned, and started again for the next. Any thread may call it, and calls take turns.
+class Process {
+ public:
+  struct Options {
+    int64_t memory_bytes = 0;  // For a call, besides what the program and the file need.
+    int threads = 1;
+  };
+
+  // Fails where ONNX Runtime refuses the file.
+  static Result<std::shared_ptr<Process>> Start(std::string file, const Options& options);
+
+  Process(std::string file, const Options& options) : file_(std::move(file)), options_(options) {}
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process() { Stop(); }
+
+  // As ONNX Runtime infers them. Empty for a scalar, and where it does not know the rank.
+  const std::vector<Shape>& output_shapes() const { return output_shapes_; }
+
+  // As Fallback::run.
+  Message Run(std::span<const TensorView> inputs, int64_t most_bytes,
+              const std::function<bool()>& abandoned);
+
+ private:
+  Status Spawn();
+  // Starts the program, and gives its answer to the file.
+  Message Open(const std::function<bool()>& abandoned);
+  // Has a running program take a call.
+  Status Hand(std::span<const TensorView> inputs, const std::function<bool()>& abandoned) const;
+  // Stops the program after the channel's failure, and gives the error for a caller.
+  std::unexpected<Error> Lose(const Error& error);
+  // Gives the program's status, as waitpid does.
+  int Stop();
+
+  const std::string file_;
+  const Options options_;
+  std::vector<Shape> output_shapes_;
+
+  std::mutex mutex_;  // Guards the two below.
+  pid_t id_ = 0;      // Zero while it is not running.
+  int socket_ = -1;
+};
+
+}  // namespace rondo::fallback

@@ -1,0 +1,15 @@
+// Runs a graph model on the engine, forward only.
+#pragma once
+
+#include <memory>
+
+#include "kernels/backend.h"
+#include "server/model/runner.h"
+
+namespace rondo {
+
+// Each row of a call is a sequence of the engine, at the caller's own shapes. So no caller can see
+// another, and those with equal shapes share a batch. Both arguments outlive the runner.
+std::unique_ptr<ModelRunner> MakeGraphRunner(Backend& backend, const Model& model);
+
+}  // namespace rondo

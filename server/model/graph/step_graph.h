@@ -1,0 +1,17 @@
+// One step of a sequence: a call of the file, with all that its config has the server hold.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "graph/graph.h"
+#include "server/model/model.h"
+
+namespace rondo {
+
+// `shapes` are those of the signature's inputs, and `batch` is what its states follow. The graph
+// has the signature's inputs and outputs, and then an input and an output for each state.
+Result<graph::Graph> StepGraph(const GraphSource& source, const Signature& signature,
+                               std::span<const Shape> shapes, int64_t batch);
+
+}  // namespace rondo

@@ -1,0 +1,244 @@
+#include "server/model/stack/batch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <optional>
+#include <ranges>
+#include <utility>
+
+namespace rondo {
+namespace {
+
+DType SharedType(std::span<const Call* const> calls) {
+  std::optional<DType> shared;
+  for (const Call* call : calls) {
+    if (call->outputs.empty()) continue;  // A stream's message without chunks.
+    if (shared.value_or(call->reply_type) != call->reply_type) return DType::kF32;
+    shared = call->reply_type;
+  }
+  return shared == DType::kF64 ? DType::kF32 : shared.value_or(DType::kF32);
+}
+
+}  // namespace
+
+Batch::Batch(Backend& backend, std::span<const Call* const> calls, std::span<Reply> replies,
+             const Packing& packing, int64_t states)
+    : backend_(backend),
+      calls_(calls),
+      replies_(replies),
+      states_(states),
+      packing_(packing),
+      transfer_type_(SharedType(calls)) {}
+
+Packing Batch::PackingOf(std::span<const Call* const> calls) {
+  std::vector<int64_t> lengths;
+  for (const Call* call : calls)
+    lengths.insert(lengths.end(), call->lengths.begin(), call->lengths.end());
+  return Packing(lengths);
+}
+
+Resumable Batch::MakeReplies() const {
+  for (size_t index = 0; index < calls_.size(); ++index) {
+    for (const auto& [name, shape] : calls_[index]->outputs) {
+      Tensor& tensor = replies_[index].tensors[name] = {calls_[index]->reply_type, shape};
+      const int64_t bytes = Elements(shape) * SizeOf(tensor.type);
+      tensor.bytes.reserve(bytes);
+      for (int64_t size = kPieceBytes; size < bytes; size += kPieceBytes) {
+        tensor.bytes.resize(size);
+        co_yield {};
+      }
+      tensor.bytes.resize(bytes);
+    }
+  }
+}
+
+int64_t Batch::Count(Rows rows) const {
+  if (rows == Rows::kTokens) return packing_.tokens();
+  return rows == Rows::kStates ? states_ * packing_.batch() : packing_.nonempty();
+}
+
+Batch::Piece Batch::Whole(Rows rows) const {
+  return {rows, 0, Count(rows), 0, rows == Rows::kTokens ? packing_.steps() : 0};
+}
+
+std::vector<Batch::Piece> Batch::Cut(Rows rows, int64_t row_bytes) const {
+  if (rows != Rows::kTokens) return {Whole(rows)};
+  std::vector<Piece> pieces;
+  int64_t step = 0;
+  for (const Window& window : packing_.Windows(packing_.steps(), kPieceBytes / row_bytes)) {
+    pieces.push_back({rows, window.first_token(), window.tokens(), step, window.steps()});
+    step += window.steps();
+  }
+  return pieces;
+}
+
+void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
+  int64_t sequence = 0;
+  for (const auto [index, call] : std::views::enumerate(calls_)) {
+    for (int64_t row = 0; row < call->batch(); ++row, ++sequence) {
+      const int64_t rank = packing_.rank(sequence);
+      const int64_t length = call->lengths[row];
+      if (piece.rows == Rows::kLastSteps && length > 0) visit(index, call->LastStepRow(row), rank);
+      for (int64_t state = 0; piece.rows == Rows::kStates && state < states_; ++state) {
+        visit(index, state * call->batch() + row, state * packing_.batch() + rank);
+      }
+      const int64_t end = std::min(length, piece.first_step + piece.steps);
+      for (int64_t step = piece.first_step; step < end; ++step) {
+        visit(index, call->Position(row, step), packing_.token(sequence, step) - piece.first);
+      }
+    }
+  }
+}
+
+void Batch::ForEachRun(const Piece& piece, const auto& visit) const {
+  if (piece.rows != Rows::kTokens || packing_.steps() != 1 ||
+      packing_.nonempty() != packing_.batch()) {
+    return ForEachRow(piece,
+                      [&](int64_t call, int64_t own, int64_t row) { visit(call, own, row, 1); });
+  }
+  // Every row has one step, so the rows are packed in their own order.
+  int64_t first = 0;
+  for (const auto [index, call] : std::views::enumerate(calls_)) {
+    for (int64_t row = 0, end = 0; row < call->batch(); row = end) {
+      const int64_t own = call->Position(row, 0);
+      while (end < call->batch() && call->Position(end, 0) == own + end - row) ++end;
+      visit(index, own, first + row, end - row);
+    }
+    first += call->batch();
+  }
+}
+
+std::vector<int32_t> Batch::Indices(std::string_view port, Rows rows) const {
+  const Sources tensors = SourcesOf(port);
+  std::vector<int32_t> indices(Count(rows));
+  ForEachRow(Whole(rows), [&](int64_t call, int64_t own, int64_t packed) {
+    indices[packed] = static_cast<int32_t>(tensors[call]->IntegerAt(own));
+  });
+  return indices;
+}
+
+std::vector<int32_t> Batch::TokenIds() const { return Indices("x", Rows::kTokens); }
+
+std::vector<int32_t> Batch::Classes(Rows rows) const { return Indices("targets", rows); }
+
+std::vector<int32_t> Batch::LastTokens() const {
+  std::vector<int32_t> tokens(packing_.nonempty());
+  for (int64_t sequence = 0; sequence < packing_.batch(); ++sequence) {
+    const int64_t length = packing_.length(sequence);
+    if (length == 0) continue;
+    tokens[packing_.rank(sequence)] = static_cast<int32_t>(packing_.token(sequence, length - 1));
+  }
+  return tokens;
+}
+
+Batch::Sources Batch::SourcesOf(std::string_view port) const {
+  Sources tensors(calls_.size());
+  std::ranges::transform(calls_, tensors.begin(), [&](const Call* at) { return at->input(port); });
+  return tensors;
+}
+
+Staged Batch::Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const {
+  Staged packed = backend_.Stage(type, {piece.count, width});
+  ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
+    void* to = packed.Rows(row, 1).data;
+    if (const TensorView* from = tensors[call]) {
+      Convert(&from->bytes[own * width * SizeOf(from->type)], from->type, to, type, count * width);
+    } else {
+      std::memset(to, 0, count * width * SizeOf(type));
+    }
+  });
+  return packed;
+}
+
+Staged Batch::Download(const Matrix& from) const {
+  Buffer converted;
+  Staged staged = backend_.Stage(transfer_type_, {from.rows, from.columns});
+  backend_.Download(backend_.Dense(from, staged.type, converted), staged.data);
+  return staged;
+}
+
+void Batch::Unpack(const Matrix& staged, const Piece& piece, const std::string& name) const {
+  if (!backend_.ok()) return;
+  // It allocates nothing, and so cannot fail after a fused step has written its slots.
+  int64_t last_call = -1;
+  Tensor* to = nullptr;
+  ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
+    if (std::exchange(last_call, call) != call) {
+      const auto found = replies_[call].tensors.find(name);
+      to = found == replies_[call].tensors.end() ? nullptr : &found->second;
+    }
+    if (to != nullptr) {
+      Convert(staged.Rows(row, 1).data, staged.type,
+              &to->bytes[own * staged.columns * SizeOf(to->type)], to->type,
+              count * staged.columns);
+    }
+  });
+}
+
+Resumable Batch::Fill(Sources tensors, Rows rows, Matrix to) const {
+  if (to.empty() || std::ranges::none_of(tensors, std::identity())) co_return backend_.Zero(to);
+  const DType type = rows == Rows::kStates ? DType::kF32 : transfer_type_;
+  const int64_t width = to.columns;
+  for (const Piece& piece : Cut(rows, width * SizeOf(type))) {
+    if (piece.first > 0) co_yield {};
+    if (!backend_.ok()) co_return;
+    const Staged packed = Pack(tensors, piece, type, width);
+    const Matrix part = to.Rows(piece.first, piece.count);
+    if (to.type == type) {
+      backend_.Upload(packed.data, part);
+    } else {
+      backend_.Copy(backend_.Upload(packed.data, type, {piece.count, width}), part);
+    }
+  }
+}
+
+Resumable Batch::GatherX(int64_t width, Buffer& to) const {
+  to = backend_.Allocate(transfer_type_, {Count(Rows::kTokens), width});
+  return Fill(SourcesOf("x"), Rows::kTokens, to);
+}
+
+Resumable Batch::Gather(std::string_view port, Rows rows, int64_t width, Buffer& to) const {
+  to = backend_.Allocate(DType::kF32, {Count(rows), width});
+  return Fill(SourcesOf(port), rows, to);
+}
+
+Resumable Batch::Scatter(Matrix from, Rows rows, std::string name) const {
+  if (!Wants(name)) co_return;
+  for (const Piece& piece : Cut(rows, from.columns * SizeOf(transfer_type_))) {
+    if (piece.first > 0) co_yield {};
+    Unpack(Download(from.Rows(piece.first, piece.count)), piece, name);
+  }
+}
+
+Resumable Batch::Take(Matrix from, Tensor& to) const {
+  if (from.empty()) co_return;
+  const int64_t rows = std::max<int64_t>(kPieceBytes / (from.columns * SizeOf(transfer_type_)), 1);
+  for (int64_t first = 0; first < from.rows; first += rows) {
+    co_yield {};
+    const Staged piece = Download(from.Rows(first, std::min(rows, from.rows - first)));
+    if (!backend_.ok()) co_return;
+    Convert(piece.data, piece.type, &to.bytes[first * from.columns * SizeOf(to.type)], to.type,
+            piece.size());
+  }
+}
+
+bool Batch::Wants(const std::string& name) const {
+  return std::ranges::any_of(replies_, [&](auto& reply) { return reply.tensors.contains(name); });
+}
+
+Staged Batch::StageX(int64_t width) const {
+  return has_token_ids() ? backend_.Stage(TokenIds())
+                         : Pack(SourcesOf("x"), Whole(Rows::kTokens), transfer_type_, width);
+}
+
+Staged Batch::StageY(int64_t width) const {
+  return backend_.Stage(transfer_type_, {Count(Rows::kTokens), width});
+}
+
+void Batch::TakeY(const Matrix& staged, Rows rows) const {
+  backend_.Wait();
+  Unpack(staged, Whole(rows), "y");
+}
+
+}  // namespace rondo

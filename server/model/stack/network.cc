@@ -1,0 +1,136 @@
+#include "server/model/stack/network.h"
+
+#include <array>
+#include <ranges>
+#include <utility>
+
+#include "base/format.h"
+
+namespace rondo {
+namespace {
+
+using std::ranges::elements_of;
+
+StackSpec WithPrecision(StackSpec spec, DType precision) {
+  spec.precision = precision;
+  return spec;
+}
+
+std::string Describe(std::span<const Operation> operations) {
+  constexpr std::array kActivations = {"relu", "tanh", "sigmoid", "softmax", "log_softmax"};
+  std::string text;
+  for (const Operation& operation : operations) {
+    if (const auto* linear = std::get_if<Linear>(&operation)) {
+      text +=
+          Format("  linear {} -> {}\n", linear->weight.extent.columns, linear->weight.extent.rows);
+    } else if (const auto* activation = std::get_if<Activation>(&operation)) {
+      text += Format("  {}\n", kActivations.at(std::to_underlying(*activation)));
+    } else {
+      text += "  last step\n";
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+Network::Trace::Trace(const Network& network, Packing order, Pass last)
+    : packing(std::move(order)),
+      before{last},
+      after{last},
+      stack(network.stack_, packing, {last}) {}
+
+Network::Network(Backend& backend, const BareStack& model, DType precision)
+    : model_(model),
+      backend_(backend),
+      stack_(backend, WithPrecision(model.spec, precision)),
+      before_(backend, model.before),
+      after_(backend, model.after) {}
+
+Resumable Network::Load() {
+  if (model_.embedding) {
+    embedding_ = backend_.Upload(model_.embedding->values, model_.embedding->extent);
+  }
+  for (const LayerWeights& weights : model_.weights) {
+    co_yield {};
+    if (!backend_.Record(stack_.AddLayer(weights))) co_return;
+  }
+}
+
+Resumable Network::Replace(ParameterSource parameters) {
+  if (model_.embedding) backend_.Copy(parameters(model_.embedding->name), embedding_);
+  before_.Replace(parameters);
+  after_.Replace(parameters);
+  for (const auto& [index, names] : std::views::enumerate(model_.weight_names)) {
+    PerWeight<Matrix> weights;
+    for (const Weight weight : kWeights) weights[weight] = parameters(names[weight]);
+    stack_.Replace(index, weights);
+    co_yield {};
+  }
+}
+
+std::string Network::Explain(int64_t streams, bool fused) const {
+  const StackSpec& spec = model_.spec;
+  std::string text = Format("a bare stack, of {} multiply-adds for each step:\n", model_.work());
+  if (const auto& table = model_.embedding)
+    text += Format("  embedding {} -> {}\n", table->extent.rows, table->extent.columns);
+  text += Describe(model_.before);
+  text +=
+      Format("  {} {} -> {} in {}: {} layers, {} directions\n", Name(spec.cell), spec.input_size,
+             spec.output_size(), Name(spec.precision), spec.layers, spec.directions);
+  text += Describe(model_.after);
+  return text + Format("kernels for {} streams:\n  one step: {}\n  forward: {}\n  backward: {}\n",
+                       streams, fused ? "fused" : kernel(Pass::kForward, streams, 1),
+                       kernel(Pass::kForward, streams, Layer::kMaxSteps),
+                       kernel(Pass::kBackward, streams, Layer::kMaxSteps));
+}
+
+Resumable Network::Forward(const Batch& batch, State state, Trace& trace) const {
+  if (batch.has_token_ids()) {
+    trace.ids = batch.TokenIds();
+    trace.x = backend_.Allocate(DType::kF32, {std::ssize(trace.ids), embedding_.columns});
+    backend_.Copy(embedding_, trace.x, {.from_rows = backend_.Upload(trace.ids)});
+  } else {
+    co_yield elements_of(batch.GatherX(model_.input_size(), trace.x));
+  }
+  if (model_.last_step()) {
+    trace.after.last_tokens = trace.last_tokens = backend_.Upload(batch.LastTokens());
+  }
+  co_yield elements_of(before_.Forward(trace.x, trace.before));
+  co_yield elements_of(trace.stack.Forward(trace.before.values.back(), state));
+  co_yield elements_of(after_.Forward(trace.stack.y(), trace.after));
+}
+
+Resumable Network::Backward(Buffer& gradient, State dstate, Trace& trace,
+                            const GradientSink& sink) const {
+  trace.stack.set_weight_gradients(sink != nullptr);
+  co_yield elements_of(after_.Backward(gradient, trace.after, sink));
+  co_yield elements_of(trace.stack.Backward(gradient, dstate));
+  gradient = trace.stack.TakeDx();
+  co_yield elements_of(before_.Backward(gradient, trace.before, sink));
+  if (!sink || !backend_.ok()) co_return;
+  for (const auto& [index, names] : std::views::enumerate(model_.weight_names)) {
+    for (const Weight weight : kWeights) sink(names[weight], trace.stack.gradients(index)[weight]);
+  }
+}
+
+void Network::AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const {
+  // The tokens are sorted by id, by counting.
+  std::vector<int32_t> places(embedding_.rows), starts = {0}, rows;
+  for (const int32_t id : trace.ids) places[id] += int{id != model_.padding_id};
+  for (auto [id, place] : std::views::enumerate(places)) {
+    const int32_t count = std::exchange(place, starts.back());
+    if (count == 0) continue;
+    rows.push_back(static_cast<int32_t>(id));
+    starts.push_back(place + count);
+  }
+  if (rows.empty()) return;
+  std::vector<int32_t> members(starts.back());
+  for (const auto [token, id] : std::views::enumerate(trace.ids)) {
+    if (id != model_.padding_id) members[places[id]++] = static_cast<int32_t>(token);
+  }
+  backend_.SumGroups(dx, {backend_.Upload(members), backend_.Upload(starts), backend_.Upload(rows)},
+                     to);
+}
+
+}  // namespace rondo

@@ -302,7 +302,8 @@ ROLLED = {
         "sq = Mul(i, i) k = Mod(sq, steps) xi = Gather(x, k) more = Identity(go) " + CELL
     ),
     "that takes from a sequence, as PyTorch's unbind": loop(
-        "xs = SplitToSequence<keepdims = 0>(x, one) xi = SequenceAt(xs, i) more = Identity(go) " + CELL
+        "xs = SplitToSequence<keepdims = 0>(x, one) xi = SequenceAt(xs, i) more = Identity(go) "
+        + CELL
     ),
     "that appends to a sequence": loop(
         "xi = Gather(x, i) row = Tanh(xi) next = SequenceInsert(h, row) more = Identity(go)",

@@ -97,6 +97,7 @@ std::vector<Array> Scanned(Operation& op, const std::vector<Array>& inputs) {
   }
   const Outcome outcome = Iterate(op.evaluator, scan);
   std::vector<Array> outputs;
+  outputs.reserve(body.outputs.size());
   for (const Item& last : outcome.carried) outputs.push_back(ArrayOf(last));
   axes = Settings(op, "scan_output_axes", scan.stacked.size());
   reversed = Settings(op, "scan_output_directions", scan.stacked.size());
@@ -110,6 +111,7 @@ std::vector<Array> Scanned(Operation& op, const std::vector<Array>& inputs) {
 
 void Scan(Operation& op) {
   std::vector<Array> inputs;
+  inputs.reserve(op.inputs());
   for (int64_t index = 0; index < op.inputs(); ++index) inputs.push_back(op.array(index));
   for (const Array& output : Scanned(op, inputs)) op.Give(output);
 }

@@ -144,7 +144,7 @@ Value Emitter::Convert(const Array& x, DType to) {
   if (to == DType::kBool) return Not(Equal(x.value, 0.0));
   const bool real = x.value.type == Type::kFloat;
   if (IsFloat(to)) {
-    const Value wide = real ? x.value : Apply(Op::kToFloat, x.value);
+    Value wide = real ? x.value : Apply(Op::kToFloat, x.value);
     if (to == DType::kF32 || x.type == DType::kBool) return wide;
     return Apply(to == DType::kF16 ? Op::kRoundF16 : Op::kRoundBF16, wide);
   }
@@ -233,7 +233,7 @@ Value Emitter::Extract(const Value& x, int64_t axis, int64_t first, int64_t coun
                        const Term& fill) {
   const int64_t before = std::clamp<int64_t>(-first, 0, Bounded(count, 0, "padded size"));
   const int64_t inside = std::clamp<int64_t>(x.size(axis) - (first + before), 0, count - before);
-  const Value kept = Slice(x, axis, first + before, inside);
+  Value kept = Slice(x, axis, first + before, inside);
   if (inside == count) return kept;
   const Value filler = ValueOf(fill, x.type);
   const auto padding = [&](int64_t size) {

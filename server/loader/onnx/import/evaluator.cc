@@ -41,12 +41,13 @@ void Evaluator::Run(const Step& step) {
 }
 
 void Evaluator::Count(int64_t work) {
-  if ((work_ += work) <= kMaxWork) return;
+  work_ += work;
+  if (work_ <= kMaxWork) return;
   graph::Throw(Code::kResourceExhausted,
                "following the graph's nodes and loops takes more than {} steps", kMaxWork);
 }
 
-const Item& Evaluator::Counted(const Item& item) {
+Item Evaluator::Counted(Item item) {
   if (const auto* sequence = std::get_if<Sequence>(&item)) Count(std::ssize(*sequence));
   return item;
 }
@@ -122,13 +123,13 @@ bool Operation::Wants(size_t output) const {
 }
 
 void Operation::Give(Item item) {
-  if (const auto* array = std::get_if<Array>(&evaluator.Counted(item))) {
+  if (const auto* array = std::get_if<Array>(&item)) {
     if (array->value.type != graph::TypeOf(array->type)) {
       Reject("it does not take inputs of these types");
     }
     if (array->value.rank() > kMaxInnerRank) Reject("its result has over {} axes", kMaxInnerRank);
   }
-  if (Wants(given_)) evaluator[step.outputs[given_]] = std::move(item);
+  if (Wants(given_)) evaluator[step.outputs[given_]] = evaluator.Counted(std::move(item));
   ++given_;
 }
 

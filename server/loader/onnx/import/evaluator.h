@@ -38,8 +38,8 @@ class Evaluator {
 
   // Counts steps, passes of loops and items that are copied, against a limit.
   void Count(int64_t work);
-  // Counts the arrays in it.
-  const Item& Counted(const Item& item);
+  // Gives it back, with the arrays of a sequence counted.
+  Item Counted(Item item);
   // Of a constant with one element.
   bool IsTrue(const Item& item);
 

@@ -63,6 +63,7 @@ void BeginPass(Evaluator& evaluator, const Iteration& iteration, int64_t pass,
 
 std::vector<Item> FirstValues(Evaluator& evaluator, const Iteration& iteration) {
   std::vector<Item> first;
+  first.reserve(iteration.carried.size());
   for (const Iteration::Carried& carried : iteration.carried)
     first.push_back(evaluator.Counted(carried.first));
   return first;

@@ -102,6 +102,7 @@ void Tile(Operation& op) {
 void Concat(Operation& op) {
   op.CheckSameType(0, op.inputs());
   std::vector<Value> parts;
+  parts.reserve(op.inputs());
   for (int64_t index = 0; index < op.inputs(); ++index) parts.push_back(op.input(index));
   op.Give(op.b.Concat(parts, AxisIndex(op.Int("axis"), op.input().rank())));
 }

@@ -98,7 +98,8 @@ class Reader {
   }
 
   void Count(int64_t entries) {
-    if ((entries_ += entries) <= kMaxEntries) return;
+    entries_ += entries;
+    if (entries_ <= kMaxEntries) return;
     Decline("with its functions inlined, the file has too many nodes for the engine");
   }
 

@@ -116,8 +116,8 @@ Value Outside(Emitter& b, const Settings& settings, const Scaling& scaling) {
 }
 
 void SetScale(Scaling& axis, double scale, double size) {
-  if (!(scale > 0 && size >= 0 && size < 0x1p31))
-    Reject("it cannot scale an axis of {} by {}", axis.from, scale);
+  const bool sound = scale > 0 && size >= 0 && size < 0x1p31;
+  if (!sound) Reject("it cannot scale an axis of {} by {}", axis.from, scale);
   axis.scale = scale;
   axis.to = static_cast<int64_t>(size);
 }

@@ -222,6 +222,7 @@ class Roller {
       for (const Step* step : within_) evaluator_.Run(*step);
       b_.set_origin(std::string(iteration_.origin));
       std::vector<Value> values;
+      values.reserve(outputs.size());
       for (const ValueId id : outputs) values.push_back(ArrayOf(evaluator_[id]).value);
       return values;
     };

@@ -63,9 +63,11 @@ Result<Case> Prepare(const fs::path& folder, const Backend* backend) {
 
 Result<std::vector<Tensor>> Interpret(const Case& run) {
   std::vector<graph::Scalars> inputs;
+  inputs.reserve(run.inputs.size());
   for (const Tensor& input : run.inputs) inputs.push_back(graph::ToScalars(input.view()));
   RONDO_ASSIGN(const std::vector<graph::Scalars> values, graph::Interpret(run.graph, inputs));
   std::vector<Tensor> outputs;
+  outputs.reserve(values.size());
   for (const graph::Port& port : run.graph.outputs) {
     outputs.push_back(graph::ToTensor(values[outputs.size()], port.type, port.shape));
   }
@@ -74,10 +76,13 @@ Result<std::vector<Tensor>> Interpret(const Case& run) {
 
 Result<std::vector<Tensor>> Execute(const Case& run, Backend& backend) {
   std::vector<Tensor> outputs;
+  outputs.reserve(run.graph.outputs.size());
   for (const graph::Port& port : run.graph.outputs)
     outputs.push_back(Tensor::Zeros(port.type, port.shape));
   std::vector<engine::Steps<const char>> sources;
   std::vector<engine::Steps<char>> targets;
+  sources.reserve(run.inputs.size());
+  targets.reserve(outputs.size());
   for (const Tensor& input : run.inputs)
     sources.push_back({input.bytes.data(), input.type, std::ssize(input.bytes)});
   for (Tensor& output : outputs)

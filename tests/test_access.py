@@ -61,10 +61,12 @@ def test_each_call_needs_its_right(guarded, name):
         for right, call in (
             ("", client.models),
             ("infer", lambda: client.forward("lstm", X)),
+            ("infer", lambda: client.infer("lstm", {"x": X})),
             ("infer", lambda: open_one(client)),
             ("gradients", lambda: client.backward("lstm", X)),
             ("train", client.trainers),
             ("admin", client.reload),
+            ("admin", lambda: client.explain("lstm")),
         ):
             want = StatusCode.OK if right in RIGHTS.get(name, "") else StatusCode.PERMISSION_DENIED
             assert code_of(call) == (want if name in RIGHTS else StatusCode.UNAUTHENTICATED), right

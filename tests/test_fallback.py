@@ -10,9 +10,10 @@ import pytest
 import torch
 from grpc import StatusCode
 from harness import PROGRAMS, Server, save_model, wait_until
-from inference import assert_same, save_graph
+from inference import assert_same
 from onnx import TensorProto
 from onnx.helper import make_graph, make_node, make_tensor_value_info
+from onnx_files import save_graph
 
 import rondo
 

@@ -20,9 +20,10 @@ from harness import (
     save_model,
     wait_until,
 )
-from inference import infer, save_graph
+from inference import infer
 from leaving import leaving_server
 from onnx import TensorProto, helper
+from onnx_files import save_graph
 from safetensors.torch import save, save_file
 from torch import nn
 from wire import Wire

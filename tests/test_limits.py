@@ -13,8 +13,8 @@ import pytest
 import torch
 from grpc import StatusCode
 from harness import Server, save_model
-from inference import save_graph
 from onnx import helper
+from onnx_files import save_graph
 
 import rondo
 from rondo._tensors import fill

@@ -13,8 +13,9 @@ import onnxruntime
 import pytest
 import torch
 from harness import BOUNDS, ROOT, RefusedError, Server, run, wait_until
-from inference import assert_same, infer, save_graph
+from inference import assert_same, infer
 from onnx.helper import make_node
+from onnx_files import save_graph
 from tritonclient.utils import InferenceServerException
 
 import rondo

@@ -10,8 +10,9 @@ import onnxruntime
 import pytest
 import torch
 from harness import RefusedError, Server, assert_close, save_model
-from inference import assert_same, infer, save_graph
+from inference import assert_same, infer
 from onnx import helper, numpy_helper
+from onnx_files import save_graph
 
 KERAS = Path(__file__).parent / "keras"
 RANDOM = np.random.default_rng(0)

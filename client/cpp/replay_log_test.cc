@@ -65,6 +65,46 @@ TEST(ReplayLog, EachStepIsReplayedWithItsOwnWidth) {
   EXPECT_EQ(replayed, widths);
 }
 
+// Each step has one token id, and two rows of one float that is half of it.
+v1::StreamRequest NamedSteps(SequenceId id, const std::vector<int64_t>& tokens) {
+  std::vector<float> halves;
+  for (const int64_t token : tokens) halves.insert(halves.end(), 2, static_cast<float>(token) / 2);
+  v1::StreamRequest request;
+  v1::Chunks& chunks = *request.mutable_chunks();
+  chunks.add_ids(id);
+  chunks.add_lengths(std::ssize(tokens));
+  ToProto({{"token", Tensor::FromIntegers({std::ssize(tokens)}, tokens)},
+           {"half", Tensor::FromFloats({std::ssize(halves), 1}, halves)}},
+          *chunks.mutable_named()->mutable_inputs());
+  return request;
+}
+
+TEST(ReplayLog, StepsByNameAreReplayedAsOneChunkOfEachTensor) {
+  ReplayLog log({});
+  RoundTrip(log, Opening({1}));
+  RoundTrip(log, NamedSteps(1, {3, 4}));
+  RoundTrip(log, NamedSteps(1, {5}));
+
+  const std::vector<v1::StreamRequest> messages = log.Restoration();
+  ASSERT_EQ(messages.size(), 1);
+  const v1::Chunks& chunks = messages[0].chunks();
+  EXPECT_THAT(chunks.lengths(), ::testing::ElementsAre(3));
+  const v1::StreamRequest whole = NamedSteps(1, {3, 4, 5});
+  for (const auto& [name, tensor] : whole.chunks().named().inputs()) {
+    EXPECT_EQ(chunks.named().inputs().at(name).SerializeAsString(), tensor.SerializeAsString());
+  }
+}
+
+TEST(ReplayLog, NothingBeforeAResetIsReplayed) {
+  ReplayLog log({});
+  RoundTrip(log, Opening({1}));
+  RoundTrip(log, OneStep({1}, 4));
+  v1::StreamRequest resetting = OneStep({1}, 4);
+  resetting.add_resets(1);
+  EXPECT_EQ(RoundTrip(log, resetting), 1);
+  EXPECT_FALSE(log.Restoration().at(0).has_chunks());
+}
+
 TEST(ReplayLog, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
   std::vector<SequenceId> ids(1024);
   std::ranges::iota(ids, 0);

@@ -103,10 +103,7 @@ Result<TensorView> TakeInput(const Model& model, const Port& port, const NamedVi
   const auto found = inputs.find(port.name);
   if (found == inputs.end()) return Missing(model, port.name);
   const TensorView& tensor = found->second;
-  const auto fits = [](int64_t size, int64_t needed) {
-    return needed == kAnySize || size == needed;
-  };
-  if (tensor.type == port.type && std::ranges::equal(tensor.shape, port.shape, fits)) return tensor;
+  if (tensor.type == port.type && Fits(tensor.shape, port)) return tensor;
   return Invalid("input {} is {} {}; model {} needs {} {}", Quoted(port.name), Name(tensor.type),
                  ShapeText(tensor.shape), Quoted(model.name), Name(port.type),
                  ShapeText(port.shape));

@@ -104,8 +104,8 @@ struct Call {
   // step's shape follows: that of one call of an ONNX file, or else x's width.
   static Result<Call> CheckChunks(const Model& model, const TensorView& x, int64_t chunks,
                                   const CallLimits& limits);
-  static Result<Call> CheckChunks(const Model& model, const NamedViews& inputs, int64_t chunks,
-                                  const CallLimits& limits);
+  static Result<Call> CheckChunks(const Model& model, const NamedViews& inputs, int64_t steps,
+                                  int64_t chunks, const CallLimits& limits);
   static Call WithoutSteps(const Model& model, const CallLimits& limits);
 
   // The caller has checked the row's token ids.

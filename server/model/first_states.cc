@@ -45,6 +45,12 @@ std::vector<Part> PartsOf(const Signature& signature, int64_t batch) {
   return parts;
 }
 
+std::vector<Part> PartsByName(const Model& model) {
+  std::vector<Part> parts = PartsOf(model.signature, 1);
+  if (model.is_stack()) AddBoundParts(model.stack(), parts);
+  return parts;
+}
+
 Status CheckHeldInputs(const Model& model, const NamedViews& given) {
   for (const StatePort& state : model.signature.states) {
     if (state.kind != StatePort::Kind::kHeld || given.contains(state.name)) continue;
@@ -101,13 +107,27 @@ Result<std::string> Assemble(const Model& model, std::span<const Part> parts,
 
 }  // namespace
 
+std::vector<Port> FirstStatePorts(const Model& model) {
+  return PartsByName(model) | std::views::transform(&Part::port) | std::ranges::to<std::vector>();
+}
+
+std::string StateAfterReset(const Signature& signature, std::string_view state) {
+  if (!std::ranges::contains(signature.states, StatePort::Kind::kHeld, &StatePort::kind)) return "";
+  std::string first = signature.first_state;
+  first.resize(state.size());
+  int64_t offset = 0;
+  for (const auto& [port, stored] : std::views::zip(signature.states, signature.StoredStates())) {
+    if (port.kind == StatePort::Kind::kHeld) state.copy(&first[offset], BytesOf(stored), offset);
+    offset += BytesOf(stored);
+  }
+  return first;
+}
+
 Result<std::string> FirstStates(const Model& model, const NamedViews& given, int64_t count,
                                 const CallLimits& limits) {
   RONDO_TRY(CheckHeldInputs(model, given));
   if (given.empty()) return "";
-  std::vector<Part> parts = PartsOf(model.signature, 1);
-  if (model.is_stack()) AddBoundParts(model.stack(), parts);
-  return Assemble(model, parts, given, {count}, 1, limits);
+  return Assemble(model, PartsByName(model), given, {count}, 1, limits);
 }
 
 Result<std::string> FirstStates(const Model& model, const std::optional<TensorView>& h0,

@@ -4,10 +4,18 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "server/model/call.h"
 
 namespace rondo {
+
+// The states and held inputs that a caller may give by name, in the shapes of one sequence.
+std::vector<Port> FirstStatePorts(const Model& model);
+
+// The model's first state, with the held inputs of that one. Empty where the model holds none.
+std::string StateAfterReset(const Signature& signature, std::string_view state);
 
 // These give `Model::state_bytes` for each of `count` sequences in turn, for StreamRow::given. They
 // give nothing where no tensor is given: an empty `given` is the model's own first state.

@@ -123,16 +123,14 @@ Result<Call> Call::CheckNamed(const Model& model, const NamedViews& inputs,
   return call;
 }
 
-Result<Call> Call::CheckChunks(const Model& model, const NamedViews& inputs, int64_t chunks,
-                               const CallLimits& limits) {
+Result<Call> Call::CheckChunks(const Model& model, const NamedViews& inputs, int64_t steps,
+                               int64_t chunks, const CallLimits& limits) {
   if (model.is_stack()) return BindChunks(model, inputs, chunks, limits);
   const std::vector<std::string> known = NamesOf(model.signature.inputs);
   Call call = WithoutSteps(model, limits);
-  call.leading = {kAnySize};
-  for (const auto& [name, tensor] : inputs) {
+  call.leading = {steps};
+  for (const std::string& name : inputs | std::views::keys)
     RONDO_TRY(CheckKnown(model, "input of a step", name, known));
-    if (!tensor.shape.empty()) call.leading = {tensor.shape[0]};
-  }
   RONDO_TRY(AddGraphInputs(model, inputs, call));
   call.wanted = NamesOf(model.signature.outputs);
   AddGraphOutputs(model, call);

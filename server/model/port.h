@@ -1,6 +1,7 @@
 // A model's inputs and outputs under their own names.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -16,6 +17,12 @@ struct Port {
   DType type = DType::kF32;
   Shape shape;  // With kAnySize where that is open.
 };
+
+inline bool Fits(const Shape& shape, const Port& port) {
+  return std::ranges::equal(shape, port.shape, [](int64_t size, int64_t needed) {
+    return needed == kAnySize || size == needed;
+  });
+}
 
 // How an input or output of an imported ONNX graph stands for a bare stack's tensor.
 struct Binding {

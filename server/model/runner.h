@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
@@ -46,13 +47,18 @@ class ModelRunner {
     return kernel(calls[0]->pass, batch, steps);
   }
 
-  // For people: how a step of so many streams is computed, in lines of text.
-  virtual std::string Explain(int64_t streams) = 0;
+  // For people: how a step of so many streams is computed, in lines of text. The call has no rows,
+  // and a graph's has been prepared for its shapes.
+  virtual std::string Explain(const Call& call, int64_t streams) = 0;
 };
 
 // What a std::bad_alloc becomes.
 inline std::unexpected<Error> OutOfHostMemory() {
   return Fail(Code::kResourceExhausted, "the server is out of host memory");
+}
+
+Status WithinMemory(const auto& work) try { return work(); } catch (const std::bad_alloc&) {
+  return OutOfHostMemory();
 }
 
 inline std::unexpected<Error> Abandoned() {

@@ -35,6 +35,10 @@ Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
   RONDO_ASSIGN(read.h0, ReadIf(message.opens().has_h0(), "h0", message.opens().h0()));
   RONDO_ASSIGN(read.c0, ReadIf(message.opens().has_c0(), "c0", message.opens().c0()));
   RONDO_ASSIGN(read.x, ReadIf(message.chunks().has_x(), "x", message.chunks().x()));
+  RONDO_ASSIGN(read.first_inputs, ViewsOf("input", message.opens().inputs()));
+  if (message.chunks().has_named()) {
+    RONDO_ASSIGN(read.inputs, ViewsOf("input", message.chunks().named().inputs()));
+  }
   return {};
 }
 
@@ -112,8 +116,15 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& me
 }
 
 void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& message) {
-  for (auto& [name, tensor] : outcome.tensors) {
-    (*message.mutable_gradients())[name] = ToProto(std::move(tensor));
+  ToProto(std::move(outcome.tensors), *message.mutable_gradients());
+  WriteExecution(model, outcome, *message.mutable_execution());
+  message.mutable_execution()->set_model_hash(model.identity.hash);
+}
+
+void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
+                   v1::InferResponse& message) {
+  for (auto& [name, tensor] : call.ReadOutputs(model, std::move(outcome.tensors))) {
+    (*message.mutable_outputs())[name] = ToProto(std::move(tensor));
   }
   WriteExecution(model, outcome, *message.mutable_execution());
   message.mutable_execution()->set_model_hash(model.identity.hash);
@@ -126,6 +137,7 @@ StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message
                      .opens = message->opens().ids(),
                      .forks = message->forks().ids(),
                      .parents = message->forks().parents(),
+                     .resets = message->resets(),
                      .chunks = message->chunks().ids(),
                      .positions = message->chunks().positions(),
                      .lengths = message->chunks().lengths(),
@@ -143,6 +155,7 @@ StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message
 void WriteResponse(StreamReply& reply, v1::StreamResponse& message) {
   if (!reply.accepted) WriteError(reply.accepted.error(), *message.mutable_refusal());
   if (reply.y) *message.mutable_y() = ToProto(*std::move(reply.y));
+  if (!reply.outputs.empty()) ToProto(std::move(reply.outputs), *message.mutable_outputs());
   for (const auto& [id, snapshot] : reply.snapshots) {
     v1::SequenceSnapshot& written = *message.add_snapshots();
     written.set_id(id);

@@ -23,6 +23,8 @@ void WriteExecution(const Model& model, const Outcome& outcome, v1::Execution& m
 // These take the outcome's tensors.
 void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& message);
 void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& message);
+void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
+                   v1::InferResponse& message);
 
 // The result owns the message.
 StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message,

@@ -1,6 +1,8 @@
 #include "server/rpc/model_info.h"
 
-#include "server/model/call.h"
+#include <algorithm>
+
+#include "server/model/first_states.h"
 
 namespace rondo {
 namespace {
@@ -22,6 +24,15 @@ void Describe(const BareStack& stack, v1::ModelInfo& info) {
   for (const std::string& gradient : stack.GradientNames()) info.add_gradients(gradient);
 }
 
+void DescribeStates(const Model& model, v1::ModelInfo& info) {
+  for (const Port& port : FirstStatePorts(model)) {
+    const bool held = std::ranges::any_of(model.signature.states, [&](const StatePort& state) {
+      return state.kind == StatePort::Kind::kHeld && state.name == port.name;
+    });
+    Describe(port, held ? *info.add_held() : *info.add_states());
+  }
+}
+
 void Describe(const Version& version, v1::ModelInfo& info) {
   const Model& model = *version.model;
   info.set_hash(model.identity.hash);
@@ -30,7 +41,8 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_format(model.from_onnx ? "onnx" : "safetensors");
   info.set_engine(model.is_stack() ? "native" : "graph");
   info.set_engine_reason(model.engine_reason);
-  info.set_streamable(CheckHasSequences(model).has_value());
+  info.set_streamable(CheckHasSequences(model) &&
+                      (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);
   info.set_precision(Name(model.precision));
   info.set_input_size(model.signature.input_size);
@@ -38,6 +50,7 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_last_step(model.signature.last_step);
   for (const Port& port : model.signature.inputs) Describe(port, *info.add_inputs());
   for (const Port& port : model.signature.outputs) Describe(port, *info.add_outputs());
+  if (CheckHasSequences(model)) DescribeStates(model, info);
   for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     v1::Placement& message = *info.add_placements();
     message.set_device(loaded->device().name());

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "rondo/v1/rondo.grpc.pb.h"
+#include "server/rpc/input_types.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/model_info.h"
 #include "server/rpc/stream_reactor.h"
@@ -79,18 +80,15 @@ class RondoService final : public v1::RondoService::CallbackService {
                                   v1::InferResponse* response) override {
     const auto begin = [&](UnaryCall& call) -> Status {
       RONDO_ASSIGN(const auto version, server_.runtime.Find(request->model()));
-      RONDO_ASSIGN(const NamedViews inputs, ViewsOf("input", request->inputs()));
+      RONDO_ASSIGN(NamedViews inputs, ViewsOf("input", request->inputs()));
+      const auto converted = std::make_shared<NamedTensors>();
+      RONDO_TRY(ConvertToPortTypes(*version->model, server_.limits, inputs, *converted));
       RONDO_ASSIGN(const Call named, Call::CheckNamed(*version->model, inputs, {},
                                                       Call::Place::kAlone, server_.limits));
-      return Submit(
-          {.call = named, .loaded = version->Least(&Device::jobs)}, call,
-          [named, response](const Model& model, Outcome& outcome) {
-            for (auto& [name, tensor] : named.ReadOutputs(model, std::move(outcome.tensors))) {
-              (*response->mutable_outputs())[name] = ToProto(std::move(tensor));
-            }
-            WriteExecution(model, outcome, *response->mutable_execution());
-            response->mutable_execution()->set_model_hash(model.identity.hash);
-          });
+      return Submit({.call = named, .loaded = version->Least(&Device::jobs)}, call,
+                    [named, converted, response](const Model& model, Outcome& outcome) {
+                      WriteResponse(model, named, outcome, *response);
+                    });
     };
     return UnaryCall::Start(server_, context, Right::kInfer, {{request->model(), Method::kInfer}},
                             begin);

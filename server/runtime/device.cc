@@ -23,10 +23,6 @@ double WorkOf(const Call& call) {
   return static_cast<double>((call.tokens + 1) * (call.pass == Pass::kForward ? 1 : 3));
 }
 
-Status WithinMemory(const auto& work) try { return work(); } catch (const std::bad_alloc&) {
-  return OutOfHostMemory();
-}
-
 // A coroutine of a back end's operations, from pause to pause.
 class Stepper {
  public:

@@ -37,7 +37,7 @@ class DeviceTest : public ::testing::Test {
     std::string_view kernel(Pass /*pass*/, int64_t /*batch*/, int64_t /*steps*/) const override {
       return "fake";
     }
-    std::string Explain(int64_t /*streams*/) override { return "fake"; }
+    std::string Explain(const Call& /*call*/, int64_t /*streams*/) override { return "fake"; }
 
     Resumable Run(std::span<const Call* const> calls, std::span<Reply> /*replies*/) override {
       Steps steps;

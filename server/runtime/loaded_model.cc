@@ -1,5 +1,8 @@
 #include "server/runtime/loaded_model.h"
 
+#include <ranges>
+#include <variant>
+
 #include "server/runtime/device.h"
 
 namespace rondo {
@@ -23,9 +26,18 @@ int64_t LoadedModel::sequences() const {
   return slots_ - std::ssize(free_slots_);
 }
 
-Result<std::string> LoadedModel::Explain(int64_t streams) const {
+Result<std::string> LoadedModel::Explain(int64_t streams,
+                                         std::span<const std::optional<Shape>> shapes) const {
+  Call call = Call::WithoutSteps(*model_, {});
+  if (const auto* source = std::get_if<GraphSource>(&model_->computation)) {
+    for (const auto& [given, known] : std::views::zip(shapes, source->known_shapes)) {
+      call.step_shapes.push_back(given.value_or(known));
+    }
+    if (CheckHasSequences(*model_)) call.leading = {1};  // As for a stream's step.
+    RONDO_TRY(runner_->Prepare(call, [] { return false; }));
+  }
   std::string text;
-  RONDO_TRY(device_.Perform([&] { text = runner_->Explain(streams); }));
+  RONDO_TRY(device_.Perform([&] { text = runner_->Explain(call, streams); }));
   return text;
 }
 

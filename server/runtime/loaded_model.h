@@ -6,6 +6,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -37,7 +39,8 @@ class LoadedModel {
   std::string_view kernel(Pass pass) const { return kernels_[std::to_underlying(pass)]; }
   int64_t sequences() const;
   // Waits for the device, which describes and times a step of so many streams.
-  Result<std::string> Explain(int64_t streams) const;
+  // A graph is first compiled for `shapes`, of its inputs. An absent one is as at load.
+  Result<std::string> Explain(int64_t streams, std::span<const std::optional<Shape>> shapes) const;
 
  private:
   friend class Device;

@@ -191,7 +191,7 @@ class FallbackRunner final : public ModelRunner {
     return pass == Pass::kForward ? "onnxruntime" : "";
   }
 
-  std::string Explain(int64_t /*streams*/) override {
+  std::string Explain(const Call& /*call*/, int64_t /*streams*/) override {
     return Format("ONNX Runtime runs each call alone, in a child process, because {}\n",
                   model_.engine_reason);
   }

@@ -144,8 +144,10 @@ class GraphRunner final : public ModelRunner {
     return pass == Pass::kForward ? "graph" : "";
   }
 
-  std::string Explain(int64_t streams) override {
-    const CompiledStep& step = *cache_.known();
+  std::string Explain(const Call& call, int64_t streams) override {
+    const auto& step = static_cast<const CompiledStep&>(*call.preparation);
+    if (Find(step) == nullptr) RunToEnd(LoadStep(call.preparation));
+    if (!backend_.ok()) return "";
     return Format("a graph, for inputs of {}:\n{}",
                   Abridged(step.shapes | std::views::transform(ShapeText)),
                   Find(step)->Explain(streams));

@@ -108,7 +108,7 @@ class StackRunner : public ModelRunner {
     return Fuses(calls) ? "fused" : ModelRunner::KernelFor(calls);
   }
 
-  std::string Explain(int64_t streams) override {
+  std::string Explain(const Call& /*call*/, int64_t streams) override {
     return network_.Explain(streams, step_ && streams <= step_->max_batch());
   }
 

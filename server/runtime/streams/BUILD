@@ -2,6 +2,8 @@ cc_library(
     name = "streams",
     srcs = [
         "duplex_call.cc",
+        "joined_tensors.cc",
+        "joined_tensors.h",
         "message.cc",
         "pending_message.cc",
         "sequence_queues.cc",

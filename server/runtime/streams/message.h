@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -24,12 +25,16 @@ struct StreamMessage {
   // That the parts agree with each other, whatever the sequences and their models are.
   Status Check(const CallLimits& limits) const;
 
+  // Of all its chunks, once it is checked.
+  int64_t steps() const { return std::ranges::fold_left(lengths, int64_t{0}, std::plus()); }
+
   // Calls `visit` with every id in the message, until it returns true.
   bool AnyId(const auto& visit) const {
     for (const auto& [id, snapshot] : imports) {
       if (visit(id)) return true;
     }
-    for (const std::span<const SequenceId> ids : {opens, forks, parents, chunks, exports, closes}) {
+    for (const std::span<const SequenceId> ids :
+         {opens, forks, parents, resets, chunks, exports, closes}) {
       if (std::ranges::any_of(ids, visit)) return true;
     }
     return false;
@@ -42,17 +47,21 @@ struct StreamMessage {
 
   std::span<const SequenceId> opens;
   std::optional<TensorView> h0, c0;
+  NamedViews first_inputs;
   std::vector<std::pair<SequenceId, Result<Snapshot>>> imports;  // Past their own Check.
   std::span<const SequenceId> forks, parents;
+  std::span<const SequenceId> resets;
   std::span<const SequenceId> chunks;
   std::span<const int64_t> positions, lengths;
   std::optional<TensorView> x;
+  std::optional<NamedViews> inputs;
   std::span<const SequenceId> exports, closes;
 };
 
 struct StreamReply {
   Status accepted;  // Of the whole message.
   std::optional<Tensor> y;
+  NamedTensors outputs;
   std::vector<std::pair<SequenceId, Snapshot>> snapshots;  // They view the jobs' outcomes.
   std::vector<std::pair<SequenceId, Error>> errors;
   bool handover = false;

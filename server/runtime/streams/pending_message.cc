@@ -1,12 +1,13 @@
 #include "server/runtime/streams/pending_message.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <ranges>
+#include <tuple>
 
 #include "base/text.h"
 #include "server/model/first_states.h"
+#include "server/runtime/streams/joined_tensors.h"
 
 namespace rondo {
 namespace {
@@ -21,6 +22,30 @@ Result<std::shared_ptr<LoadedModel>> LeastLoaded(const Result<std::shared_ptr<co
   RONDO_TRY(at);
   RONDO_TRY(CheckHasSequences(*(*at)->model));
   return (*at)->Least(&Device::sequences);
+}
+
+// Whether two versions of a model are known to give outputs that one reply can hold.
+bool HaveEqualOutputs(const Model& a, const Call& of_a, const Model& b, const Call& of_b) {
+  if (of_a.outputs != of_b.outputs || a.signature.last_step != b.signature.last_step) return false;
+  if (!of_a.by_name) return a.signature.output_size > 0;
+  const auto equal = [](const Port& one, const Port& other) {
+    return std::tie(one.name, one.type, one.shape) == std::tie(other.name, other.type, other.shape);
+  };
+  return a.is_stack() == b.is_stack() && a.signature.output_size > 0 &&
+         std::ranges::equal(a.signature.outputs, b.signature.outputs, equal);
+}
+
+bool HaveEqualLayouts(const NamedTensors& a, const NamedTensors& b) {
+  return std::ranges::equal(a, b, [](const auto& one, const auto& other) {
+    return one.first == other.first && one.second.type == other.second.type &&
+           one.second.shape == other.second.shape;
+  });
+}
+
+// Copies `count` places along the first axis, from `first` on.
+void CopyRows(const Tensor& from, int64_t first, int64_t count, Tensor& to) {
+  const int64_t bytes = std::ssize(from.bytes) / std::max<int64_t>(from.shape[0], 1);
+  from.bytes.copy(to.bytes.data() + first * bytes, count * bytes, first * bytes);
 }
 
 }  // namespace
@@ -74,20 +99,29 @@ PendingMessage::Entry* PendingMessage::Create(SequenceId id, int64_t StreamReply
   return &entry;
 }
 
+void PendingMessage::Give(std::string_view state, Entry& entry) {
+  entry.row.given = state;
+  std::string after_reset = StateAfterReset(entry.sequence->slot.model().signature, state);
+  if (after_reset.empty()) return;
+  entry.sequence->after_reset = std::make_shared<const std::string>(std::move(after_reset));
+}
+
 Status PendingMessage::Open() {
-  if (message_.opens.empty()) {
-    return message_.h0 || message_.c0 ? Invalid("the opens have a state, but no ids") : Status();
-  }
+  if (message_.opens.empty()) return {};
   const Result<std::shared_ptr<const Version>> version = context_.runtime.Find(context_.model);
-  std::string& states = given_.emplace_back();
+  const int64_t count = std::ssize(message_.opens);
+  std::string& states = given_.emplace_front();
   if (version) {
-    RONDO_ASSIGN(states, FirstStates(*(*version)->model, message_.h0, message_.c0,
-                                     std::ssize(message_.opens), context_.limits));
+    const Model& model = *(*version)->model;
+    RONDO_ASSIGN(states,
+                 message_.first_inputs.empty()
+                     ? FirstStates(model, message_.h0, message_.c0, count, context_.limits)
+                     : JoinedFirstStates(model, message_.first_inputs, count, context_.limits));
   }
-  const size_t bytes = states.size() / message_.opens.size();
+  const size_t bytes = states.size() / count;
   for (const auto [row, id] : std::views::enumerate(message_.opens)) {
     Entry* entry = Create(id, &StreamReply::opened, [&] { return LeastLoaded(version); });
-    if (entry != nullptr) entry->row.given = std::string_view(states).substr(row * bytes, bytes);
+    if (entry != nullptr) Give(std::string_view(states).substr(row * bytes, bytes), *entry);
   }
   return {};
 }
@@ -115,7 +149,7 @@ void PendingMessage::Import() {
     });
     if (entry == nullptr) continue;
     if (Result<std::string> state = snapshot->StateFor(entry->sequence->slot.model())) {
-      entry->row.given = given_.emplace_back(*std::move(state));
+      Give(given_.emplace_front(*std::move(state)), *entry);
       entry->sequence->position = snapshot->position;
     } else {
       Refuse(id, state.error());
@@ -136,11 +170,40 @@ void PendingMessage::Fork() {
     if (entry == nullptr) continue;
     entry->row = parent->row;
     entry->sequence->position = parent->sequence->position;
+    entry->sequence->after_reset = parent->sequence->after_reset;
   }
 }
 
+void PendingMessage::Reset() {
+  for (const SequenceId id : message_.resets) {
+    Entry* entry = Find(id);
+    if (entry == nullptr) continue;
+    const std::shared_ptr<const std::string>& state = entry->sequence->after_reset;
+    entry->resets = true;
+    entry->row = {.given = state ? std::string_view(*state) : std::string_view()};
+  }
+}
+
+const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
+  const auto found = std::ranges::find(chunks_, &model, &Chunks::model);
+  if (found != chunks_.end()) return found->call;
+  const int64_t count = std::ssize(message_.chunks);
+  Chunks& chunks = chunks_.emplace_front(
+      &model, message_.x ? Call::CheckChunks(model, *message_.x, count, context_.limits)
+                         : CheckJoinedChunks(model, message_.inputs.value_or(NamedViews()),
+                                             message_.steps(), count, context_.limits));
+  if (!chunks.call) return chunks.call;
+  if (fed_ == nullptr) {
+    fed_ = &chunks;
+  } else if (!HaveEqualOutputs(model, *chunks.call, *fed_->model, *fed_->call)) {
+    chunks.call = Invalid(
+        "the sequence is on a version of the model whose y differs from an earlier chunk's; send "
+        "it in a message of its own");
+  }
+  return chunks.call;
+}
+
 Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
-  const TensorView& x = *message_.x;  // NOLINT(bugprone-unchecked-optional-access): by Check.
   const Model& model = entry.sequence->slot.model();
   if (entry.fed) return Invalid("sequence {} has two chunks in one message; join them", entry.id);
   if (const int64_t at = entry.sequence->position; message_.positions[chunk] != at) {
@@ -148,22 +211,9 @@ Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t firs
                 "sequence {} is at position {}, so a chunk at {} is a {}", entry.id, at,
                 message_.positions[chunk], message_.positions[chunk] > at ? "gap" : "repeat");
   }
-  if (&model != fed_model_) {
-    RONDO_ASSIGN(Call chunks,
-                 Call::CheckChunks(model, x, std::ssize(message_.chunks), context_.limits));
-    if (fed_model_ != nullptr &&
-        (chunks.outputs != chunks_.outputs || model.signature.output_size == 0 ||
-         model.signature.last_step != fed_model_->signature.last_step)) {
-      return Invalid(
-          "sequence {} is on a version of the model whose y differs from an earlier "
-          "chunk's; send it in a message of its own",
-          entry.id);
-    }
-    fed_model_ = &model;
-    chunks_ = std::move(chunks);
-  }
-  return chunks_.CheckTokenIds(model, static_cast<int64_t>(chunk), first, 1,
-                               message_.lengths[chunk]);
+  const Result<Call>& call = ChunksFor(model);
+  if (!call) return std::unexpected(call.error());
+  return call->CheckTokenIds(model, static_cast<int64_t>(chunk), first, 1, message_.lengths[chunk]);
 }
 
 void PendingMessage::Feed() {
@@ -182,26 +232,10 @@ void PendingMessage::Feed() {
   }
 }
 
-Status PendingMessage::Plan() {
-  if (!message_.model.empty() && message_.model != context_.model) {
-    return Invalid("the message is for model {}, and this stream for {}; open another stream",
-                   Quoted(message_.model), Quoted(context_.model));
-  }
-  RONDO_TRY(message_.Check(context_.limits));
-  entries_.reserve(message_.opens.size() + message_.imports.size() + 2 * message_.forks.size() +
-                   message_.chunks.size() + message_.exports.size() + message_.closes.size());
-  RONDO_TRY(Open());
-  Import();
-  Fork();
-  Feed();
-  for (const SequenceId id : message_.exports) {
-    if (Entry* entry = Find(id)) entry->row.exported = true;
-  }
-  for (const SequenceId id : message_.closes) {
-    if (Entry* entry = Find(id)) entry->closes = true;
-  }
+void PendingMessage::MakeGroups() {
   for (Entry& entry : entries_) {
-    const bool changes = !entry.closes && (entry.origin != nullptr || entry.length > 0);
+    const bool changes =
+        !entry.closes && (entry.origin != nullptr || entry.resets || entry.length > 0);
     if (entry.failed || !(changes || entry.fed || entry.row.exported)) continue;
     if (changes) entry.row.to = entry.sequence->slot.index();
     const std::shared_ptr<LoadedModel>& loaded = entry.sequence->slot.loaded();
@@ -209,21 +243,39 @@ Status PendingMessage::Plan() {
     (group == groups_.end() ? groups_.emplace_back(loaded) : *group).entries.push_back(&entry);
     if (entry.row.exported) reply_bytes_ += SnapshotBytes(loaded->model());
   }
-  reply_bytes_ += chunks_.ReplyBytes();
+}
+
+Status PendingMessage::Plan() {
+  if (!message_.model.empty() && message_.model != context_.model) {
+    return Invalid("the message is for model {}, and this stream for {}; open another stream",
+                   Quoted(message_.model), Quoted(context_.model));
+  }
+  RONDO_TRY(message_.Check(context_.limits));
+  entries_.reserve(message_.opens.size() + message_.imports.size() + 2 * message_.forks.size() +
+                   message_.resets.size() + message_.chunks.size() + message_.exports.size() +
+                   message_.closes.size());
+  RONDO_TRY(Open());
+  Import();
+  Fork();
+  Reset();
+  Feed();
+  for (const SequenceId id : message_.exports) {
+    if (Entry* entry = Find(id)) entry->row.exported = true;
+  }
+  for (const SequenceId id : message_.closes) {
+    if (Entry* entry = Find(id)) entry->closes = true;
+  }
+  MakeGroups();
+  if (fed_ != nullptr) reply_bytes_ += fed_->call->ReplyBytes();
   return CheckReplyBytes(reply_bytes_, context_.limits);
 }
 
-Job PendingMessage::MakeJob(const Group& group) const {
-  Job job{.loaded = group.loaded};
-  Call& call = job.call;
+Job PendingMessage::MakeJob(const Group& group) {
   const Model& model = group.loaded->model();
-  call = Call::WithoutSteps(model, context_.limits);
-  if (message_.x && std::ranges::any_of(group.entries, &Entry::fed)) {
-    // CheckChunk has seen it pass.
-    call = &model == fed_model_ ? chunks_
-                                : *Call::CheckChunks(model, *message_.x,
-                                                     std::ssize(message_.chunks), context_.limits);
-  }
+  const bool fed = std::ranges::any_of(group.entries, &Entry::fed);
+  Job job{.call = fed ? *ChunksFor(model) : Call::WithoutSteps(model, context_.limits),
+          .loaded = group.loaded};
+  Call& call = job.call;
   call.lengths.reserve(group.entries.size());
   call.stream_rows.reserve(group.entries.size());
   for (const Entry* entry : group.entries) call.AddRow(entry->row, entry->length);
@@ -257,60 +309,86 @@ void PendingMessage::Collect(Group& group) {
     for (const Entry* entry : group.entries) Refuse(entry->id, group.outcome.error());
     return;
   }
-  Outcome& outcome = *group.outcome;
-  for (auto& [row, error] : outcome.failed_rows) Refuse(group.entries[row]->id, std::move(error));
-  const Model& model = group.loaded->model();
+  for (auto& [row, error] : group.outcome->failed_rows) {
+    Refuse(group.entries[row]->id, std::move(error));
+  }
+  NoteExecution(group);
+  if (CollectOutputs(group)) return CollectSnapshots(group);
+  // Two graphs, of which one declared its outputs wrongly. These sequences have moved on.
+  for (Entry* entry : group.entries) {
+    Refuse(entry->id, {Code::kFailedPrecondition,
+                       "its version's y differs from another chunk's, and the sequence is closed"});
+    entry->lost = true;
+  }
+}
+
+void PendingMessage::NoteExecution(const Group& group) {
   const auto time = [](const Outcome& of) { return of.queue_time + of.compute_time; };
-  if (reply_.outcome == nullptr || time(outcome) > time(*reply_.outcome)) {
-    reply_.model = &model;
-    reply_.outcome = &outcome;
+  if (reply_.outcome != nullptr && time(*group.outcome) <= time(*reply_.outcome)) return;
+  reply_.model = &group.loaded->model();
+  reply_.outcome = &*group.outcome;
+}
+
+// Each job's outputs have the whole message's shapes, and hold that job's rows.
+bool PendingMessage::CollectOutputs(Group& group) {
+  NamedTensors outputs = std::move(group.outcome->tensors);
+  if (outputs.empty()) return true;
+  const Model& model = group.loaded->model();
+  if (message_.inputs) {
+    outputs = ChunksFor(model)->ReadOutputs(model, std::move(outputs)) | std::views::as_rvalue |
+              std::ranges::to<NamedTensors>();
   }
-  // Each job's y has the whole message's shape, and holds that job's rows.
-  const auto y = outcome.tensors.find("y");
-  const bool merges = y != outcome.tensors.end() && reply_.y;
-  if (merges &&
-      y->second.shape != reply_.y->shape) {  // Two graphs, of which one declared it wrongly.
-    for (Entry* entry : group.entries) {
-      Refuse(entry->id,
-             {Code::kFailedPrecondition,
-              "its version's y differs from another chunk's, and the sequence is closed"});
-      entry->lost = true;
+  if (reply_.outputs.empty()) {
+    reply_.outputs = std::move(outputs);
+    return true;
+  }
+  if (!HaveEqualLayouts(outputs, reply_.outputs)) return false;
+  const bool last_step = model.signature.last_step;
+  for (auto [from, to] : std::views::zip(outputs, reply_.outputs)) {
+    for (const Entry* entry : group.entries) {
+      if (!entry->fed) continue;
+      CopyRows(from.second, last_step ? entry->row.chunk : entry->row.first,
+               last_step ? 1 : entry->length, to.second);
     }
-    return;
   }
-  if (y != outcome.tensors.end() && !merges) reply_.y = std::move(y->second);
-  const size_t state_bytes = model.state_bytes();
-  size_t exported = 0;
+  return true;
+}
+
+void PendingMessage::CollectSnapshots(const Group& group) {
+  const Model& model = group.loaded->model();
+  std::string_view states = group.outcome->states;
+  const size_t bytes = states.empty() ? 0 : model.state_bytes();
   for (const Entry* entry : group.entries) {
-    if (merges && reply_.y && entry->fed) {
-      const int64_t row = reply_.y->shape[1] * SizeOf(reply_.y->type);
-      const int64_t first = (model.signature.last_step ? entry->row.chunk : entry->row.first) * row;
-      std::copy_n(y->second.bytes.data() + first,
-                  (model.signature.last_step ? 1 : entry->length) * row,
-                  reply_.y->bytes.data() + first);
-    }
     if (!entry->row.exported) continue;
-    const std::string_view state =
-        std::string_view(outcome.states).substr(exported++ * state_bytes, state_bytes);
-    if (entry->failed) continue;
-    reply_.snapshots.emplace_back(
-        entry->id, Snapshot::Of(model, entry->sequence->position + entry->length, state));
+    if (!entry->failed) {
+      const int64_t position = entry->sequence->position + entry->length;
+      reply_.snapshots.emplace_back(entry->id, Snapshot::Of(model, position, states));
+    }
+    states.remove_prefix(bytes);
   }
+}
+
+void PendingMessage::ShapeOutputs() {
+  if (reply_.outputs.empty()) return;
+  if (message_.inputs) return JoinOutputs(*fed_->model, reply_.outputs);
+  reply_.y = std::move(reply_.outputs.extract("y").mapped());
+}
+
+void PendingMessage::SettleEntry(const Entry& entry, Clock::time_point now) {
+  entry.sequence->Release(now);
+  if (!entry.failed) {
+    entry.sequence->position += entry.length;
+    reply_.chunks += entry.fed;
+    if (entry.origin != nullptr) ++(reply_.*entry.origin);
+  }
+  if (entry.failed ? entry.origin != nullptr || entry.lost : entry.closes)
+    context_.sequences.Remove(entry.id);
 }
 
 void PendingMessage::Settle(Clock::time_point now) {
   for (Group& group : groups_) Collect(group);
-  for (const Entry& entry : entries_) {
-    entry.sequence->entry = Sequence::kIdle;
-    entry.sequence->used = now;
-    if (!entry.failed) {
-      entry.sequence->position += entry.length;
-      reply_.chunks += entry.fed;
-      if (entry.origin != nullptr) ++(reply_.*entry.origin);
-    }
-    if (entry.failed ? entry.origin != nullptr || entry.lost : entry.closes)
-      context_.sequences.Remove(entry.id);
-  }
+  ShapeOutputs();
+  for (const Entry& entry : entries_) SettleEntry(entry, now);
   reply_.duration = now - arrived_;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <forward_list>
 #include <memory>
 #include <span>
 #include <string>
@@ -64,7 +64,7 @@ class PendingMessage {
     int64_t StreamReply::* origin = nullptr;  // Where the message made it: the count it adds to.
     StreamRow row;
     int64_t length = 0;
-    bool fed = false, closes = false, failed = false, lost = false;
+    bool resets = false, fed = false, closes = false, failed = false, lost = false;
   };
 
   // The entries of one job.
@@ -74,30 +74,48 @@ class PendingMessage {
     Result<Outcome> outcome;
   };
 
+  // The message's chunks as a call with no rows, for one version of the model.
+  struct Chunks {
+    const Model* model = nullptr;
+    Result<Call> call;
+  };
+
   Status Plan();
   Status Open();
   void Import();
   void Fork();
+  void Reset();
   void Feed();
-  Status CheckChunk(const Entry& entry, size_t chunk, int64_t first);
+  void MakeGroups();
   Result<std::shared_ptr<const Version>> FindVersion(const Snapshot& snapshot) const;
-  Job MakeJob(const Group& group) const;
+  Status CheckChunk(const Entry& entry, size_t chunk, int64_t first);
+  const Result<Call>& ChunksFor(const Model& model);
+  Job MakeJob(const Group& group);
+
   void Collect(Group& group);
+  void NoteExecution(const Group& group);
+  // Returns false where they do not fit those of an earlier group.
+  bool CollectOutputs(Group& group);
+  void CollectSnapshots(const Group& group);
+  void ShapeOutputs();
+  void SettleEntry(const Entry& entry, Clock::time_point now);
 
   // These give null after an error for that sequence.
   Entry* Find(SequenceId id);
   Entry* Create(SequenceId id, int64_t StreamReply::* origin, const auto& loaded);
   Entry& EntryOf(SequenceId id, Sequence& sequence);
   void Refuse(SequenceId id, Error error);
+  // For a sequence that the message makes. The message keeps that state's bytes.
+  static void Give(std::string_view state, Entry& entry);
 
   Context context_;
   StreamMessage message_;
   Clock::time_point arrived_, began_;
   std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
   std::unordered_set<SequenceId, SequenceHash> failed_;
-  std::deque<std::string> given_;     // The states that came in the message.
-  const Model* fed_model_ = nullptr;  // The latest that x was found to fit.
-  Call chunks_;                       // For that model, with no rows.
+  std::forward_list<std::string> given_;  // The states that came in the message.
+  std::forward_list<Chunks> chunks_;
+  const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
   std::vector<Group> groups_;
   size_t unrecorded_ = 0;
   int64_t reply_bytes_ = 0;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -30,6 +32,8 @@ struct Sequence {
   int64_t position = 0;
   Clock::time_point used;
   int32_t entry = kIdle;  // Its place in the message that is running on it.
+  // What a reset gives it, where that has held inputs. Otherwise null.
+  std::shared_ptr<const std::string> after_reset;
 };
 
 // Not thread-safe. A sequence stays where it is until it is removed.

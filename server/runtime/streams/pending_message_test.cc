@@ -140,7 +140,8 @@ TEST_P(PendingMessageTest, ASnapshotOfAnotherModelOrShapeIsRefusedByName) {
               AllOf(HasSubstr(R"("saved" version 7)"), HasSubstr(R"("random" version 1)")));
   EXPECT_THAT(refusal([](Saved& s) { s.format = 2; }), HasSubstr("format 2"));
   EXPECT_THAT(refusal([](Saved& s) { s.position = -1; }), HasSubstr("position is -1"));
-  EXPECT_THAT(refusal([](Saved& s) { s.state.pop_back(); }), HasSubstr("[2, 12], [2, 12]"));
+  EXPECT_THAT(refusal([](Saved& s) { s.state.pop_back(); }),
+              HasSubstr("needs f32 [2, 12], f32 [2, 12]"));
   EXPECT_EQ(UsedSlots(), 0);
 }
 

@@ -165,7 +165,7 @@ class RandomStreamsTest : public StreamsTest {
 
     auto y = answer.y.begin();
     for (const auto& [version, chunk] : foreseen.chunks) {
-      const int64_t size = chunk.length * lstm_.output_size();
+      const int64_t size = chunk.length * lstm_.signature.output_size;
       const bool failed = errors.contains(chunk.as.value_or(0));
       if (size == 0 || (failed && answer.y.empty())) continue;
       ASSERT_LE(size, answer.y.end() - y);

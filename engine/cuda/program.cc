@@ -27,7 +27,6 @@ int64_t BlocksOf(const ProductArguments& product, const ProductTile& tile) {
 
 // By an estimate of the busiest multiprocessor's cycles.
 int ChooseTile(const ProductArguments& product, int multiprocessors) {
-  if (const char* forced = getenv("RONDO_TILE")) return atoi(forced);
   const auto cycles = [&](const ProductTile& tile) {
     constexpr double kSumsPerCycle = 300, kValuesPerCycle = 12, kCyclesPerBlock = 500;
     const double per_term =
@@ -184,8 +183,7 @@ class GpuProgram final : public Program {
              void* parameter) {
     cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const bool overlaps = std::exchange(follows_, true) && context_.properties().major >= 9 &&
-                          !getenv("RONDO_NO_PDL");
+    const bool overlaps = std::exchange(follows_, true) && context_.properties().major >= 9;
     const cudaLaunchConfig_t config{
         grid,   dim3(threads),     static_cast<size_t>(shared_bytes), context_.stream(),
         &early, overlaps ? 1U : 0U};

@@ -58,8 +58,7 @@ std::string Writer::Activated(const graph::Product& product, const std::string& 
 
 void Writer::Write(const ProductStep& step) {
   const graph::Product& product = step.product;
-  const bool fills_tiles = product.places >= 8 && product.outputs >= 8 && product.depth() >= 8 &&
-                           !getenv("RONDO_NO_MMA");
+  const bool fills_tiles = product.places >= 8 && product.outputs >= 8 && product.depth() >= 8;
   fills_tiles ? WriteByWarps(step) : WriteByThreads(step);
 }
 

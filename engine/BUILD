@@ -26,7 +26,10 @@ cc_library(
         "executable.h",
         "state_table.h",
     ],
-    visibility = [":__subpackages__"],
+    visibility = [
+        ":__subpackages__",
+        "//server/model/stack:__pkg__",
+    ],
     deps = [
         ":plan",
         "//kernels:resumable",

@@ -89,10 +89,18 @@ void StateTable::Lease::Prepare() {
 void StateTable::Lease::Export(std::span<const int32_t> rows, std::span<char* const> places) const {
   Backend& backend = table_.backend_;
   if (rows.empty() || table_.width_ == 0) return;
-  const Buffer picked = backend.Allocate(DType::kF32, {std::ssize(rows), table_.width_});
-  backend.Copy(table_.rows_, picked, {.from_rows = backend.Upload(rows)});
-  const Staged staged = backend.Stage(DType::kF32, {picked.rows, picked.columns});
-  backend.Download(picked, staged.data);
+  // A few go straight to staged memory, and take none of the back end's.
+  constexpr int64_t kMaxStagedWords = 1 << 18;
+  const Staged staged = backend.Stage(DType::kF32, {std::ssize(rows), table_.width_});
+  if (staged.size() <= kMaxStagedWords) {
+    const Staged indices = backend.Stage(rows);
+    backend.Copy(table_.rows_, staged, {.from_rows = indices});
+    backend.Wait();
+  } else {
+    const Buffer picked = backend.Allocate(DType::kF32, {staged.rows, staged.columns});
+    backend.Copy(table_.rows_, picked, {.from_rows = backend.Upload(rows)});
+    backend.Download(picked, staged.data);
+  }
   for (int64_t row = 0; backend.ok() && row < staged.rows; ++row) {
     char* to = places[row];
     for (const Span& span : table_.spans_) {

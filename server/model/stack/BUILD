@@ -2,22 +2,23 @@ cc_library(
     name = "stack",
     srcs = [
         "batch.cc",
+        "batch_states.cc",
         "dense.cc",
         "network.cc",
         "stack_runner.cc",
-        "state_store.cc",
     ],
     hdrs = [
         "batch.h",
+        "batch_states.h",
         "dense.h",
         "network.h",
         "stack_runner.h",
-        "state_store.h",
     ],
     visibility = [
         "//server/model:__subpackages__",
     ],
     deps = [
+        "//engine:interface",
         "//kernels:resumable",
         "//kernels:stack",
         "//server/model:call",

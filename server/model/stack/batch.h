@@ -14,6 +14,13 @@
 
 namespace rondo {
 
+// A stack's h and c for a batch, or the gradients at them.
+struct StateBuffers {
+  State state() const { return {h, c}; }
+
+  Buffer h, c;
+};
+
 // Large tensors move piece by piece, with a pause after each. The back end, the calls, the
 // replies and the packing outlive it.
 class Batch {

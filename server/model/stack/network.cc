@@ -85,6 +85,16 @@ std::string Network::Explain(int64_t streams, bool fused) const {
                        kernel(Pass::kBackward, streams, Layer::kMaxSteps));
 }
 
+Resumable Network::GatherState(const Batch& batch, Ports ports, StateBuffers& to) const {
+  co_yield elements_of(batch.Gather(ports[0], Batch::Rows::kStates, model_.spec.h_size(), to.h));
+  co_yield elements_of(batch.Gather(ports[1], Batch::Rows::kStates, model_.spec.c_size(), to.c));
+}
+
+Resumable Network::ScatterState(const Batch& batch, const StateBuffers& from, Ports ports) {
+  co_yield elements_of(batch.Scatter(from.h, Batch::Rows::kStates, ports[0]));
+  co_yield elements_of(batch.Scatter(from.c, Batch::Rows::kStates, ports[1]));
+}
+
 Resumable Network::Forward(const Batch& batch, State state, Trace& trace) const {
   if (batch.has_token_ids()) {
     trace.ids = batch.TokenIds();
@@ -101,17 +111,32 @@ Resumable Network::Forward(const Batch& batch, State state, Trace& trace) const 
   co_yield elements_of(after_.Forward(trace.stack.y(), trace.after));
 }
 
-Resumable Network::Backward(Buffer& gradient, State dstate, Trace& trace,
-                            const GradientSink& sink) const {
+Resumable Network::Backward(const Batch& batch, Buffer& gradient, Trace& trace,
+                            const GradientSums& sums) const {
+  GradientSink sink;
+  if (sums) {
+    sink = [&](const std::string& name, const Matrix& own) {
+      const Matrix sum = sums(name, {own.rows, own.columns});
+      if (!sum.empty()) backend_.Copy(own, sum, {.add = true});
+    };
+  }
+  StateBuffers dstate;
+  co_yield elements_of(GatherState(batch, {"dhn", "dcn"}, dstate));
   trace.stack.set_weight_gradients(sink != nullptr);
   co_yield elements_of(after_.Backward(gradient, trace.after, sink));
-  co_yield elements_of(trace.stack.Backward(gradient, dstate));
+  co_yield elements_of(trace.stack.Backward(gradient, dstate.state()));
   gradient = trace.stack.TakeDx();
   co_yield elements_of(before_.Backward(gradient, trace.before, sink));
-  if (!sink || !backend_.ok()) co_return;
+  if (!backend_.ok()) co_return;
+  co_yield elements_of(batch.Scatter(gradient, Batch::Rows::kTokens, "dx"));
+  co_yield elements_of(ScatterState(batch, dstate, {"dh0", "dc0"}));
+  if (!sums) co_return;
   for (const auto& [index, names] : std::views::enumerate(model_.weight_names)) {
     for (const Weight weight : kWeights) sink(names[weight], trace.stack.gradients(index)[weight]);
   }
+  if (!model_.embedding || !batch.has_token_ids()) co_return;
+  const Matrix sum = sums(model_.embedding->name, model_.embedding->extent);
+  if (!sum.empty()) AddEmbeddingGradient(gradient, trace, sum);
 }
 
 void Network::AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const {

@@ -1,6 +1,7 @@
 // A bare stack's layers on a back end, from a batch's x to its y and back.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -13,9 +14,14 @@
 
 namespace rondo {
 
+// Gives what a parameter's gradient is added to, or an empty matrix where that is not wanted.
+using GradientSums = std::function<Matrix(const std::string& parameter, Extent extent)>;
+
 // Its work is operations of the back end. That and the model outlive it.
 class Network {
  public:
+  using Ports = std::array<const char*, 2>;
+
   // One batch's way through the layers. `last` is the last pass that will run.
   struct Trace : KeptPass {
     Trace(const Network& network, Packing order, Pass last);
@@ -48,15 +54,20 @@ class Network {
     return model_.last_step() ? Batch::Rows::kLastSteps : Batch::Rows::kTokens;
   }
 
+  // Between those two ports of a batch and a state, or the gradient at one.
+  Resumable GatherState(const Batch& batch, Ports ports, StateBuffers& to) const;
+  static Resumable ScatterState(const Batch& batch, const StateBuffers& from, Ports ports);
+
   // Advances `state` in place.
   Resumable Forward(const Batch& batch, State state, Trace& trace) const;
-  // Turns the gradient at y into that at x, and `dstate` likewise. `sink` may be empty. It gets the
-  // gradient of every parameter but the embedding.
-  Resumable Backward(Buffer& gradient, State dstate, Trace& trace, const GradientSink& sink) const;
-  // Adds the embedding's gradient to `to`.
-  void AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const;
+  // From the gradient at y, which it spends, and those that the batch has at the last states. It
+  // gives the batch those at x and at the first states that it wants. `sums` may be empty.
+  Resumable Backward(const Batch& batch, Buffer& gradient, Trace& trace,
+                     const GradientSums& sums) const;
 
  private:
+  void AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const;
+
   const BareStack& model_;
   Backend& backend_;
   Stack stack_;

@@ -151,7 +151,8 @@ TEST_P(OneStep, LiveSequencesAreExportedFromTheirSlotsWithNoMoreMemory) {
     const Reply reply = Run(backend(), *runner, call);
     return TensorView{DType::kF32, {std::ssize(reply.states) / 4}, reply.states}.ToFloats();
   };
-  step(0, 0, kBatch);
+  // The table then has a spare row for each of a whole batch.
+  for (int round = 0; round < 2; ++round) step(0, 0, kBatch);
   Floats got = step(1, 0, 1);
   const int64_t reserved = backend().pool().bytes_reserved();
   for (const auto [first, end] : {std::array{1, 8}, {8, 100}, {100, kBatch}}) {

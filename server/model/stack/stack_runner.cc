@@ -2,38 +2,31 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <ranges>
 #include <utility>
 
+#include "server/model/stack/batch_states.h"
 #include "server/model/stack/network.h"
-#include "server/model/stack/state_store.h"
 
 namespace rondo {
 namespace {
 
 using std::ranges::elements_of;
-using Rows = Batch::Rows;
 
 // The weight gradients that one call wants. A tensor that serves twice gets the sum.
 class WeightGradients {
  public:
   WeightGradients(Backend& backend, const Call& call) : backend_(backend), call_(call) {}
 
-  bool Wants(const std::string& parameter) const {
-    return call_.outputs.contains(GradientName(parameter));
-  }
-
-  // Zeros at first.
-  const Matrix& SumOf(const std::string& parameter, Extent extent) {
-    Buffer& sum = sums_[GradientName(parameter)];
+  // As GradientSums. Zeros at first.
+  Matrix SumOf(const std::string& parameter, Extent extent) {
+    const std::string name = GradientName(parameter);
+    if (!call_.outputs.contains(name) || !backend_.ok()) return {};
+    Buffer& sum = sums_[name];
     if (sum.data == nullptr) sum = backend_.Zeros(extent);
     return sum;
-  }
-
-  void Add(const std::string& parameter, const Matrix& gradient) {
-    if (!Wants(parameter) || !backend_.ok()) return;
-    backend_.Copy(gradient, SumOf(parameter, {gradient.rows, gradient.columns}), {.add = true});
   }
 
   Resumable WriteTo(const Batch& batch, NamedTensors& reply) const {
@@ -77,7 +70,7 @@ class StackRunner : public ModelRunner {
         stack_(model.stack()),
         backend_(backend),
         network_(backend, stack_, model.precision),
-        store_(backend, stack_.spec) {}
+        table_(MakeStateTable(backend, stack_.spec)) {}
 
   Resumable Load() override {
     co_yield elements_of(network_.Load());
@@ -123,13 +116,14 @@ class StackRunner : public ModelRunner {
     auto& pass = static_cast<Network::Trace&>(*owner);
     const Batch batch(backend_, calls, replies, pass.packing, stack_.spec.count());
     co_yield elements_of(batch.MakeReplies());
+    BatchStates states(backend_, table_, stack_.spec, calls, replies, pass.packing);
     if (Fuses(calls)) {
-      co_yield elements_of(Step(calls, replies, batch));
+      co_yield elements_of(Step(batch, states));
       co_return;
     }
     if (!resumes) {
       co_yield elements_of(
-          Metered(Forward(calls, replies, batch, pass), backend_.pool(), pass.bytes));
+          Metered(Forward(batch, states, pass, forward), backend_.pool(), pass.bytes));
     }
     if (!backend_.ok()) co_return;
     if (!forward) {
@@ -151,89 +145,77 @@ class StackRunner : public ModelRunner {
     return batch > 0 && batch <= step_->max_batch();
   }
 
-  Resumable LoadState(const Batch& batch, StateStore::Visit& slots, Buffer& h, Buffer& c) {
-    const StackSpec& spec = stack_.spec;
-    if (slots.loads_all()) {
-      const int64_t rows = spec.count() * batch.packing().batch();
-      h = backend_.Allocate(DType::kF32, {rows, spec.h_size()});
-      c = backend_.Allocate(DType::kF32, {rows, spec.c_size()});
+  Resumable LoadState(const Batch& batch, BatchStates& states, StateBuffers& to) {
+    if (states.has_all()) {
+      const int64_t rows = stack_.spec.count() * batch.packing().batch();
+      to = {backend_.Allocate(DType::kF32, {rows, stack_.spec.h_size()}),
+            backend_.Allocate(DType::kF32, {rows, stack_.spec.c_size()})};
     } else {
-      co_yield elements_of(batch.Gather("h0", Rows::kStates, spec.h_size(), h));
-      co_yield elements_of(batch.Gather("c0", Rows::kStates, spec.c_size(), c));
+      co_yield elements_of(network_.GatherState(batch, {"h0", "c0"}, to));
     }
-    slots.Load({h, c});
+    states.Load(to.state());
   }
 
-  static Resumable SaveState(const Batch& batch, StateStore::Visit& slots, State state,
-                             std::span<Reply> replies) {
-    co_yield elements_of(batch.Scatter(state.h, Rows::kStates, "hn"));
-    co_yield elements_of(batch.Scatter(state.c, Rows::kStates, "cn"));
-    slots.Save(state, replies);
+  static Resumable SaveState(const Batch& batch, BatchStates& states, const StateBuffers& from) {
+    co_yield elements_of(Network::ScatterState(batch, from, {"hn", "cn"}));
+    states.Save(from.state());
+    states.Export();
+    states.Commit();
+  }
+
+  // Gives y.
+  Staged Launch(const Batch& batch, const BatchStates::Rows& rows) {
+    const Staged x = batch.StageX(stack_.input_size());
+    Staged y = batch.StageY(stack_.output_size());
+    StepArguments arguments{x, {}, rows.state.h, rows.state.c, rows.from, rows.to, y};
+    if (batch.has_token_ids()) arguments.x_rows = std::exchange(arguments.x, network_.embedding());
+    if (backend_.ok()) step_->Run(arguments);
+    return y;
   }
 
   // Every row has one step.
-  Resumable Step(std::span<const Call* const> calls, std::span<Reply> replies, const Batch& batch) {
-    StateStore::Visit slots(store_, calls, batch.packing());
-    const auto run = [&](const StateStore::Visit::Rows& rows) {
-      const Staged x = batch.StageX(stack_.input_size());
-      Staged y = batch.StageY(stack_.output_size());
-      StepArguments arguments{x, {}, rows.state.h, rows.state.c, rows.from, rows.to, y};
-      if (batch.has_token_ids())
-        arguments.x_rows = std::exchange(arguments.x, network_.embedding());
-      if (backend_.ok()) step_->Run(arguments);
-      return y;
-    };
-    if (slots.stays() && !batch.Wants("hn") && !batch.Wants("cn")) {
-      const Staged y = run(slots.InStore(replies));
-      slots.ExportFromStore();
+  Resumable Step(const Batch& batch, BatchStates& states) {
+    if (states.has_all() && !batch.Wants("hn") && !batch.Wants("cn")) {
+      const Staged y = Launch(batch, states.InTable());
+      const bool exports_first = states.exports_little();  // So that the host waits once.
+      if (exports_first) states.Export();
       batch.TakeY(y, network_.y_rows());
-      co_return slots.TakeExports(replies);
+      if (!exports_first) states.Export();
+      co_return states.Commit();
     }
-    Buffer h, c;
-    co_yield elements_of(LoadState(batch, slots, h, c));
-    batch.TakeY(run({{h, c}}), network_.y_rows());
-    if (backend_.ok()) co_yield elements_of(SaveState(batch, slots, {h, c}, replies));
+    StateBuffers own;
+    co_yield elements_of(LoadState(batch, states, own));
+    batch.TakeY(Launch(batch, {own.state()}), network_.y_rows());
+    if (backend_.ok()) co_yield elements_of(SaveState(batch, states, own));
   }
 
-  Resumable Forward(std::span<const Call* const> calls, std::span<Reply> replies,
-                    const Batch& batch, Network::Trace& pass) {
-    Buffer h, c;
-    StateStore::Visit slots(store_, calls, pass.packing);
-    co_yield elements_of(LoadState(batch, slots, h, c));
-    co_yield elements_of(network_.Forward(batch, {h, c}, pass));
-    if (!backend_.ok() || calls[0]->pass != Pass::kForward) co_return;
+  // `answers` is whether it is the batch's last pass.
+  Resumable Forward(const Batch& batch, BatchStates& states, Network::Trace& pass, bool answers) {
+    StateBuffers own;
+    co_yield elements_of(LoadState(batch, states, own));
+    co_yield elements_of(network_.Forward(batch, own.state(), pass));
+    if (!backend_.ok() || !answers) co_return;
     co_yield elements_of(batch.Scatter(pass.y(), network_.y_rows(), "y"));
-    co_yield elements_of(SaveState(batch, slots, {h, c}, replies));
+    co_yield elements_of(SaveState(batch, states, own));
   }
 
   // `first` is the batch's first call, and its only one where weight gradients are wanted.
   Resumable Backward(const Call& first, NamedTensors& reply, const Batch& batch,
                      Network::Trace& pass) {
     WeightGradients gradients(backend_, first);
-    GradientSink sink;
-    if (first.weight_gradients)
-      sink = [&](auto& name, auto& gradient) { gradients.Add(name, gradient); };
-    Buffer gradient, dh, dc;
+    GradientSums sums;
+    if (first.weight_gradients) sums = std::bind_front(&WeightGradients::SumOf, &gradients);
+    Buffer gradient;
     co_yield elements_of(batch.Gather("dy", network_.y_rows(), stack_.output_size(), gradient));
-    co_yield elements_of(batch.Gather("dhn", Rows::kStates, stack_.spec.h_size(), dh));
-    co_yield elements_of(batch.Gather("dcn", Rows::kStates, stack_.spec.c_size(), dc));
-    co_yield elements_of(network_.Backward(gradient, {dh, dc}, pass, sink));
-    if (!backend_.ok()) co_return;
-    co_yield elements_of(batch.Scatter(gradient, Rows::kTokens, "dx"));
-    co_yield elements_of(batch.Scatter(dh, Rows::kStates, "dh0"));
-    co_yield elements_of(batch.Scatter(dc, Rows::kStates, "dc0"));
-    if (stack_.embedding && first.token_ids && gradients.Wants(stack_.embedding->name)) {
-      network_.AddEmbeddingGradient(
-          gradient, pass, gradients.SumOf(stack_.embedding->name, stack_.embedding->extent));
-    }
-    co_yield elements_of(gradients.WriteTo(batch, reply));
+    co_yield elements_of(network_.Backward(batch, gradient, pass, sums));
+    if (backend_.ok()) co_yield elements_of(gradients.WriteTo(batch, reply));
   }
 
   const Model& model_;
   const BareStack& stack_;
   Backend& backend_;
   Network network_;
-  StateStore store_;
+  engine::StateTable table_;
   std::unique_ptr<FusedStep> step_;  // Or null.
 };
 

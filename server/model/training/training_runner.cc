@@ -11,32 +11,27 @@ using Rows = Batch::Rows;
 
 Resumable TrainingRunner::Run(std::span<const Call* const> calls, std::span<Reply> replies) {
   TrainStep& train_step = *calls[0]->train_step;
-  const StackSpec& spec = model_.spec;
+
   co_yield elements_of(network_.Replace(std::bind_front(&FlatParameters::weight, &parameters_)));
   Network::Trace trace(network_, Batch::PackingOf(calls), Pass::kBackward);
-  const Batch batch(backend_, calls, replies, trace.packing, spec.count());
-  Buffer h, c, dh, dc, gradient, losses;
-  co_yield elements_of(batch.Gather("h0", Rows::kStates, spec.h_size(), h));
-  co_yield elements_of(batch.Gather("c0", Rows::kStates, spec.c_size(), c));
-  co_yield elements_of(network_.Forward(batch, {h, c}, trace));
+  const Batch batch(backend_, calls, replies, trace.packing, model_.spec.count());
+  StateBuffers states;
+  co_yield elements_of(network_.GatherState(batch, {"h0", "c0"}, states));
+  co_yield elements_of(network_.Forward(batch, states.state(), trace));
   if (!backend_.ok()) co_return;
+  Buffer gradient, losses;
   co_yield elements_of(Score(batch, train_step, trace.y(), gradient, losses));
 
   parameters_.ZeroGradients();
-  const GradientSink sink = [&](const std::string& name, const Matrix& own) {
-    backend_.Copy(own, parameters_.gradient(name), {.add = true});
+  const GradientSums sums = [&](const std::string& name, Extent) {
+    return parameters_.gradient(name);
   };
-  co_yield elements_of(batch.Gather("dhn", Rows::kStates, spec.h_size(), dh));
-  co_yield elements_of(batch.Gather("dcn", Rows::kStates, spec.c_size(), dc));
-  co_yield elements_of(network_.Backward(gradient, {dh, dc}, trace, sink));
+  co_yield elements_of(network_.Backward(batch, gradient, trace, sums));
   if (!backend_.ok()) co_return;
-  const Matrix table = model_.embedding ? parameters_.gradient(model_.embedding->name) : Matrix();
-  if (!table.empty()) network_.AddEmbeddingGradient(gradient, trace, table);
 
   // The host first waits for the device here.
   co_yield elements_of(batch.MakeReplies());
-  co_yield elements_of(batch.Scatter(h, Rows::kStates, "hn"));
-  co_yield elements_of(batch.Scatter(c, Rows::kStates, "cn"));
+  co_yield elements_of(Network::ScatterState(batch, states, {"hn", "cn"}));
   Update(train_step, losses);
 }
 

@@ -39,8 +39,9 @@ std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature) {
 }  // namespace
 
 Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
-                                    const LoadLimits& /*limits*/) {
-  RONDO_ASSIGN(const std::shared_ptr<const Importer> importer, Importer::Open(file));
+                                    const LoadLimits& limits) {
+  RONDO_ASSIGN(const std::shared_ptr<const Importer> importer,
+               Importer::Open(file, limits.memory_bytes));
   TriedSource tried;
   tried.source.weight_bytes = static_cast<int64_t>(file.ByteSizeLong());
   tried.source.import = [importer](std::span<const Shape> inputs) {

@@ -57,16 +57,17 @@ std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::Mod
   return HashOfParts(parts);
 }
 
-Result<BareStack> FindStack(const onnx::Model& file, const v1::ModelConfig& config) {
+Result<BareStack> FindStack(const onnx::Model& file, const v1::ModelConfig& config,
+                            const LoadLimits& limits) {
   if (config.graph()) return Invalid("its config asks for the graph");
   if (config.overlap() > 0) return Invalid("its config has an overlap");
   if (!LaterSettings(config).empty()) return Invalid("its config holds more than a plain state");
-  return onnx::RecogniseStack(file, config);
+  return onnx::RecogniseStack(file, config, limits.memory_bytes);
 }
 
 Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::ModelConfig& config,
                      std::string graph_hash, const LoadLimits& limits) {
-  Result<BareStack> stack = FindStack(file, config);
+  Result<BareStack> stack = FindStack(file, config, limits);
   if (stack) {
     Model model = ModelOfStack(*std::move(stack), config);
     model.engine_reason = "its nodes are proven to be a bare stack";

@@ -16,12 +16,7 @@ const Array& ArrayOf(const Item& item) {
   Reject("it needs a tensor where it has a sequence, or nothing");
 }
 
-Evaluator::Evaluator(const Program& program) : program_(program), items_(program.values) {
-  for (const auto& [id, literal] : program.literals) {
-    items_[id] = Array{emitter_.Shared(literal.shape, graph::TypeOf(literal.type), literal.values),
-                       literal.type};
-  }
-}
+Evaluator::Evaluator(const Program& program) : program_(program), items_(program.values) {}
 
 void Evaluator::Run(const Block& block) {
   Count(1 + std::ssize(block.inputs) + std::ssize(block.outputs));

@@ -1,5 +1,6 @@
 #include "server/loader/onnx/import/importer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -10,12 +11,18 @@ namespace rondo::onnx {
 
 using lowering::Program;
 
-Result<std::shared_ptr<const Importer>> Importer::Open(Model file) {
+Result<std::shared_ptr<const Importer>> Importer::Open(Model file, int64_t memory_bytes) {
+  constexpr int64_t kCopiesOfWeights = 32;
+  const int64_t most = graph::Builder::Limits().folded_bytes;
+  const int64_t folded_bytes =
+      std::min(most, std::min(most, memory_bytes) +
+                         kCopiesOfWeights * static_cast<int64_t>(file.ByteSizeLong()));
   return graph::Catching([&] {
     Program program = lowering::ReadProgram(std::make_shared<Model>(std::move(file)));
     lowering::OrderSteps(program);
     lowering::TraceData(program);
-    return std::make_shared<const Importer>(std::make_shared<Program>(std::move(program)));
+    return std::make_shared<const Importer>(std::make_shared<Program>(std::move(program)),
+                                            folded_bytes);
   });
 }
 
@@ -28,6 +35,11 @@ Result<graph::Graph> Importer::Import(std::span<const Shape> inputs) const {
   return graph::Catching([&] {
     lowering::Evaluator evaluator(program);
     lowering::Emitter& b = evaluator.emitter();
+    static_cast<graph::Builder&>(b) = graph::Builder({.folded_bytes = folded_bytes_});
+    for (const auto& [id, literal] : program.literals) {
+      evaluator[id] = lowering::Array{
+          b.Shared(literal.shape, graph::TypeOf(literal.type), literal.values), literal.type};
+    }
     for (size_t index = 0; index < inputs.size(); ++index) {
       graph::Port port = program.inputs[index];
       port.shape = inputs[index];

@@ -1,6 +1,7 @@
 // Turns an ONNX file into a graph, by a rule for each operator.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -21,11 +22,14 @@ class Importer {
   // Takes a file as Parse and FixConstants leave it, and needs no shapes. It fails with
   // kUnimplemented, naming the node at fault, where the engine cannot take the file at any size:
   // for an unknown operator or attribute, an exotic type, or a shape, a branch or a count of passes
-  // that depends on an input's elements. A malformed file is kInvalidArgument.
-  static Result<std::shared_ptr<const Importer>> Open(Model file);
+  // that depends on an input's elements. A malformed file is kInvalidArgument. What a graph folds
+  // may
+  // take `memory_bytes` besides some copies of the weights, up to the limit of any builder.
+  static Result<std::shared_ptr<const Importer>> Open(Model file,
+                                                      int64_t memory_bytes = int64_t{1} << 30);
 
-  explicit Importer(std::shared_ptr<const lowering::Program> program)
-      : program_(std::move(program)) {}
+  Importer(std::shared_ptr<const lowering::Program> program, int64_t folded_bytes)
+      : program_(std::move(program)), folded_bytes_(folded_bytes) {}
 
   // The graph of one call. There is a shape for each input that has no initializer, in the file's
   // order. The outputs have their true shapes and types, whatever the file declares. It fails with
@@ -34,6 +38,7 @@ class Importer {
 
  private:
   std::shared_ptr<const lowering::Program> program_;
+  int64_t folded_bytes_;
 };
 
 }  // namespace rondo::onnx

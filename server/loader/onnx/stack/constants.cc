@@ -65,9 +65,11 @@ std::vector<const Node*> VaryingNodes(const Graph& graph) {
   return varying;
 }
 
-Result<NamedTensors> FoldConstants(const Model& file, std::span<const Node* const> varying) {
+Result<NamedTensors> FoldConstants(const Model& file, std::span<const Node* const> varying,
+                                   int64_t memory_bytes) {
   std::map<std::string, int64_t> reads;
-  RONDO_ASSIGN(const auto importer, Importer::Open(ConstantPart(file, varying, reads)));
+  RONDO_ASSIGN(const auto importer,
+               Importer::Open(ConstantPart(file, varying, reads), memory_bytes));
   RONDO_ASSIGN(const graph::Graph folded, importer->Import({}));
   double read = 0;
   for (const graph::Port& port : folded.outputs)

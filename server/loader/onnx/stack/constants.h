@@ -15,7 +15,8 @@ namespace rondo::onnx::stack {
 std::vector<const Node*> VaryingNodes(const Graph& graph);
 
 // The constants that those nodes read, as the importer folds them.
-Result<NamedTensors> FoldConstants(const Model& file, std::span<const Node* const> varying);
+Result<NamedTensors> FoldConstants(const Model& file, std::span<const Node* const> varying,
+                                   int64_t memory_bytes);
 
 // The name among them of a node's attribute "value".
 std::string ValueName(const Node& node);

@@ -96,12 +96,13 @@ Status HideState(const v1::ModelConfig& config, BareStack& model) {
 
 }  // namespace
 
-Result<BareStack> RecogniseStack(const Model& file, const v1::ModelConfig& config) {
+Result<BareStack> RecogniseStack(const Model& file, const v1::ModelConfig& config,
+                                 int64_t memory_bytes) {
   const std::vector<const Node*> nodes = stack::VaryingNodes(file.graph());
   RONDO_TRY(CheckOperators(nodes));
   if (file.graph().output().empty()) return Invalid("it has no outputs");
   RONDO_ASSIGN(const stack::Inputs inputs, stack::GuessInputs(file.graph(), nodes));
-  RONDO_ASSIGN(const NamedTensors constants, stack::FoldConstants(file, nodes));
+  RONDO_ASSIGN(const NamedTensors constants, stack::FoldConstants(file, nodes, memory_bytes));
   Error reason;  // Of the first attempt that came furthest.
   size_t furthest = 0;
   for (const Order states : {Order::kNative, Order::kBatchFirst}) {

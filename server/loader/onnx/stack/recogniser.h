@@ -13,6 +13,7 @@ namespace rondo::onnx {
 
 // No input of the file has an initializer. An error says why the graph is no native model, and ends
 // a sentence.
-Result<BareStack> RecogniseStack(const Model& file, const v1::ModelConfig& config);
+Result<BareStack> RecogniseStack(const Model& file, const v1::ModelConfig& config,
+                                 int64_t memory_bytes);
 
 }  // namespace rondo::onnx

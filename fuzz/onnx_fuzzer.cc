@@ -1,15 +1,8 @@
-// An ONNX file, with its config, if any, as the name of its producer.
-#include <new>
+// An ONNX file, with its config, if any, as the name of its producer. It is imported, compiled and
+// run once. A file for the fallback is refused, since that program is not beside the fuzzer.
 
 #include "fuzz/harness.h"
 #include "onnx/onnx.pb.h"
-
-// ONNX Runtime's arena takes its memory here, and reports a refusal. AddressSanitizer's own
-// operator would end the process in place of throwing.
-void* operator new(size_t bytes, std::align_val_t alignment) {
-  if (void* memory = operator new(bytes, alignment, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
 
 namespace rondo::fuzz {
 

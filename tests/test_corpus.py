@@ -209,6 +209,4 @@ def test_a_large_model_gives_onnx_runtimes_values(entries, device, tmp_path, nam
     with Server(tmp_path, f"--devices={device}") as server, rondo.Client(server.address) as client:
         if name == "nakdimon":
             assert_on_engine(client, name, device)
-        else:
-            assert client.model(name).placements[0].forward_kernel == "onnxruntime"
         assert_outputs([client.infer(name, inputs)], [reference.step(inputs)])

@@ -24,7 +24,7 @@ FOR_EVER = {"count": I64([1 << 60])}
 def save_counter(folder):
     """It counts as far as its input says, so the engine cannot know its work."""
     kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "sum": TensorProto.INT64}
-    ports = [make_tensor_value_info(name, kind, None) for name, kind in kinds.items()]
+    ports = [make_tensor_value_info(name, kind, [1]) for name, kind in kinds.items()]
     body = make_graph(
         [make_node("Identity", ["go"], ["go_on"]), make_node("Add", ["sum", "one"], ["next"])],
         "body",

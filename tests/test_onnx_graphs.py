@@ -444,19 +444,25 @@ def test_a_graph_takes_a_precision(data, tmp_path, device, precision):
             assert_same(got[port.name], want, BOUNDS[precision][0])
 
 
-def test_an_lstm_in_f64_is_served_or_refused_at_load(tmp_path):
-    nodes, weights = [make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=4)], lstm_weights(3, 4)
-    for name, dtype in (("narrow", "f"), ("wide", "d")):
-        ports = {"x": ([5, 1, 3], dtype)}, {"y": ([5, 1, 1, 4], dtype)}
-        own = {key: value.astype(dtype) for key, value in weights.items()}
-        save_graph(tmp_path, name, nodes, *ports, own)
-    nodes.append(make_node("NonZero", ["y"], ["places"]))
-    save_graph(tmp_path, "other", nodes, ports[0], {"places": ([4, "n"], np.int64)}, own)
-    x = normal(5, 1, 3)
-    want = onnxruntime.InferenceSession(tmp_path / "narrow.onnx").run(None, {"x": x})[0]
+def test_an_lstm_in_f64_is_refused_at_load(tmp_path):
+    nodes = [make_node("LSTM", ["x", "w", "r"], ["y"], hidden_size=4)]
+    ports = {"x": ([5, 1, 3], "d")}, {"y": ([5, 1, 1, 4], "d")}
+    save_graph(tmp_path, "m", nodes, *ports, lstm_weights(3, 4, "d"))
     with client_of(tmp_path) as client:
-        assert_same(client.infer("wide", {"x": x.astype("d")})["y"], want)
-        assert "no LSTM in f64" in client.models()["other"].refusal
+        assert "no LSTM in f64" in client.models()["m"].refusal
+
+
+def test_what_import_folds_is_within_the_memory_limit(tmp_path):
+    nodes = [
+        make_node("Add", ["rows", "columns"], ["table"]),
+        make_node("ReduceMax", ["table"], ["most"], keepdims=0),
+        make_node("Add", ["x", "most"], ["y"]),
+    ]
+    weights = {"rows": normal(5000, 1), "columns": normal(1, 5000)}
+    save_graph(tmp_path, "m", nodes, {"x": [1]}, {"y": [1]}, weights)
+    with Server(tmp_path, "--devices=cpu", "--max-device-bytes=32MiB") as server:
+        info = server.models()["m"]
+        assert "the engine cannot take it" in info["refusal"] + info["engineReason"]
 
 
 def test_nodes_out_of_order_and_external_data_with_no_length_are_served(tmp_path):

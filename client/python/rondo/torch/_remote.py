@@ -101,8 +101,7 @@ class Remote(nn.Module):
         info = client.model(model)
         if info.engine == "graph":
             raise ValueError(
-                f'model "{model}" runs on ONNX Runtime, which has no backward pass: '
-                f"{info.engine_reason}"
+                f'model "{model}" is a graph, which has no backward pass: {info.engine_reason}'
             )
         self.client, self.model, self.info = client, model, info
         self.batch_first, self.keep_tape = batch_first, keep_tape

@@ -187,6 +187,7 @@ def nodes_of(text):
 
 RNN = "Y = RNN X W R"
 SIZES = "S = Shape X; T = Gather S 0; B = Slice S [1] [2]"
+LAST = f"{RNN}; {SIZES}; I = Sub T 1; J = Unsqueeze I [0]"
 # The steps that the file declares, its nodes, and part of the reason. A number names itself.
 LOOKALIKES = {
     "slice_to_100": ("T", f"{RNN}; Z = Slice Y [0] [100] [0]", "part of the steps"),
@@ -206,6 +207,21 @@ LOOKALIKES = {
         "T",
         f"{RNN}; {SIZES}; Q = Div T 50; I = Sub Q 1; Z = Gather Y I",
         "may leave a remainder",
+    ),
+    "steps_less_2": ("T", f"{RNN}; {SIZES}; I = Sub T 2; Z = Gather Y I", "Sub depends on"),
+    "steps_less_1_twice": ("T", f"{LAST}; K = Sub I 1; Z = Gather Y K", "Sub depends on"),
+    "one_less_steps": ("T", f"{RNN}; {SIZES}; I = Sub 1 T; Z = Gather Y I", "Sub depends on"),
+    "batch_less_1": ("T", f"{RNN}; {SIZES}; I = Sub B 1; Z = Gather Y I", "Sub depends on"),
+    "last_index_of_batch": ("T", f"{LAST}; Z = Slice Y J [2147483647] [2]", "another axis"),
+    "last_index_of_features": ("T", f"{LAST}; Z = Slice Y J [2147483647] [3]", "another axis"),
+    "last_index_of_rows": ("T", f"{LAST}; V = Reshape Y [-1,5]; Z = Gather V I", "another axis"),
+    "last_index_to_100": ("T", f"{LAST}; Z = Slice Y J [100] [0]", "part of the steps"),
+    "last_index_as_end": ("T", f"{LAST}; Z = Slice Y [0] J [0]", "Slice depends on"),
+    "last_index_backwards": ("T", f"{LAST}; Z = Slice Y J [0] [0] [-1]", "has a stride"),
+    "last_index_in_i8": (
+        "T",
+        f"{LAST}; C = Cast I to=3; K = Cast C to=7; Z = Gather Y K",
+        "Cast may change a value",
     ),
     "capped_lengths": (
         "T",
@@ -243,6 +259,13 @@ LOOKALIKES = {
 BARE = {
     "whole_slice": f"{RNN}; Z = Slice Y [0] [2147483647] [0]",
     "last_step": f"{RNN}; G = Gather Y -1; P = MatMul G H; Z = Add P [0.5]",
+    "steps_less_1": f"{LAST}; Z = Gather Y I",
+    "steps_plus_minus_1": f"{RNN}; {SIZES}; I = Add T -1; Z = Gather Y I",
+    "minus_1_plus_steps": f"{RNN}; {SIZES}; I = Add -1 T; Z = Gather Y I",
+    "last_index_moved": f"{LAST}; C = Cast J to=6; D = Reshape C [1,1]; E = Squeeze D [0]; "
+    "K = Identity E; Z = Gather Y K",
+    "last_index_to_steps": f"{LAST}; E = Unsqueeze T [0]; Z = Slice Y J E",
+    "last_index_onwards": f"{LAST}; Z = Slice Y J [2147483647] [0] [1]",
     "full_lengths": f"{SIZES}; E = Expand T B; L = Cast E to=6; Z = RNN X W R _ L",
     "rows": f"{RNN}; {SIZES}; N = Mul T B; D = Concat N [5] axis=0; V = Reshape Y D; Z = Relu V",
 }
@@ -336,6 +359,30 @@ def test_usual_modules_are_one_stack_at_open_and_at_fixed_sizes(tmp_path):
             assert info["hash"] == models[f"{name}.fixed"]["hash"]
             (got,) = infer(server, f"{name}.open", {"x": x.numpy()}).values()
             assert_same(got, module(x).detach().numpy())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_step_at_the_size_less_one_is_step_minus_one(tmp_path):
+    twins = {
+        "index": lambda m, x: m.out(m.rnn(x)[0][:, -1]),
+        "index_by_size": lambda m, x: m.out(m.rnn(x)[0][:, x.size(1) - 1]),
+        "slice": lambda m, x: m.out(m.rnn(x)[0][:, -1:]),
+        "slice_by_size": lambda m, x: m.out(m.rnn(x)[0][:, x.size(1) - 1 : x.size(1)]),
+    }
+    module, x = Wrapped(None), {"x": floats(2, 100, 3)}
+    module.rnn = torch.nn.LSTM(3, 5, batch_first=True)
+    how = {"input_names": ["x"], "dynamic_axes": {"x": {0: "B", 1: "T"}}, "dynamo": False}
+    for name, compute in twins.items():
+        module.compute = compute
+        torch.onnx.export(module, (torch.zeros(2, 7, 3),), tmp_path / f"{name}.onnx", **how)
+    with Server(tmp_path, "--devices=cpu") as server:
+        models = server.models()
+        for name in twins:
+            info = models[name]
+            assert (info["engine"], info["lastStep"]) == ("native", True), info
+            assert info["hash"] == models[name.removesuffix("_by_size")]["hash"]
+            (got,) = infer(server, name, x).values()
+            assert_same(got, run_onnxruntime(onnx.load(tmp_path / f"{name}.onnx"), x)[0])
 
 
 class Classifier(torch.nn.Module):

@@ -96,6 +96,7 @@ const Data& Symbol::data() const {
 
 const Sizes& Symbol::list() const {
   if (const auto* list = std::get_if<Sizes>(&elements)) return *list;
+  if (std::holds_alternative<LastIndex>(elements)) Decline("depends on the number of steps");
   Decline("computes what a native model does not");
 }
 

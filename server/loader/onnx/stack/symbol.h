@@ -67,6 +67,9 @@ struct Data {
   bool padded = false;  // Whether steps past a row's length are zero.
 };
 
+// The open number of steps less one. It is no Size, so no arithmetic or shape can take it.
+struct LastIndex {};
+
 struct Symbol {
   const Data& data() const;
   const Sizes& list() const;
@@ -75,7 +78,7 @@ struct Symbol {
 
   Sizes shape;
   // Data, a short list of integers with one axis at most, or one integer in every place.
-  std::variant<Data, Sizes, Size> elements;
+  std::variant<Data, Sizes, Size, LastIndex> elements;
 };
 
 // The loops of each axis of data. Empty where an axis ends within a loop.

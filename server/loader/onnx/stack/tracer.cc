@@ -23,6 +23,7 @@ using Symbols = std::vector<Symbol>;
 
 constexpr int64_t kNoEnd = std::numeric_limits<int64_t>::max();
 constexpr int64_t kExactInF32 = 1 << 24;
+constexpr Size kOpenSteps{.steps = true};
 
 bool IsZero(const rondo::Tensor& tensor) {
   return std::ranges::all_of(Converted(tensor.view(), DType::kF32).view().ToFloats(),
@@ -157,8 +158,27 @@ Symbol Cut(const Symbol& x, size_t axis, int64_t start, int64_t end, Size steps)
   return part;
 }
 
+bool IsLastIndex(const Symbol& index) {
+  return std::holds_alternative<LastIndex>(index.elements) &&
+         (index.shape.empty() || index.shape == Sizes{Size{1}});
+}
+
+// What lies from a LastIndex to that end.
+Symbol FromLastIndex(const Symbol& x, size_t axis, Size end) {
+  if (!std::holds_alternative<Data>(x.elements) || x.shape[axis] != kOpenSteps)
+    Decline("takes the last step's index along another axis than that of the steps");
+  return Slice(x, axis, -1, end == kOpenSteps ? kNoEnd : Fixed(end));
+}
+
 Symbols SliceAxes(const Operands& in) {
   Symbol x = in[0];
+  if (in.Has(1) && IsLastIndex(in[1])) {
+    const Sizes ends = in[2].list();
+    const Integers axes = in.List(3, "axes"), strides = in.List(4, "steps");
+    if (ends.size() != 1 || axes.size() > 1) Decline("has bounds that do not fit each other");
+    if (!strides.empty() && strides != Integers{1}) Decline("has a stride");
+    return {FromLastIndex(x, x.Axis(axes.empty() ? 0 : axes[0]), ends[0])};
+  }
   const Integers starts = in.List(1, "starts"), ends = in.List(2, "ends");
   const Integers axes = in.List(3, "axes"), strides = in.List(4, "steps");
   if (!in.Has(1) && std::holds_alternative<Data>(x.elements)) Decline("is of an opset before 10");
@@ -202,7 +222,8 @@ Symbols Gather(const Operands& in) {
   const Symbol x = in[0];
   const size_t axis = x.Axis(in.Attribute("axis", 0));
   std::optional<Symbol> taken;
-  for (const int64_t index : in.List(1, "indices")) {
+  if (IsLastIndex(indices)) taken = FromLastIndex(x, axis, kOpenSteps);
+  for (const int64_t index : taken ? Integers() : in.List(1, "indices")) {
     if (index != -1 && (index >= Fixed(x.shape[axis]) || index < -x.shape[axis].factor))
       Decline("takes index {}, which is past its axis", index);
     const Symbol one =
@@ -228,7 +249,7 @@ Symbols Cast(const Operands& in) {
   } else if (const auto* list = std::get_if<Sizes>(&x.elements)) {
     const auto fits = [](Size size) { return std::in_range<int32_t>(size.factor); };
     keeps &= to == DType::kI64 || std::ranges::all_of(*list, fits);
-  } else {
+  } else if (!std::holds_alternative<LastIndex>(x.elements)) {
     keeps = (to_index && std::in_range<int32_t>(x.uniform().factor)) || x.uniform() == Size{0};
   }
   if (!keeps) Decline("may change a value");
@@ -265,6 +286,14 @@ Size Compute(std::string_view op, const Sizes& operands) {
   return sum;
 }
 
+bool GivesLastIndex(std::string_view op, const std::vector<Sizes>& operands) {
+  const auto are = [&](Size a, Size b) {
+    return operands.size() == 2 && operands[0] == Sizes{a} && operands[1] == Sizes{b};
+  };
+  if (op == "Sub") return are(kOpenSteps, Size{1});
+  return op == "Add" && (are(kOpenSteps, Size{-1}) || are(Size{-1}, kOpenSteps));
+}
+
 Symbols Elementwise(const Operands& in) {
   std::vector<Sizes> operands;
   Symbol result{.elements = Sizes()};
@@ -275,6 +304,7 @@ Symbols Elementwise(const Operands& in) {
     operands.push_back(operand.list());
     if (!operand.shape.empty() && Product(result.shape) == Size{1}) result.shape = operand.shape;
   }
+  if (GivesLastIndex(in.node.op_type(), operands)) return {Symbol{result.shape, LastIndex{}}};
   const int64_t count = Fixed(Product(result.shape));
   for (int64_t place = 0; place < count; ++place) {
     Sizes at;

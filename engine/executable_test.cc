@@ -168,6 +168,7 @@ class Served {
  private:
   static std::vector<graph::Port> StatesOf(const Graph& graph) {
     std::vector<graph::Port> ports;
+    ports.reserve(graph.states.size());
     for (const graph::State& state : graph.states) ports.push_back(graph.inputs[state.input]);
     return ports;
   }
@@ -311,6 +312,20 @@ TEST_P(ExecutableTest, ANanStaysInItsRow) {
   EXPECT_TRUE(std::isnan(callers[3]->outputs[0].view().ToFloats()[0]));
   callers.erase(callers.begin() + 3);
   for (const Caller* caller : callers) served.ExpectRight(*caller);
+}
+
+TEST_P(ExecutableTest, AnInfiniteInputGivesInfinitiesAndNoNan) {
+  for (const Graph& graph : {Dense(1, 300, 130), Dense(16, 8, 8)}) {
+    Served served(backend(), graph);
+    Caller& caller = served.AddCaller(1);
+    const float infinity = std::numeric_limits<float>::infinity();
+    std::memcpy(caller.inputs[0].bytes.data(), &infinity, sizeof(infinity));
+    std::vector rows = {Served::RowOf(caller, 0, 0, 1)};
+    ASSERT_TRUE(served.Run(rows));
+    const std::vector<float> y = caller.outputs[0].view().ToFloats();
+    EXPECT_TRUE(std::ranges::contains(y, infinity));
+    EXPECT_TRUE(std::ranges::none_of(y, [](float value) { return std::isnan(value); }));
+  }
 }
 
 TEST_P(ExecutableTest, AStateThatWasExportedOrForkedGoesOn) {

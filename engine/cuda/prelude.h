@@ -98,6 +98,7 @@ struct Inputs {
   __device__ __forceinline__ void Set(int at, float x) {
     high[at] = __float_as_uint(x) + 0x1000 & 0xffffe000;
     low[at] = PackBF16(x, x - __uint_as_float(high[at]));
+    if (fabsf(x) >= 0x1p127f) high[at] = __float_as_uint(x), low[at] = 0;  // An infinity has no rest.
   }
 };
 

@@ -79,6 +79,11 @@ __device__ __forceinline__ void Split(float value, uint32_t& high, uint32_t& low
   high = (__float_as_uint(value) + 0x1000) & 0xffffe000;
   const float rest = value - __uint_as_float(high);
   low = IsWeight ? Pack<DType::kBF16>(rest, value) : Pack<DType::kBF16>(value, rest);
+  // An infinity has no rest, and rounding could make one of a number. A NaN stays in the rest.
+  if (!IsWeight && fabsf(value) >= 0x1p127f) {
+    high = __float_as_uint(value);
+    low = 0;
+  }
 }
 
 // Where four terms of a row lie in a slice. Odd rows swap halves of each 32, to spread the banks.

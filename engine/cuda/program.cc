@@ -99,12 +99,9 @@ class GpuProgram final : public Program {
 
   void Report(std::vector<KernelReport>& reports) {
     for (const KernelLaunch& launch : code_.launches) {
-      const int repeats = std::holds_alternative<RepeatedLaunches>(launch.work) ? 1 : 8;
-      const Result<double> time = context_.Time([&] {
-        for (int repeat = 0; repeat < repeats; ++repeat) Issue({&launch, 1}, 0);
-      });
+      const Result<double> time = context_.Time([&] { Issue({&launch, 1}, 0); });
       if (!context_.Record(time.transform([](double) {}))) return;
-      reports.emplace_back(launch.report).seconds = *time / 1e6 / repeats;
+      reports.emplace_back(launch.report).seconds = *time / 1e6;
     }
   }
 

@@ -56,6 +56,7 @@ class Compiler {
       token_bytes += tensor.size * SizeOf(tensor.type);
     }
     RONDO_TRY(CheckFits(token_bytes + needs_.weight_bytes + needs_.fixed_bytes, backend_));
+    compiled_.bytes += needs_.weight_bytes;
     const int64_t by_time = backend_.traits().window_work / work_ / needs_.least_rows;
     const int64_t by_memory = std::min(kWindowBytes, backend_.pool().limit() / 8) / token_bytes;
     own.window_tokens =
@@ -67,7 +68,13 @@ class Compiler {
  private:
   Result<CompiledStage> CompileStage(const Schedule::Stage& stage) {
     CompiledStage own{Schedule::Delay(), stage.reads, stage.writes};
-    if (const auto* layer = std::get_if<Schedule::Layer>(&stage.work)) own.work = *layer;
+    if (const auto* layer = std::get_if<Schedule::Layer>(&stage.work)) {
+      own.work = *layer;
+      const graph::Recurrence& recurrence = layer->recurrence;
+      // As they are, and packed for each pass.
+      needs_.weight_bytes +=
+          3 * SizeOf(DType::kF32) * std::ssize(*recurrence.weights) * recurrence.spec.parameters();
+    }
     const auto* graph = std::get_if<graph::Graph>(&stage.work);
     if (graph == nullptr) return own;
     const auto* processor = dynamic_cast<const rondo::cpu::Backend*>(&backend_);
@@ -120,10 +127,12 @@ std::string List(const Schedule& schedule) {
 
 }  // namespace
 
+int64_t BytesOf(const Compiled& compiled) { return compiled.bytes + std::ssize(compiled.listing); }
+
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options) {
   RONDO_TRY(CheckFits(LargestSize(graph) * SizeOf(DType::kI64), backend));
-  const auto compiled = std::make_shared<Compiled>();
+  auto compiled = std::make_shared<Compiled>();
   compiled->precision = options.precision;
   compiled->on_host = dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;
   SortPorts(graph, *compiled);

@@ -36,6 +36,7 @@ struct Compiled {
   std::vector<Error> faults;
   DType precision = DType::kF32;
   bool on_host = false;  // Whether the back end's memory is the host's.
+  int64_t bytes = 0;
   std::string listing;
 };
 

@@ -32,6 +32,9 @@ struct Compiled;
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options);
 
+// Of its weights, constants and tables, roughly.
+int64_t BytesOf(const Compiled& compiled);
+
 // Where one sequence's values of a port lie in host memory: each step's together, in any type of
 // number. They need not be aligned.
 template <typename Byte>

@@ -99,7 +99,7 @@ void Execution::Begin() {
 }
 
 void Execution::End() {
-  if (schedule_.closing) stages_.Close(ArgumentsAt(0, padded_, 0));
+  stages_.Close(ArgumentsAt(0, padded_, 0));
   for (Sequence& sequence : sequences_) {
     sequence.last = sequence.banks[schedule_.closing ? 0 : (sequence.row->steps - 1) % 2];
   }

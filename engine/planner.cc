@@ -246,6 +246,7 @@ class Planner {
       return;
     }
     std::vector<Access> operands;
+    operands.reserve(node.operands.size());
     for (const View& operand : node.operands) operands.push_back(ReadOperand(operand, node));
     if (const auto* reduce = node.as<graph::Reduce>()) {
       return steps_.Add({ReduceStep{reduce->reduction, std::move(operands), to}, node.origin});

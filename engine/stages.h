@@ -37,10 +37,10 @@ class Stages {
   // Where states are carried, these come before the first Run and after the last. Their tokens
   // are the sequences.
   void Open(const StageArguments& arguments) {
-    RunProgram(*schedule_.opening, *opening_, arguments);
+    if (schedule_.opening) RunProgram(*schedule_.opening, *opening_, arguments);
   }
   void Close(const StageArguments& arguments) {
-    RunProgram(*schedule_.closing, *closing_, arguments);
+    if (schedule_.closing) RunProgram(*schedule_.closing, *closing_, arguments);
   }
 
  private:

@@ -81,7 +81,8 @@ void StepList::Add(Step step, bool eager) {
   touched.Add(step);
   size_t place = steps_.size();
   const auto* map = std::get_if<MapStep>(&step.work);
-  for (size_t at = place; map && at-- > 0 && steps_.size() - at < kMostStepsBack;) {
+  for (size_t back = 1; map && back <= std::min(steps_.size(), kMostStepsBack); ++back) {
+    const size_t at = steps_.size() - back;
     if (!touched.WaitsFor(touched_[at])) continue;
     if (auto* earlier = std::get_if<MapStep>(&steps_[at].work);
         earlier && CanJoin(*earlier, *map)) {
@@ -97,6 +98,7 @@ void StepList::Add(Step step, bool eager) {
 
 void RemoveDeadCode(Plan& plan) {
   std::vector<bool> wanted;
+  wanted.reserve(plan.storages.size());
   for (const Storage& storage : plan.storages) {
     wanted.push_back(storage.kind != Storage::Kind::kScratch);
   }

@@ -131,8 +131,8 @@ Value Builder::AddInput(Port port) {
   const auto depth = static_cast<int32_t>(scopes_.size() - 1);
   std::vector<Port>& ports = scopes_[depth].graph.inputs;
   const Input input{static_cast<int32_t>(ports.size())};
-  ports.push_back(port);
-  return Reshape(Append(depth, {input, TypeOf(port.type), Elements(port.shape)}), port.shape);
+  const Port& own = ports.emplace_back(std::move(port));
+  return Reshape(Append(depth, {input, TypeOf(own.type), Elements(own.shape)}), own.shape);
 }
 
 void Builder::AddOutput(std::string name, DType type, const Value& value) {
@@ -300,8 +300,8 @@ Builder::Order Builder::MemoryOrder(std::span<const Value> values) {
   Order order;
   for (int64_t axis = 0; axis < values[0].rank(); ++axis) {
     size_t place = order.size();
-    for (size_t at = order.size(); at-- > 0 && compare(axis, order[at]) >= 0;) {
-      if (compare(axis, order[at]) > 0) place = at;
+    for (size_t at = order.size(); at > 0 && compare(axis, order[at - 1]) >= 0; --at) {
+      if (compare(axis, order[at - 1]) > 0) place = at - 1;
     }
     order.insert(order.begin() + static_cast<ptrdiff_t>(place), axis);
   }

@@ -50,6 +50,7 @@ std::vector<Value> Builder::AddLoop(Loop loop, std::span<const Value> operands) 
   }
   const View whole{Append(depth, std::move(node)).view.node};
   std::vector<Value> results;
+  results.reserve(types.size());
   for (int32_t index = 0; index < std::ssize(types); ++index) {
     results.push_back(Append(depth, {LoopResult{index}, types[index], sizes[index], {whole}}));
   }
@@ -160,6 +161,7 @@ std::vector<Value> Builder::Call(const Graph& graph, std::span<const Value> inpu
       continue;
     }
     std::vector<Value> operands;
+    operands.reserve(node.operands.size());
     for (const View& view : node.operands) operands.push_back(Select(values[view.node][0], view));
     if (const auto* input = node.as<Input>()) {
       if (inputs[input->port].type != node.type) {
@@ -181,6 +183,7 @@ std::vector<Value> Builder::Call(const Graph& graph, std::span<const Value> inpu
   }
   origin_ = origin;
   std::vector<Value> outputs;
+  outputs.reserve(graph.results.size());
   for (const View& view : graph.results) outputs.push_back(Select(values[view.node][0], view));
   return outputs;
 }

@@ -125,6 +125,7 @@ Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(con
   return Catching([&] {
     Builder builder;
     std::vector<Value> inputs;
+    inputs.reserve(graph.inputs.size());
     for (const Port& port : graph.inputs) inputs.push_back(builder.AddInput(port));
     const auto outermost = [&](const Node& node) {
       return !std::less()(&node, graph.nodes.data()) && !std::less()(&graph.nodes.back(), &node);

@@ -129,6 +129,7 @@ class Evaluator {
 
   Values operator()(const Reduce& reduce) {
     std::vector<std::vector<int64_t>> offsets;
+    offsets.reserve(node_.operands.size());
     for (const View& view : node_.operands) offsets.push_back(view.axes[1].Offsets());
     Scalars terms(offsets[0].size());
     for (int64_t index = 0; index < node_.size; ++index) {

@@ -191,7 +191,7 @@ class Simplifier {
       const std::vector<int64_t> places = part.layout.Offsets();
       for (size_t at = 0; at < own.size(); ++at) {
         Element& element = elements[part.offset + places[at]] = own[at];
-        element.path = element.path * 1021 + index + 1;
+        element.path = element.path * 1021 + static_cast<uint32_t>(index) + 1;
       }
     }
     return elements;

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from grpc import StatusCode
@@ -176,3 +177,37 @@ def test_sequences_keep_their_states_and_fail_alone(tmp_path, device):
         assert_same(y, np.float32([[212, 0, 0]] * 2))
         y = client.infer("carrier", {"x": np.float32([[0, 0], [0, 3]])})["y"]
         assert_same(y, np.float32([[0, 0, 0], [0, 0, 306]]))
+
+
+def test_a_call_past_the_engines_limits_goes_to_the_fallback(tmp_path):
+    nodes = [make_node("DFT", ["x"], ["y"], onesided=1)]
+    save_graph(tmp_path, "dft", nodes, {"x": [1, "n", 1]}, {"y": [1, "m", 2]})
+    session = onnxruntime.InferenceSession(tmp_path / "dft.onnx")
+    with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
+        assert client.model("dft").placements[0].forward_kernel == "graph"
+        for size in (64, 16001):  # A prime length needs a factor for each input and output.
+            x = {"x": torch.randn(1, size, 1).numpy()}
+            assert_same(client.infer("dft", x)["y"], session.run(None, x)[0])
+
+
+def test_a_long_loop_whose_passes_differ_goes_to_the_fallback(tmp_path):
+    kinds = {"i": TensorProto.INT64, "go": TensorProto.BOOL, "all": TensorProto.FLOAT}
+    body = make_graph(
+        [
+            make_node("Identity", ["go"], ["go_on"]),
+            make_node("Concat", ["all", "one"], ["more"], axis=0),
+        ],
+        "body",
+        [make_tensor_value_info(n, kind, ["k"] if n == "all" else []) for n, kind in kinds.items()],
+        [
+            make_tensor_value_info("go_on", TensorProto.BOOL, None),
+            make_tensor_value_info("more", TensorProto.FLOAT, None),
+        ],
+    )
+    nodes = [make_node("Size", ["x"], ["n"]), make_node("Loop", ["n", "", "x"], ["y"], body=body)]
+    save_graph(tmp_path, "grow", nodes, {"x": ["n"]}, {"y": ["m"]}, {"one": np.float32([1])})
+    with Server(tmp_path, "--devices=cpu") as server:
+        for size, processes in ((5, 0), (2000, 1)):
+            y = server.call("forward", "grow", {"x": torch.zeros(size)})["y"]
+            assert y.tolist() == [0] * size + [1] * size
+            assert len(children(server)) == processes

@@ -60,19 +60,23 @@ def play_with_both_clients(first, addresses, pool, fault):
 
 
 def save_endless_graph(folder):
-    def declare(*names):
-        kinds = {"turn": TensorProto.INT64, "on": TensorProto.BOOL, "still": TensorProto.BOOL}
-        return [
-            helper.make_tensor_value_info(
-                n, kinds.get(n, TensorProto.FLOAT), [] if n in kinds else [1]
-            )
-            for n in names
-        ]
+    """Its one step is two loops within each other, each with a pass for each value of x."""
 
-    inner = [helper.make_node("Identity", ["on"], ["still"]), helper.make_node("Neg", ["a"], ["b"])]
-    body = helper.make_graph(inner, "body", declare("turn", "on", "a"), declare("still", "b"))
-    loop = helper.make_node("Loop", ["", "always", "x"], ["y"], body=body)
-    save_graph(folder, "endless", [loop], {"x": [1]}, {"y": [1]}, {"always": True})
+    def loop(name, first, last, inner):
+        def declare(port, kind, shape):
+            return helper.make_tensor_value_info(f"{name}.{port}", kind, shape)
+
+        on, still = (declare(port, TensorProto.BOOL, []) for port in ("on", "still"))
+        before, after = (declare(port, TensorProto.FLOAT, ["n"]) for port in ("before", "after"))
+        nodes = [helper.make_node("Identity", [on.name], [still.name]), inner]
+        inputs = [declare("turn", TensorProto.INT64, []), on, before]
+        body = helper.make_graph(nodes, name, inputs, [still, after])
+        return helper.make_node("Loop", ["size", "", first], [last], body=body)
+
+    step = helper.make_node("Tanh", ["inner.before"], ["inner.after"])
+    outer = loop("outer", "x", "y", loop("inner", "outer.before", "outer.after", step))
+    nodes = [helper.make_node("Size", ["x"], ["size"]), outer]
+    save_graph(folder, "endless", nodes, {"x": ["n"]}, {"y": ["n"]})
 
 
 def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_path, pool):
@@ -89,7 +93,7 @@ def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_pa
 
         def stick():
             second = Server(tmp_path, "--devices=cpu", f"--listen={spare}")
-            pool.submit(infer, first, "endless", {"x": np.ones(1, np.float32)})
+            pool.submit(infer, first, "endless", {"x": np.ones(8000, np.float32)})
             wait_until(lambda: first.metric("rondo_batch_size_count", model="endless") == 1)
             return second
 

@@ -537,3 +537,17 @@ def test_the_voice_activity_example_finds_the_phrases(data, tmp_path):
     assert all(((segments[:, 0] <= t) & (t <= segments[:, 1])).any() for t in spoken)
     assert len(segments) >= 3
     assert np.diff(segments).sum() < 1.15 * len(spoken) * 0.032
+
+
+def test_a_step_keeps_off_the_configs_batch_axis_where_the_state_has_none(tmp_path):
+    nodes = [
+        make_node("ReduceSum", ["x", "zero"], ["sum"]),
+        make_node("Add", ["sum", "s"], ["t"]),
+        make_node("Identity", ["t"], ["y"]),
+    ]
+    ports = {"x": ["steps", "batch"], "s": [1, 1]}, {"y": [1, "batch"], "t": [1, "batch"]}
+    config = {"state": [{"input": "s", "output": "t"}], "batchAxis": 1}
+    save_graph(tmp_path, "sum", nodes, *ports, {"zero": np.int64([0])}, config)
+    with Server(tmp_path, "--devices=cpu") as server:
+        y = server.call("forward", "sum", {"x": torch.ones(2, 1, 3)})["y"]
+    assert y.flatten().tolist() == [3, 6]

@@ -65,6 +65,9 @@ class Maker {
   }
 
   Routines Make() && {
+    for (const Storage& storage : plan_.storages) {
+      if (storage.kind == Storage::Kind::kConstant) routines_.weight_bytes += 4 * storage.words();
+    }
     routines_.steps = Make(plan_.steps);
     return std::move(routines_);
   }
@@ -112,6 +115,7 @@ class Maker {
       if (at.kind == Kind::kApply) own.operand_type = map.code[at.operands[Arity(at.op) - 1]].type;
       if (at.has_access()) {
         own.walk = WalkOf(at.access, at.access.axes.back());
+        routines_.weight_bytes += 4 * std::ssize(own.walk.starts);
         routine.touches_scratch |= own.walk.kind == Storage::Kind::kScratch;
       }
       if (at.kind == Kind::kGather) own.entry_stride = at.access.axes[0].At(1);
@@ -149,7 +153,7 @@ class Maker {
     routines_.most_operations = std::max(routines_.most_operations, std::ssize(map.code));
   }
 
-  ReduceRoutine Make(const ReduceStep& step) const {
+  ReduceRoutine Make(const ReduceStep& step) {
     const std::vector<Layout>& axes = step.operands[0].axes;
     ReduceRoutine routine{step.reduction, axes[0].size(), axes[1].size()};
     constexpr double kFolding = 40;
@@ -162,6 +166,8 @@ class Maker {
     for (const Access& operand : step.operands) {
       routine.operands.push_back(WalkOf(operand, operand.axes[routine.walks_terms ? 1 : 0]));
       routine.looped.push_back(operand.axes[routine.walks_terms ? 0 : 1].Offsets());
+      routines_.weight_bytes +=
+          4 * std::ssize(routine.operands.back().starts) + 8 * std::ssize(routine.looped.back());
     }
     routine.out = BaseOf(step.out);
     return routine;

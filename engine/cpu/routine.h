@@ -105,7 +105,7 @@ struct Routines {
   std::vector<Routine> steps;
   int64_t scratch_words = 0;  // Of one row.
   int64_t registers = 0, most_operations = 0;
-  int64_t weight_bytes = 0;
+  int64_t weight_bytes = 0;  // With the constants and the tables.
   bool tiles = false;  // Whether a tile's scratch memory is small enough to stay in the caches.
 };
 

@@ -20,15 +20,6 @@ namespace graph {
 struct Graph;
 }
 
-// A file that the engine runs. One call of the file is one step of a sequence.
-struct GraphSource {
-  // The graph of one call, given the shapes of the file's inputs. Any thread may call it.
-  std::function<Result<graph::Graph>(std::span<const Shape> inputs)> import;
-  // Shapes of the signature's inputs that it is known to take. They are compiled at load.
-  std::vector<Shape> known_shapes;
-  int64_t weight_bytes = 0;  // Roughly.
-};
-
 // A file that ONNX Runtime runs, in another process.
 struct Fallback {
   // One call of the file, whose outputs may have `most_bytes`. It gives up once `abandoned` says
@@ -37,6 +28,16 @@ struct Fallback {
   std::function<Result<std::vector<Tensor>>(std::span<const TensorView> inputs, int64_t most_bytes,
                                             const std::function<bool()>& abandoned)>
       run;
+};
+
+// A file that the engine runs. One call of the file is one step of a sequence.
+struct GraphSource {
+  // The graph of one call, given the shapes of the file's inputs. Any thread may call it.
+  std::function<Result<graph::Graph>(std::span<const Shape> inputs)> import;
+  // Shapes of the signature's inputs that it is known to take. They are compiled at load.
+  std::vector<Shape> known_shapes;
+  // For a call in no sequence whose shapes are past what the engine compiles.
+  Fallback fallback;
 };
 
 struct Model {

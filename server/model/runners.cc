@@ -10,7 +10,7 @@ std::unique_ptr<ModelRunner> MakeRunner(Backend& backend, const Model& model) {
   if (model.is_stack()) return MakeStackRunner(backend, model);
   if (std::holds_alternative<GraphSource>(model.computation))
     return MakeGraphRunner(backend, model);
-  return MakeFallbackRunner(backend, model);
+  return MakeFallbackRunner(backend, model, std::get<Fallback>(model.computation));
 }
 
 }  // namespace rondo

@@ -40,7 +40,7 @@ struct Signature {
   // As callers send and get them by name: without the states and the overlap.
   std::vector<Port> inputs, outputs;
   std::vector<StatePort> states;   // By kind.
-  std::optional<Axis> batch_axis;  // Where a call shows its batch, if any state grows with that.
+  std::optional<Axis> batch_axis;  // Where a call shows its batch, if that matters to the states.
   std::string first_state;         // Of one sequence, as it is stored. Empty where all is zero.
 
   // The widths of a floating-point x, and of y. Zero where a graph leaves them open.

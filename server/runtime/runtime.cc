@@ -35,18 +35,19 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   version->lease = lease_;
   version->model = std::make_shared<const Model>(std::move(model));
   version->notes = version->model->notes;
-  bool lacks_kernel = false;
+  // A graph can fail to fit a GPU in more ways than a stack, and the CPU takes it then.
+  bool tries_cpu = !version->model->is_stack();
   const auto place = [&](Device& device) {
     if (auto loaded = device.Load(version->model, MakeRunner)) {
       version->loaded.push_back(*std::move(loaded));
     } else {
       version->notes.push_back(Format("not on {}: {}", device.name(), loaded.error().message));
-      lacks_kernel |= loaded.error().code == Code::kUnimplemented;
+      tries_cpu |= loaded.error().code == Code::kUnimplemented;
     }
     device.Trim();  // Of what tuning took.
   };
   for (const std::unique_ptr<Device>& device : devices_.chosen) place(*device);
-  if (version->loaded.empty() && lacks_kernel && devices_.fallback) place(*devices_.fallback);
+  if (version->loaded.empty() && tries_cpu && devices_.fallback) place(*devices_.fallback);
   if (!version->loaded.empty()) return version;
   return Fail(Code::kFailedPrecondition, "{}", Join(version->notes, "; "));
 }

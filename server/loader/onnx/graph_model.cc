@@ -65,15 +65,22 @@ class GraphModelBuilder {
   }
 
  private:
+  fallback::Process::Options ProcessOptions() const {
+    return {limits_.memory_bytes, limits_.threads};
+  }
+
   Result<std::shared_ptr<fallback::Process>> StartProcess() const {
+    return fallback::Process::Start(FileForProcess(), ProcessOptions());
+  }
+
+  std::string FileForProcess() const {
     Model file = file_;
     // As inputs with a default, these are not folded: ONNX Runtime 1.24 fails on an If that it
     // folds.
     for (const Value& input : declared_.input()) {
       if (config_.constants().contains(input.name())) *file.mutable_graph()->add_input() = input;
     }
-    return fallback::Process::Start(file.SerializeAsString(),
-                                    {limits_.memory_bytes, limits_.threads});
+    return file.SerializeAsString();
   }
 
   // The engine knows shapes only at given sizes. Where some are open, ONNX Runtime infers which
@@ -91,6 +98,10 @@ class GraphModelBuilder {
   Result<rondo::Model> OnEngine(TriedSource tried, std::string hash) {
     RONDO_TRY(SetOutputs(declared_, InferOutputShapes(std::move(tried.output_shapes)), config_,
                          signature_));
+    // Its program starts with the first call that needs it.
+    tried.source.fallback.run =
+        std::bind_front(&fallback::Process::Run,
+                        std::make_shared<fallback::Process>(FileForProcess(), ProcessOptions()));
     rondo::Model model = rondo::Model::Of(signature_, std::move(tried.source), std::move(hash));
     model.work = tried.work;
     return model;

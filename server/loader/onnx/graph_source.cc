@@ -14,6 +14,7 @@ namespace {
 // Gives that size to each input's last `count` open axes, and 1 to its batch and any others.
 std::vector<Shape> ShapesWith(const Signature& signature, int64_t size, int count) {
   std::vector<Shape> shapes;
+  shapes.reserve(signature.inputs.size());
   for (const Port& input : signature.inputs) shapes.push_back(input.shape);
   if (const auto& batch = signature.batch_axis) shapes[batch->input][batch->axis] = 1;
   for (Shape& shape : shapes) {
@@ -36,6 +37,18 @@ std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature) {
   return all;
 }
 
+// The engine nests a few more, and spells a small recurrence out as one.
+constexpr int kMostNestedLoops = 6;
+
+int NestedLoops(const graph::Graph& graph) {
+  int most = 0;
+  for (const graph::Node& node : graph.nodes) {
+    if (const auto* loop = node.as<graph::Loop>())
+      most = std::max(most, 1 + NestedLoops(*loop->body));
+  }
+  return most;
+}
+
 }  // namespace
 
 Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
@@ -43,13 +56,14 @@ Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signatur
   RONDO_ASSIGN(const std::shared_ptr<const Importer> importer,
                Importer::Open(file, limits.memory_bytes));
   TriedSource tried;
-  tried.source.weight_bytes = static_cast<int64_t>(file.ByteSizeLong());
   tried.source.import = [importer](std::span<const Shape> inputs) {
     return importer->Import(inputs);
   };
   Error error;
   for (std::vector<Shape>& shapes : ShapesToTry(signature)) {
     const Result<graph::Graph> step = StepGraph(tried.source, signature, shapes, 1);
+    if (step && NestedLoops(*step) > kMostNestedLoops)
+      return Fail(Code::kUnimplemented, "its loops lie more than {} deep", kMostNestedLoops);
     if (step) {
       tried.source.known_shapes = std::move(shapes);
       for (const graph::Port& output : step->outputs) tried.output_shapes.push_back(output.shape);

@@ -188,7 +188,8 @@ std::optional<Signature::Axis> FindBatch(const Values& inputs, const Values& sta
                                          const v1::ModelConfig& config,
                                          const Signature& signature) {
   const auto grows = [](const StatePort& state) { return state.batch_axis.has_value(); };
-  if (std::ranges::none_of(signature.states, grows)) return std::nullopt;
+  const bool configured = config.batch_axis() > 0 && !signature.states.empty();
+  if (!configured && std::ranges::none_of(signature.states, grows)) return std::nullopt;
   const auto named = FindNamedBatch(inputs, states, signature);
   if (named && config.batch_axis() == 0 && config.overlap() == 0) return named;
   for (size_t input = 0; input < signature.inputs.size(); ++input) {

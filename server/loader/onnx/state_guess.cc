@@ -130,6 +130,7 @@ class Guesser {
   Guesser(const Graph& graph, const Signature& signature) : signature_(signature) {
     Dependencies dependencies(graph);
     std::vector<size_t> outputs;
+    outputs.reserve(signature.outputs.size());
     for (const Port& output : signature.outputs)
       outputs.push_back(dependencies.NumberOf(output.name));
     for (size_t input = 0; input < signature.inputs.size(); ++input) {

@@ -31,7 +31,7 @@ cc_library(
     name = "runner",
     srcs = ["fallback_runner.cc"],
     hdrs = ["fallback_runner.h"],
-    visibility = ["//server/model:__pkg__"],
+    visibility = ["//server/model:__subpackages__"],
     deps = [
         "//kernels:backend",
         "//server/model:call",

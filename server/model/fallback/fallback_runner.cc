@@ -24,10 +24,10 @@ struct Computed : Preparation {
 // Takes one call's rows through the file, step by step.
 class Stepper {
  public:
-  Stepper(const Model& model, const Call& call, const std::function<bool()>& abandoned,
-          Reply& reply)
-      : model_(model),
-        signature_(model.signature),
+  Stepper(const Signature& signature, const Fallback& fallback, const Call& call,
+          const std::function<bool()>& abandoned, Reply& reply)
+      : fallback_(fallback),
+        signature_(signature),
         call_(call),
         abandoned_(abandoned),
         reply_(reply),
@@ -55,8 +55,7 @@ class Stepper {
     const auto views =
         inputs | std::views::transform(&Tensor::view) | std::ranges::to<std::vector>();
     RONDO_ASSIGN(const std::vector<Tensor> outputs,
-                 std::get<Fallback>(model_.computation)
-                     .run(views, call_.reply_limit + 2 * std::ssize(state), abandoned_));
+                 fallback_.run(views, call_.reply_limit + 2 * std::ssize(state), abandoned_));
     const size_t shown = signature_.outputs.size();
     const size_t carried = std::ranges::count(signature_.states, Kind::kCarried, &StatePort::kind);
     if (outputs.size() != shown + carried)
@@ -131,7 +130,7 @@ class Stepper {
     return {};
   }
 
-  const Model& model_;
+  const Fallback& fallback_;
   const Signature& signature_;
   const Call& call_;
   const std::function<bool()>& abandoned_;
@@ -143,8 +142,9 @@ class Stepper {
 
 class FallbackRunner final : public ModelRunner {
  public:
-  FallbackRunner(Backend& backend, const Model& model)
+  FallbackRunner(Backend& backend, const Model& model, const Fallback& fallback)
       : model_(model),
+        fallback_(fallback),
         on_cpu_(backend.traits().name == "cpu"),
         memory_limit_(backend.pool().limit()) {}
 
@@ -161,7 +161,7 @@ class FallbackRunner final : public ModelRunner {
   Status Prepare(Call& call, const std::function<bool()>& abandoned) override {
     const auto computed = std::make_shared<Computed>();
     Reply& reply = computed->reply;
-    Stepper stepper(model_, call, abandoned, reply);
+    Stepper stepper(model_.signature, fallback_, call, abandoned, reply);
     for (int64_t index = 0; index < call.batch(); ++index) {
       const StreamRow row = call.RowAt(index);
       std::string state = StateOf(row);
@@ -214,6 +214,7 @@ class FallbackRunner final : public ModelRunner {
   }
 
   const Model& model_;
+  const Fallback& fallback_;
   const bool on_cpu_;
   const int64_t memory_limit_;
   std::mutex mutex_;  // Guards the one below.
@@ -222,8 +223,9 @@ class FallbackRunner final : public ModelRunner {
 
 }  // namespace
 
-std::unique_ptr<ModelRunner> MakeFallbackRunner(Backend& backend, const Model& model) {
-  return std::make_unique<FallbackRunner>(backend, model);
+std::unique_ptr<ModelRunner> MakeFallbackRunner(Backend& backend, const Model& model,
+                                                const Fallback& fallback) {
+  return std::make_unique<FallbackRunner>(backend, model, fallback);
 }
 
 }  // namespace rondo

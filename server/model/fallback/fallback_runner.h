@@ -9,6 +9,7 @@
 namespace rondo {
 
 // Only a CPU takes it. Both arguments outlive the runner.
-std::unique_ptr<ModelRunner> MakeFallbackRunner(Backend& backend, const Model& model);
+std::unique_ptr<ModelRunner> MakeFallbackRunner(Backend& backend, const Model& model,
+                                                const Fallback& fallback);
 
 }  // namespace rondo

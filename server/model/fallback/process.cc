@@ -55,7 +55,7 @@ int SpawnWith(int input, std::span<std::string> command, pid_t& id) {
 
 Result<std::shared_ptr<Process>> Process::Start(std::string file, const Options& options) {
   auto process = std::make_shared<Process>(std::move(file), options);
-  const Message shapes = process->Open([] { return false; });
+  const Message shapes = process->Open();
   if (!shapes) return Invalid("{}", shapes.error().message);
   for (const Tensor& shape : *shapes) process->output_shapes_.push_back(shape.view().ToIntegers());
   return process;
@@ -78,11 +78,11 @@ Status Process::Spawn() {
               JsonString(command[0]), std::generic_category().message(error));
 }
 
-Message Process::Open(const std::function<bool()>& abandoned) {
+Message Process::Open() {
   RONDO_TRY(Spawn());
   const auto deadline = std::chrono::steady_clock::now() + kLoadLimit;
   const auto is_late = [&] { return std::chrono::steady_clock::now() > deadline; };
-  const Channel channel(socket_, [&] { return is_late() || abandoned(); });
+  const Channel channel(socket_, is_late);
   const TensorView file{DType::kU8, {std::ssize(file_)}, file_};
   Result<Message> answer =
       channel.Send({&file, 1}).and_then([&] { return channel.Receive(kOverheadBytes); });
@@ -106,11 +106,14 @@ Status Process::Hand(std::span<const TensorView> inputs,
 Message Process::Run(std::span<const TensorView> inputs, int64_t most_bytes,
                      const std::function<bool()>& abandoned) {
   const std::scoped_lock lock(mutex_);
-  if (abandoned()) return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
+  const auto cancelled = Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
+  if (abandoned()) return cancelled;
   // A program that ended while it was idle is no fault of this call's.
   if (id_ != 0 && !Hand(inputs, abandoned)) Stop();
   if (id_ == 0) {
-    RONDO_TRY(Open(abandoned));
+    // Loading goes on for the next call, or short deadlines would keep the program from starting.
+    RONDO_TRY(Open());
+    if (abandoned()) return cancelled;
     if (const Status handed = Hand(inputs, abandoned); !handed) return Lose(handed.error());
   }
   try {

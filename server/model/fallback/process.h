@@ -42,7 +42,7 @@ class Process {
  private:
   Status Spawn();
   // Starts the program, and gives its answer to the file.
-  Message Open(const std::function<bool()>& abandoned);
+  Message Open();
   // Has a running program take a call.
   Status Hand(std::span<const TensorView> inputs, const std::function<bool()>& abandoned) const;
   // Stops the program after the channel's failure, and gives the error for a caller.

@@ -22,5 +22,6 @@ cc_library(
         ":step_graph",
         "//engine",
         "//server/model:call",
+        "//server/model/fallback:runner",
     ],
 )

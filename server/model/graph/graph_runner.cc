@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "server/model/fallback/fallback_runner.h"
 #include "server/model/graph/shape_cache.h"
 #include "server/model/step_outputs.h"
 
@@ -63,6 +64,7 @@ class Rows {
     std::vector<Input> inputs(signature.inputs.size());
     for (auto [input, port, shape] : std::views::zip(inputs, signature.inputs, step.shapes)) {
       if (const TensorView* tensor = call.input(port.name))
+        // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the shape gives the size.
         input = {tensor->bytes.data(), tensor->type, Elements(shape) * SizeOf(tensor->type)};
     }
     return inputs;
@@ -98,7 +100,9 @@ class GraphRunner final : public ModelRunner {
       : backend_(backend),
         model_(model),
         cache_(backend, model),
-        states_(TableFor(backend, model.signature, 1)) {}
+        states_(TableFor(backend, model.signature, 1)),
+        fallback_(MakeFallbackRunner(backend, model,
+                                     std::get<GraphSource>(model.computation).fallback)) {}
 
   Status Compile() override { return cache_.CompileKnown(); }
 
@@ -121,12 +125,30 @@ class GraphRunner final : public ModelRunner {
     return true;
   }
 
-  Status Prepare(Call& call, const std::function<bool()>& /*abandoned*/) override {
-    RONDO_ASSIGN(std::shared_ptr<CompiledStep> step, cache_.FindOrCompile(call));
-    return Attach(std::move(step), call);
+  Status Prepare(Call& call, const std::function<bool()>& abandoned) override {
+    Result<std::shared_ptr<CompiledStep>> step = cache_.FindOrCompile(call);
+    if (step) return Attach(*std::move(step), call);
+    const Code code = step.error().code;
+    const bool past_limit = code == Code::kUnimplemented || code == Code::kResourceExhausted;
+    // A sequence's state is on the device, and a call without rows is there to be explained.
+    if (!past_limit || !call.stream_rows.empty() || call.batch() == 0)
+      return std::unexpected(step.error());
+    const Status ran =
+        fallback_->Ready(call).and_then([&](bool) { return fallback_->Prepare(call, abandoned); });
+    if (ran) return {};
+    return Fail(code == Code::kResourceExhausted ? code : ran.error().code, "{}; and {}",
+                step.error().message, ran.error().message);
+  }
+
+  std::string_view KernelFor(std::span<const Call* const> calls) const override {
+    return IsCompiled(*calls[0]) ? ModelRunner::KernelFor(calls) : fallback_->KernelFor(calls);
   }
 
   Resumable Run(std::span<const Call* const> calls, std::span<Reply> replies) override {
+    if (!IsCompiled(*calls[0])) {
+      co_yield elements_of(fallback_->Run(calls, replies));
+      co_return;
+    }
     const std::shared_ptr<Preparation>& preparation = calls[0]->preparation;
     const auto& step = static_cast<const CompiledStep&>(*preparation);
     if (Find(step) == nullptr) co_yield elements_of(LoadStep(preparation));
@@ -161,6 +183,10 @@ class GraphRunner final : public ModelRunner {
     std::unique_ptr<engine::Executable> executable;
   };
 
+  static bool IsCompiled(const Call& call) {
+    return dynamic_cast<const CompiledStep*>(call.preparation.get()) != nullptr;
+  }
+
   static Status Attach(std::shared_ptr<CompiledStep> step, Call& call) {
     RONDO_TRY(CheckOutputsFit(call, step->outputs));
     call.work = step->work;
@@ -188,6 +214,7 @@ class GraphRunner final : public ModelRunner {
   const Model& model_;
   ShapeCache cache_;
   engine::StateTable states_;
+  std::unique_ptr<ModelRunner> fallback_;
   std::list<LoadedStep> loaded_;
 };
 

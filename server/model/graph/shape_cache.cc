@@ -10,12 +10,8 @@
 namespace rondo {
 namespace {
 
-// Each entry has its own weights, as a graph, packed, and on the device.
-size_t CapacityFor(const Backend& backend, const GraphSource& source) {
-  constexpr int64_t kCopies = 3, kMostBytes = int64_t{1} << 30, kFewest = 2, kMost = 128;
-  const int64_t room = std::min(backend.pool().limit() / 8, kMostBytes);
-  return std::clamp(room / (kCopies * source.weight_bytes + 1), kFewest, kMost);
-}
+constexpr size_t kFewestSteps = 2, kMostSteps = 128;
+constexpr int64_t kMostBytes = int64_t{1} << 30;
 
 bool IsOpen(const Port& port) { return std::ranges::contains(port.shape, kAnySize); }
 
@@ -26,7 +22,7 @@ ShapeCache::ShapeCache(const Backend& backend, const Model& model)
       model_(model),
       source_(std::get<GraphSource>(model.computation)),
       has_open_sizes_(std::ranges::any_of(model.signature.inputs, IsOpen)),
-      capacity_(CapacityFor(backend, source_)) {}
+      room_(std::min(backend.pool().limit() / 8, kMostBytes)) {}
 
 Status ShapeCache::CompileKnown() {
   const bool sizes_vary = has_open_sizes_ && model_.signature.states.empty();
@@ -62,12 +58,14 @@ Result<std::shared_ptr<CompiledStep>> ShapeCache::FindOrCompile(const Call& call
                 Abridged(call.step_shapes | std::views::transform(ShapeText)),
                 step.error().message);
   }
-  std::shared_ptr<CompiledStep> oldest;  // It is freed outside the lock.
+  std::list<std::shared_ptr<CompiledStep>> oldest;  // They are freed outside the lock.
   const std::scoped_lock lock(mutex_);
   recent_.push_front(*step);
-  if (recent_.size() > capacity_) {
-    oldest = std::move(recent_.back());
-    recent_.pop_back();
+  int64_t bytes = 0;
+  for (const auto& kept : recent_) bytes += engine::BytesOf(*kept->compiled);
+  while (recent_.size() > kFewestSteps && (recent_.size() > kMostSteps || bytes > room_)) {
+    bytes -= engine::BytesOf(*recent_.back()->compiled);
+    oldest.splice(oldest.end(), recent_, std::prev(recent_.end()));
   }
   return step;
 }

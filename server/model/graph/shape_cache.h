@@ -46,7 +46,7 @@ class ShapeCache {
   const Model& model_;
   const GraphSource& source_;
   const bool has_open_sizes_;
-  const size_t capacity_;
+  const int64_t room_;  // For the bytes of the recent ones.
   std::shared_ptr<CompiledStep> known_;
 
   std::mutex mutex_;                                 // Guards the one below.

@@ -20,10 +20,17 @@ Outcome WithoutPasses(Evaluator& evaluator, const Iteration& iteration) {
   return outcome;
 }
 
+// Compiling such a loop can take time that grows with the square of its passes.
+constexpr int64_t kMostUnrolled = 512;
+
 Outcome Unroll(Evaluator& evaluator, const Iteration& iteration) {
   Outcome outcome{FirstValues(evaluator, iteration)};
   std::vector<std::vector<Value>> rows(iteration.stacked.size());
   for (int64_t pass = 0; Continues(evaluator, iteration, pass, outcome.carried); ++pass) {
+    if (pass == kMostUnrolled) {
+      graph::Throw(Code::kUnimplemented, "its passes differ from each other, and are more than {}",
+                   kMostUnrolled);
+    }
     BeginPass(evaluator, iteration, pass, outcome.carried);
     evaluator.Run(*iteration.body);
     for (size_t index = 0; index < outcome.carried.size(); ++index) {

@@ -12,6 +12,8 @@
 
 namespace rondo::engine::cuda {
 
+constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
+
 // Of a block, on every GPU from sm_80 on.
 inline constexpr int kMostSharedBytes = 96 << 10;
 

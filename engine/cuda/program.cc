@@ -18,8 +18,6 @@ using rondo::cuda::Context;
 constexpr double kMostReplayedLaunches = 4096;
 constexpr int kTiles = std::size(kProductTiles);
 
-constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
-
 int64_t BlocksOf(const ProductArguments& product, const ProductTile& tile) {
   return DivideUp(int64_t{product.rows} * product.places, tile.rows) *
          DivideUp(product.outputs, tile.columns);

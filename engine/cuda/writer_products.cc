@@ -11,8 +11,6 @@ using graph::Layout;
 
 constexpr int64_t kMostHeldWeights = 64;
 
-constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
-
 // [groups, 1 + depth, width], where the first row is the bias.
 std::vector<float> PackByDepth(const graph::Product& product, int64_t width) {
   const int64_t depth = product.depth();

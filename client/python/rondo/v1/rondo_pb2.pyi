@@ -43,13 +43,14 @@ class Tensor(_message.Message):
     def __init__(self, type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "keep_tape")
+    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "keep_tape")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     H0_FIELD_NUMBER: _ClassVar[int]
     C0_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIRST_FIELD_NUMBER: _ClassVar[int]
     KEEP_TAPE_FIELD_NUMBER: _ClassVar[int]
     model: str
     x: Tensor
@@ -57,8 +58,9 @@ class ForwardRequest(_message.Message):
     h0: Tensor
     c0: Tensor
     batch_first: bool
+    time_first: bool
     keep_tape: bool
-    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., keep_tape: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., keep_tape: _Optional[bool] = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
     __slots__ = ("y", "hn", "cn", "execution", "tape")
@@ -75,13 +77,14 @@ class ForwardResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., hn: _Optional[_Union[Tensor, _Mapping]] = ..., cn: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class BackwardRequest(_message.Message):
-    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "dy", "dhn", "dcn", "gradients", "tape")
+    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "dy", "dhn", "dcn", "gradients", "tape")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     H0_FIELD_NUMBER: _ClassVar[int]
     C0_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIRST_FIELD_NUMBER: _ClassVar[int]
     DY_FIELD_NUMBER: _ClassVar[int]
     DHN_FIELD_NUMBER: _ClassVar[int]
     DCN_FIELD_NUMBER: _ClassVar[int]
@@ -93,12 +96,13 @@ class BackwardRequest(_message.Message):
     h0: Tensor
     c0: Tensor
     batch_first: bool
+    time_first: bool
     dy: Tensor
     dhn: Tensor
     dcn: Tensor
     gradients: _containers.RepeatedScalarFieldContainer[str]
     tape: str
-    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
     __slots__ = ("gradients", "execution")
@@ -220,7 +224,7 @@ class NamedSteps(_message.Message):
     def __init__(self, inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution", "outputs")
+    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution", "outputs", "frames")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +239,7 @@ class StreamResponse(_message.Message):
     HANDOVER_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
     y: Tensor
     snapshots: _containers.RepeatedCompositeFieldContainer[SequenceSnapshot]
     errors: _containers.RepeatedCompositeFieldContainer[SequenceError]
@@ -242,7 +247,8 @@ class StreamResponse(_message.Message):
     handover: bool
     execution: Execution
     outputs: _containers.MessageMap[str, Tensor]
-    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., outputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+    frames: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., outputs: _Optional[_Mapping[str, Tensor]] = ..., frames: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -269,20 +275,22 @@ class SequenceSnapshot(_message.Message):
     def __init__(self, id: _Optional[int] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state")
+    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state", "remainder")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_HASH_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
     format: int
     model: str
     model_version: int
     model_hash: str
     position: int
     state: _containers.RepeatedCompositeFieldContainer[Tensor]
-    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ...) -> None: ...
+    remainder: Tensor
+    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., remainder: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("model_version", "device", "kernel", "batch_size", "queue_seconds", "compute_seconds", "model_hash")
@@ -345,7 +353,7 @@ class ExplainResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held")
+    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -373,6 +381,8 @@ class ModelInfo(_message.Message):
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
     name: str
     refusal: str
     version: int
@@ -400,7 +410,9 @@ class ModelInfo(_message.Message):
     format: str
     states: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     held: _containers.RepeatedCompositeFieldContainer[TensorInfo]
-    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ...) -> None: ...
+    batch_first: bool
+    frame: int
+    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("name", "type", "shape")

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 from rondo.v1 import rondo_pb2 as rondo_dot_v1_dot_rondo__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rondo/v1/training.proto\x12\x08rondo.v1\x1a\x14rondo/v1/rondo.proto\"\x9b\x02\n\tOptimizer\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08momentum\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x62\x65ta1\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x62\x65ta2\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x14\n\x07\x65psilon\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0cweight_decay\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12\x16\n\tclip_norm\x18\x08 \x01(\x01H\x06\x88\x01\x01\x42\x10\n\x0e_learning_rateB\x0b\n\t_momentumB\x08\n\x06_beta1B\x08\n\x06_beta2B\n\n\x08_epsilonB\x0f\n\r_weight_decayB\x0c\n\n_clip_norm\"\x84\x01\n\x14\x43reateTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\toptimizer\x18\x02 \x01(\x0b\x32\x13.rondo.v1.Optimizer\x12\x0e\n\x06\x66rozen\x18\x03 \x03(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x12\n\ncheckpoint\x18\x05 \x01(\t\"?\n\x15\x43reateTrainerResponse\x12&\n\x07trainer\x18\x01 \x01(\x0b\x32\x15.rondo.v1.TrainerInfo\"\x92\x01\n\x0bTrainerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12&\n\toptimizer\x18\x03 \x01(\x0b\x32\x13.rondo.v1.Optimizer\x12\x0e\n\x06\x66rozen\x18\x04 \x03(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05steps\x18\x06 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\"\x9d\x03\n\x0bStepRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x1b\n\x01x\x18\x03 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12!\n\x07lengths\x18\x04 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02h0\x18\x05 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02\x63\x30\x18\x06 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x13\n\x0b\x62\x61tch_first\x18\x07 \x01(\x08\x12\x13\n\x0b\x63\x61rry_state\x18\x08 \x01(\x08\x12\x1c\n\x04loss\x18\t \x01(\x0e\x32\x0e.rondo.v1.Loss\x12!\n\x07targets\x18\n \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02\x64y\x18\x0b \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1d\n\x03\x64hn\x18\x0c \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1d\n\x03\x64\x63n\x18\r \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1a\n\rlearning_rate\x18\x0e \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_learning_rate\"\x88\x01\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x11\n\x04loss\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rgradient_norm\x18\x03 \x01(\x01\x12\x0f\n\x07skipped\x18\x04 \x01(\x08\x12&\n\texecution\x18\x05 \x01(\x0b\x32\x13.rondo.v1.ExecutionB\x07\n\x05_loss\"$\n\x11GetWeightsRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\"\xa1\x01\n\x12GetWeightsResponse\x12:\n\x07weights\x18\x01 \x03(\x0b\x32).rondo.v1.GetWeightsResponse.WeightsEntry\x12\r\n\x05steps\x18\x02 \x01(\x03\x1a@\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.rondo.v1.Tensor:\x02\x38\x01\"6\n\x15SaveCheckpointRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\'\n\x16SaveCheckpointResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\"!\n\x0ePublishRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\"7\n\x0fPublishResponse\x12\x15\n\rmodel_version\x18\x01 \x01(\x03\x12\r\n\x05steps\x18\x02 \x01(\x03\"\x15\n\x13ListTrainersRequest\"?\n\x14ListTrainersResponse\x12\'\n\x08trainers\x18\x01 \x03(\x0b\x32\x15.rondo.v1.TrainerInfo\"\'\n\x14\x44\x65leteTrainerRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteTrainerResponse*Q\n\x04Loss\x12\x14\n\x10LOSS_UNSPECIFIED\x10\x00\x12\x1b\n\x17LOSS_MEAN_SQUARED_ERROR\x10\x01\x12\x16\n\x12LOSS_CROSS_ENTROPY\x10\x02\x32\xad\x04\n\x0fTrainingService\x12P\n\rCreateTrainer\x12\x1e.rondo.v1.CreateTrainerRequest\x1a\x1f.rondo.v1.CreateTrainerResponse\x12:\n\x04Step\x12\x15.rondo.v1.StepRequest\x1a\x16.rondo.v1.StepResponse\"\x03\x90\x02\x02\x12L\n\nGetWeights\x12\x1b.rondo.v1.GetWeightsRequest\x1a\x1c.rondo.v1.GetWeightsResponse\"\x03\x90\x02\x01\x12X\n\x0eSaveCheckpoint\x12\x1f.rondo.v1.SaveCheckpointRequest\x1a .rondo.v1.SaveCheckpointResponse\"\x03\x90\x02\x02\x12>\n\x07Publish\x12\x18.rondo.v1.PublishRequest\x1a\x19.rondo.v1.PublishResponse\x12R\n\x0cListTrainers\x12\x1d.rondo.v1.ListTrainersRequest\x1a\x1e.rondo.v1.ListTrainersResponse\"\x03\x90\x02\x01\x12P\n\rDeleteTrainer\x12\x1e.rondo.v1.DeleteTrainerRequest\x1a\x1f.rondo.v1.DeleteTrainerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17rondo/v1/training.proto\x12\x08rondo.v1\x1a\x14rondo/v1/rondo.proto\"\x9b\x02\n\tOptimizer\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x1a\n\rlearning_rate\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08momentum\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05\x62\x65ta1\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05\x62\x65ta2\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x14\n\x07\x65psilon\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x19\n\x0cweight_decay\x18\x07 \x01(\x01H\x05\x88\x01\x01\x12\x16\n\tclip_norm\x18\x08 \x01(\x01H\x06\x88\x01\x01\x42\x10\n\x0e_learning_rateB\x0b\n\t_momentumB\x08\n\x06_beta1B\x08\n\x06_beta2B\n\n\x08_epsilonB\x0f\n\r_weight_decayB\x0c\n\n_clip_norm\"\x84\x01\n\x14\x43reateTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\toptimizer\x18\x02 \x01(\x0b\x32\x13.rondo.v1.Optimizer\x12\x0e\n\x06\x66rozen\x18\x03 \x03(\t\x12\x11\n\tprecision\x18\x04 \x01(\t\x12\x12\n\ncheckpoint\x18\x05 \x01(\t\"?\n\x15\x43reateTrainerResponse\x12&\n\x07trainer\x18\x01 \x01(\x0b\x32\x15.rondo.v1.TrainerInfo\"\x92\x01\n\x0bTrainerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12&\n\toptimizer\x18\x03 \x01(\x0b\x32\x13.rondo.v1.Optimizer\x12\x0e\n\x06\x66rozen\x18\x04 \x03(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12\r\n\x05steps\x18\x06 \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\"\xb1\x03\n\x0bStepRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x1b\n\x01x\x18\x03 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12!\n\x07lengths\x18\x04 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02h0\x18\x05 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02\x63\x30\x18\x06 \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x13\n\x0b\x62\x61tch_first\x18\x07 \x01(\x08\x12\x12\n\ntime_first\x18\x0f \x01(\x08\x12\x13\n\x0b\x63\x61rry_state\x18\x08 \x01(\x08\x12\x1c\n\x04loss\x18\t \x01(\x0e\x32\x0e.rondo.v1.Loss\x12!\n\x07targets\x18\n \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1c\n\x02\x64y\x18\x0b \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1d\n\x03\x64hn\x18\x0c \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1d\n\x03\x64\x63n\x18\r \x01(\x0b\x32\x10.rondo.v1.Tensor\x12\x1a\n\rlearning_rate\x18\x0e \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_learning_rate\"\x88\x01\n\x0cStepResponse\x12\x0c\n\x04step\x18\x01 \x01(\x03\x12\x11\n\x04loss\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rgradient_norm\x18\x03 \x01(\x01\x12\x0f\n\x07skipped\x18\x04 \x01(\x08\x12&\n\texecution\x18\x05 \x01(\x0b\x32\x13.rondo.v1.ExecutionB\x07\n\x05_loss\"$\n\x11GetWeightsRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\"\xa1\x01\n\x12GetWeightsResponse\x12:\n\x07weights\x18\x01 \x03(\x0b\x32).rondo.v1.GetWeightsResponse.WeightsEntry\x12\r\n\x05steps\x18\x02 \x01(\x03\x1a@\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.rondo.v1.Tensor:\x02\x38\x01\"6\n\x15SaveCheckpointRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\'\n\x16SaveCheckpointResponse\x12\r\n\x05steps\x18\x01 \x01(\x03\"0\n\x0ePublishRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"7\n\x0fPublishResponse\x12\x15\n\rmodel_version\x18\x01 \x01(\x03\x12\r\n\x05steps\x18\x02 \x01(\x03\"\x15\n\x13ListTrainersRequest\"?\n\x14ListTrainersResponse\x12\'\n\x08trainers\x18\x01 \x03(\x0b\x32\x15.rondo.v1.TrainerInfo\"\'\n\x14\x44\x65leteTrainerRequest\x12\x0f\n\x07trainer\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteTrainerResponse*Q\n\x04Loss\x12\x14\n\x10LOSS_UNSPECIFIED\x10\x00\x12\x1b\n\x17LOSS_MEAN_SQUARED_ERROR\x10\x01\x12\x16\n\x12LOSS_CROSS_ENTROPY\x10\x02\x32\xad\x04\n\x0fTrainingService\x12P\n\rCreateTrainer\x12\x1e.rondo.v1.CreateTrainerRequest\x1a\x1f.rondo.v1.CreateTrainerResponse\x12:\n\x04Step\x12\x15.rondo.v1.StepRequest\x1a\x16.rondo.v1.StepResponse\"\x03\x90\x02\x02\x12L\n\nGetWeights\x12\x1b.rondo.v1.GetWeightsRequest\x1a\x1c.rondo.v1.GetWeightsResponse\"\x03\x90\x02\x01\x12X\n\x0eSaveCheckpoint\x12\x1f.rondo.v1.SaveCheckpointRequest\x1a .rondo.v1.SaveCheckpointResponse\"\x03\x90\x02\x02\x12>\n\x07Publish\x12\x18.rondo.v1.PublishRequest\x1a\x19.rondo.v1.PublishResponse\x12R\n\x0cListTrainers\x12\x1d.rondo.v1.ListTrainersRequest\x1a\x1e.rondo.v1.ListTrainersResponse\"\x03\x90\x02\x01\x12P\n\rDeleteTrainer\x12\x1e.rondo.v1.DeleteTrainerRequest\x1a\x1f.rondo.v1.DeleteTrainerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -31,8 +31,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRAININGSERVICE'].methods_by_name['SaveCheckpoint']._serialized_options = b'\220\002\002'
   _globals['_TRAININGSERVICE'].methods_by_name['ListTrainers']._loaded_options = None
   _globals['_TRAININGSERVICE'].methods_by_name['ListTrainers']._serialized_options = b'\220\002\001'
-  _globals['_LOSS']._serialized_start=1794
-  _globals['_LOSS']._serialized_end=1875
+  _globals['_LOSS']._serialized_start=1829
+  _globals['_LOSS']._serialized_end=1910
   _globals['_OPTIMIZER']._serialized_start=60
   _globals['_OPTIMIZER']._serialized_end=343
   _globals['_CREATETRAINERREQUEST']._serialized_start=346
@@ -42,31 +42,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TRAINERINFO']._serialized_start=546
   _globals['_TRAINERINFO']._serialized_end=692
   _globals['_STEPREQUEST']._serialized_start=695
-  _globals['_STEPREQUEST']._serialized_end=1108
-  _globals['_STEPRESPONSE']._serialized_start=1111
-  _globals['_STEPRESPONSE']._serialized_end=1247
-  _globals['_GETWEIGHTSREQUEST']._serialized_start=1249
-  _globals['_GETWEIGHTSREQUEST']._serialized_end=1285
-  _globals['_GETWEIGHTSRESPONSE']._serialized_start=1288
-  _globals['_GETWEIGHTSRESPONSE']._serialized_end=1449
-  _globals['_GETWEIGHTSRESPONSE_WEIGHTSENTRY']._serialized_start=1385
-  _globals['_GETWEIGHTSRESPONSE_WEIGHTSENTRY']._serialized_end=1449
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1451
-  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1505
-  _globals['_SAVECHECKPOINTRESPONSE']._serialized_start=1507
-  _globals['_SAVECHECKPOINTRESPONSE']._serialized_end=1546
-  _globals['_PUBLISHREQUEST']._serialized_start=1548
-  _globals['_PUBLISHREQUEST']._serialized_end=1581
-  _globals['_PUBLISHRESPONSE']._serialized_start=1583
-  _globals['_PUBLISHRESPONSE']._serialized_end=1638
-  _globals['_LISTTRAINERSREQUEST']._serialized_start=1640
-  _globals['_LISTTRAINERSREQUEST']._serialized_end=1661
-  _globals['_LISTTRAINERSRESPONSE']._serialized_start=1663
-  _globals['_LISTTRAINERSRESPONSE']._serialized_end=1726
-  _globals['_DELETETRAINERREQUEST']._serialized_start=1728
-  _globals['_DELETETRAINERREQUEST']._serialized_end=1767
-  _globals['_DELETETRAINERRESPONSE']._serialized_start=1769
-  _globals['_DELETETRAINERRESPONSE']._serialized_end=1792
-  _globals['_TRAININGSERVICE']._serialized_start=1878
-  _globals['_TRAININGSERVICE']._serialized_end=2435
+  _globals['_STEPREQUEST']._serialized_end=1128
+  _globals['_STEPRESPONSE']._serialized_start=1131
+  _globals['_STEPRESPONSE']._serialized_end=1267
+  _globals['_GETWEIGHTSREQUEST']._serialized_start=1269
+  _globals['_GETWEIGHTSREQUEST']._serialized_end=1305
+  _globals['_GETWEIGHTSRESPONSE']._serialized_start=1308
+  _globals['_GETWEIGHTSRESPONSE']._serialized_end=1469
+  _globals['_GETWEIGHTSRESPONSE_WEIGHTSENTRY']._serialized_start=1405
+  _globals['_GETWEIGHTSRESPONSE_WEIGHTSENTRY']._serialized_end=1469
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_start=1471
+  _globals['_SAVECHECKPOINTREQUEST']._serialized_end=1525
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_start=1527
+  _globals['_SAVECHECKPOINTRESPONSE']._serialized_end=1566
+  _globals['_PUBLISHREQUEST']._serialized_start=1568
+  _globals['_PUBLISHREQUEST']._serialized_end=1616
+  _globals['_PUBLISHRESPONSE']._serialized_start=1618
+  _globals['_PUBLISHRESPONSE']._serialized_end=1673
+  _globals['_LISTTRAINERSREQUEST']._serialized_start=1675
+  _globals['_LISTTRAINERSREQUEST']._serialized_end=1696
+  _globals['_LISTTRAINERSRESPONSE']._serialized_start=1698
+  _globals['_LISTTRAINERSRESPONSE']._serialized_end=1761
+  _globals['_DELETETRAINERREQUEST']._serialized_start=1763
+  _globals['_DELETETRAINERREQUEST']._serialized_end=1802
+  _globals['_DELETETRAINERRESPONSE']._serialized_start=1804
+  _globals['_DELETETRAINERRESPONSE']._serialized_end=1827
+  _globals['_TRAININGSERVICE']._serialized_start=1913
+  _globals['_TRAININGSERVICE']._serialized_end=2470
 # @@protoc_insertion_point(module_scope)

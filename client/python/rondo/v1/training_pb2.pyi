@@ -76,7 +76,7 @@ class TrainerInfo(_message.Message):
     def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., frozen: _Optional[_Iterable[str]] = ..., precision: _Optional[str] = ..., steps: _Optional[int] = ..., device: _Optional[str] = ...) -> None: ...
 
 class StepRequest(_message.Message):
-    __slots__ = ("trainer", "step", "x", "lengths", "h0", "c0", "batch_first", "carry_state", "loss", "targets", "dy", "dhn", "dcn", "learning_rate")
+    __slots__ = ("trainer", "step", "x", "lengths", "h0", "c0", "batch_first", "time_first", "carry_state", "loss", "targets", "dy", "dhn", "dcn", "learning_rate")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +84,7 @@ class StepRequest(_message.Message):
     H0_FIELD_NUMBER: _ClassVar[int]
     C0_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIRST_FIELD_NUMBER: _ClassVar[int]
     CARRY_STATE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +99,7 @@ class StepRequest(_message.Message):
     h0: _rondo_pb2.Tensor
     c0: _rondo_pb2.Tensor
     batch_first: bool
+    time_first: bool
     carry_state: bool
     loss: Loss
     targets: _rondo_pb2.Tensor
@@ -105,7 +107,7 @@ class StepRequest(_message.Message):
     dhn: _rondo_pb2.Tensor
     dcn: _rondo_pb2.Tensor
     learning_rate: float
-    def __init__(self, trainer: _Optional[str] = ..., step: _Optional[int] = ..., x: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., h0: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., c0: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., carry_state: _Optional[bool] = ..., loss: _Optional[_Union[Loss, str]] = ..., targets: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dy: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dhn: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dcn: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., learning_rate: _Optional[float] = ...) -> None: ...
+    def __init__(self, trainer: _Optional[str] = ..., step: _Optional[int] = ..., x: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., lengths: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., h0: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., c0: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., carry_state: _Optional[bool] = ..., loss: _Optional[_Union[Loss, str]] = ..., targets: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dy: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dhn: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., dcn: _Optional[_Union[_rondo_pb2.Tensor, _Mapping]] = ..., learning_rate: _Optional[float] = ...) -> None: ...
 
 class StepResponse(_message.Message):
     __slots__ = ("step", "loss", "gradient_norm", "skipped", "execution")
@@ -157,10 +159,12 @@ class SaveCheckpointResponse(_message.Message):
     def __init__(self, steps: _Optional[int] = ...) -> None: ...
 
 class PublishRequest(_message.Message):
-    __slots__ = ("trainer",)
+    __slots__ = ("trainer", "force")
     TRAINER_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
     trainer: str
-    def __init__(self, trainer: _Optional[str] = ...) -> None: ...
+    force: bool
+    def __init__(self, trainer: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
 
 class PublishResponse(_message.Message):
     __slots__ = ("model_version", "steps")

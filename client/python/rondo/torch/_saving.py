@@ -2,20 +2,19 @@
 
 import json
 import os
-import uuid
-from collections.abc import Iterable
+import re
 from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from rondo._tensors import encode
+from rondo.torch._files import replace, safetensors
 from rondo.torch._translation import translate
-from rondo.v1 import rondo_pb2
 
 _ENDINGS = (".safetensors", ".onnx")
 # The config's keys that are a user's choice, and say nothing of the layers.
 _SETTINGS = {"precision", "expectsSequences", "expects_sequences"}
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|(?://|#)[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
 
 def save(
@@ -57,8 +56,8 @@ def save(
     path.parent.mkdir(parents=True, exist_ok=True)
     # The weights come last, since without a config they may load as another model.
     if not shared:
-        _replace(config_path, [json.dumps(config).encode(), b"\n"])
-    _replace(path, _safetensors(model.weights))
+        replace(config_path, [json.dumps(config).encode(), b"\n"])
+    replace(path, safetensors(model.weights))
     return config
 
 
@@ -66,8 +65,8 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
     """Where the server looks for it, and whether other versions depend on it."""
     versioned = weights.stem == "model" and weights.parent.name.isdecimal()
     folder = weights.parent.parent.absolute() if versioned else weights.with_suffix("")
-    flats = [flat for ending in _ENDINGS if (flat := Path(f"{folder}{ending}")).exists()]
-    others = [*flats, *(one for ending in _ENDINGS for one in folder.glob(f"[0-9]*/model{ending}"))]
+    flats = [one for one in _weights_in(folder.parent) if one.stem == folder.name]
+    others = [*flats, *(one for version in folder.glob("[0-9]*") for one in _weights_in(version))]
     if versioned:
         clashes = int(weights.parent.name) <= 1 and bool(flats)
     else:
@@ -85,9 +84,14 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
     return config, any(other.absolute() not in replaced for other in others)
 
 
+def _weights_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() in _ENDINGS]
+
+
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_text("utf-8-sig"))) if path.exists() else {}
+        text = path.read_text("utf-8-sig") if path.exists() else "{}"
+        return dict(json.loads(_STRING_OR_COMMENT.sub(r"\1", text)))
     except (TypeError, ValueError) as error:
         raise ValueError(f'"{path}" is no config ({error}); mend or remove it') from None
 
@@ -100,31 +104,3 @@ def _check_agreement(path: Path, present: dict[str, Any], config: dict[str, Any]
                 f'the model\'s other versions share "{path}", whose "{key}" is {present.get(key)}; '
                 f"this one needs {config.get(key)}, so change that, or save it under another name"
             )
-
-
-def _safetensors(weights: dict[str, Tensor]) -> list[bytes]:
-    header, parts, end = {}, [], 0
-    # The widest first, so that each is aligned.
-    for name, weight in sorted(weights.items(), key=lambda item: -item[1].element_size()):
-        tensor = rondo_pb2.Tensor()
-        encode(name, weight, tensor)
-        parts.append(tensor.data)
-        first, end = end, end + len(parts[-1])
-        dtype = rondo_pb2.DataType.Name(tensor.type).removeprefix("DATA_TYPE_")
-        header[name] = {"dtype": dtype, "shape": tensor.shape[:], "data_offsets": [first, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return [len(text).to_bytes(8, "little"), text, *parts]
-
-
-def _replace(path: Path, parts: Iterable[bytes]) -> None:
-    """Whole or not at all, for a server that watches the folder. It passes over hidden files."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            file.writelines(parts)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

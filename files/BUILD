@@ -30,7 +30,11 @@ cc_library(
 
 cc_library(
     name = "safetensors",
-    srcs = ["safetensors.cc"],
+    srcs = [
+        "float8.cc",
+        "float8.h",
+        "safetensors.cc",
+    ],
     hdrs = ["safetensors.h"],
     deps = [
         ":file",

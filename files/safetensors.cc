@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "files/file.h"
+#include "files/float8.h"
 #include "files/json_depth.h"
 
 namespace rondo {
@@ -30,6 +31,7 @@ struct Entry {
   Shape shape;
   uint64_t begin = 0;
   uint64_t end = 0;
+  std::string float8;  // Its type's name, where it is one.
 };
 
 bool IsSizeList(const Json& entry, const char* key) {
@@ -54,8 +56,14 @@ Result<Entry> ParseEntry(const std::string& name, const Json& json, size_t data_
     return Invalid("{} lies at bytes {} to {}, but the data end at {}: is the file cut short?",
                    label, entry.begin, entry.end, data_bytes);
   }
-  if (entry.type == DType::kOpaque) entry.shape = {static_cast<int64_t>(entry.end - entry.begin)};
-  RONDO_TRY(CheckSize(label, entry.type, entry.shape, entry.end - entry.begin));
+  if (const auto& given = json["dtype"].get_ref<const std::string&>(); IsFloat8(given)) {
+    entry.float8 = given;
+  } else if (entry.type == DType::kOpaque) {
+    entry.shape = {static_cast<int64_t>(entry.end - entry.begin)};
+  }
+  const size_t bytes = entry.end - entry.begin;
+  RONDO_TRY(entry.float8.empty() ? CheckSize(label, entry.type, entry.shape, bytes)
+                                 : CheckSize(label, DType::kBF16, entry.shape, 2 * bytes));
   return entry;
 }
 
@@ -102,8 +110,11 @@ Result<NamedTensors> ParseSafetensors(std::string_view file, Metadata* metadata)
                      entry.begin < covered ? "and overlaps" : "past a gap after", covered);
     }
     covered = entry.end;
-    tensors[entry.name] = {entry.type, std::move(entry.shape),
-                           std::string(data.substr(entry.begin, entry.end - entry.begin))};
+    const std::string_view bytes = data.substr(entry.begin, entry.end - entry.begin);
+    tensors[entry.name] =
+        entry.float8.empty()
+            ? Tensor{entry.type, std::move(entry.shape), std::string(bytes)}
+            : Tensor{DType::kBF16, std::move(entry.shape), WidenFloat8(entry.float8, bytes)};
   }
   if (covered != data.size()) {
     return Invalid("{} bytes at the end belong to no tensor", data.size() - covered);

@@ -14,8 +14,8 @@ namespace rondo {
 // The free text in a file's header.
 using Metadata = std::map<std::string, std::string>;
 
-// Refuses a file whose tensors overlap, leave it, or do not fill it. A tensor of a type that DType
-// lacks is its bytes, as DType::kOpaque.
+// Refuses a file whose tensors overlap, leave it, or do not fill it. 8-bit floats become bf16. A
+// tensor of another type that DType lacks is its bytes, as DType::kOpaque.
 Result<NamedTensors> ParseSafetensors(std::string_view file, Metadata* metadata = nullptr);
 std::string SerializeSafetensors(const NamedTensors& tensors, const Metadata& metadata = {});
 

@@ -52,6 +52,12 @@ proto_cc_library(
     services = True,
 )
 
+proto_cc_library(
+    name = "triton",
+    src = "triton/config.proto",
+    visibility = ["//server/loader:__pkg__"],
+)
+
 cc_library(
     name = "translate",
     srcs = ["translate.cc"],

@@ -2,7 +2,7 @@ version: v2
 lint:
   use: [STANDARD]
   # Others' protocols keep their own names.
-  ignore: [grpc, inference, onnx]
+  ignore: [grpc, inference, onnx, triton]
 breaking:
   use: [FILE]
-  ignore: [onnx] # No client sees it.
+  ignore: [onnx, triton] # No client sees them.

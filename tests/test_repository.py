@@ -5,7 +5,6 @@ import os
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 from harness import RefusedError, Server, assert_close, save_model
 from safetensors.torch import save_file
@@ -34,7 +33,7 @@ def test_bad_files_are_listed_with_reasons_and_the_rest_is_served(small_models, 
         "empty": "empty.safetensors",
         "dangling": "No such file",
         "typo": "precison",
-        "pickled": "save_file",
+        "pickled": "python -m rondo convert",
         "graph": "no ONNX model",
         '"forged\\nline"': "control characters",
     }
@@ -77,7 +76,7 @@ def test_the_newest_version_that_loads_is_served(small_models, tmp_path):
 
 
 def test_files_that_are_out_of_place_are_not_passed_over_in_silence(small_models, tmp_path):
-    for path in ("a/1/model", "b/1/model", "b/v2/model", "c/1/weights"):
+    for path in ("a/1/model", "b/1/model", "b/v2/model", "c/weights"):
         (tmp_path / path).parent.mkdir(parents=True)
         shutil.copy(small_models / "lstm.safetensors", tmp_path / f"{path}.safetensors")
     (tmp_path / "a.json").write_text("{}")
@@ -86,7 +85,7 @@ def test_files_that_are_out_of_place_are_not_passed_over_in_silence(small_models
         listed = server.models()
     assert 'a.json" is out of place' in listed["a"]["refusal"]
     assert '"v2" is passed over' in listed["b"]["notes"][0]
-    assert '"1" is passed over' in listed["c"]["refusal"]
+    assert '"weights.safetensors" is passed over' in listed["c"]["refusal"]
     assert "a pipe" in listed["d"]["refusal"]
 
 
@@ -113,20 +112,6 @@ def test_a_config_in_any_wrong_place_refuses_its_model(small_models, tmp_path):
     assert listed.keys() == set("abcdefg")
     for name, model in listed.items():
         assert f'{layouts[name][-1].format(name)}" is out of place' in model["refusal"]
-
-
-@pytest.mark.parametrize("path", ["m.pt", "m/1/model.pth"])
-def test_the_line_that_converts_a_pickle_runs_as_it_is(tmp_path, path):
-    gru = nn.GRU(5, 5)
-    gru.weight_hh_l0 = gru.weight_ih_l0
-    (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
-    torch.save(gru.state_dict(), tmp_path / path)
-    x = torch.randn(4, 2, 5)
-    with Server(tmp_path, "--devices=cpu") as server:
-        line = server.models()["m"]["refusal"].partition("convert it with ")[2]
-        exec(line, {"torch": torch, "safetensors": safetensors})
-        server.rondo("reload")
-        assert_close({"y": server.call("forward", "m", {"x": x})["y"]}, {"y": gru(x)[0].detach()})
 
 
 def test_a_large_checkpoint_is_refused_briefly_and_served_with_the_rest_ignored(tmp_path):

@@ -1,4 +1,14 @@
 cc_library(
+    name = "folders",
+    srcs = ["folders.cc"],
+    hdrs = ["folders.h"],
+    deps = [
+        "//base:result",
+        "//base:text",
+    ],
+)
+
+cc_library(
     name = "native_model",
     srcs = [
         "config.cc",
@@ -20,8 +30,11 @@ cc_library(
     linkopts = ["-lcrypto"],
     visibility = [":__subpackages__"],
     deps = [
+        ":folders",
         "//base:text",
+        "//files:file",
         "//files:json_depth",
+        "//files:safetensors",
         "//proto:config",
         "//server/model",
     ],
@@ -29,16 +42,31 @@ cc_library(
 
 cc_library(
     name = "repository",
-    srcs = ["repository.cc"],
-    hdrs = ["repository.h"],
+    srcs = [
+        "discovery.cc",
+        "repository.cc",
+        "stray_configs.cc",
+        "stray_configs.h",
+        "triton_config.cc",
+        "weights_files.cc",
+    ],
+    hdrs = [
+        "discovery.h",
+        "model_files.h",
+        "repository.h",
+        "triton_config.h",
+        "weights_files.h",
+    ],
     visibility = [
         "//fuzz:__pkg__",
         "//server:__pkg__",
     ],
     deps = [
+        ":folders",
         ":native_model",
         "//files:file",
         "//files:safetensors",
+        "//proto:triton",
         "//server/loader/onnx",
     ],
 )

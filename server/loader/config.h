@@ -1,6 +1,7 @@
 // A model's config as text.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -10,8 +11,11 @@
 
 namespace rondo {
 
-// Refuses a key that it does not know, by name.
-Result<v1::ModelConfig> ParseConfig(std::string_view json);
+// An empty one where there is no file.
+Result<std::string> ReadConfig(const std::filesystem::path& path);
+
+// JSON with comments. Refuses a key that it does not know, by name.
+Result<v1::ModelConfig> ParseConfig(std::string_view text);
 
 Result<DType> PrecisionOf(const v1::ModelConfig& config);
 

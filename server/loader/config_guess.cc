@@ -14,17 +14,21 @@ constexpr std::string_view kWeightEnding = ".weight";
 // The unused tensors, from which layers are picked.
 class Leftovers {
  public:
-  explicit Leftovers(const StateDict& dict) : names_(dict.unused()) {
+  explicit Leftovers(const StateDict& dict) : names_(dict.unused_names()) {
     for (const std::string& name : names_) {
       if (!name.ends_with(kWeightEnding) || dict.FindShape(name)->size() != 2) continue;
       const std::string module = name.substr(0, name.size() - kWeightEnding.size());
       const Shape& shape = *dict.FindShape(name);
-      modules_.push_back({module, {shape[0], shape[1]}, names_.contains(module + ".bias")});
+      modules_.push_back(
+          {module, dict.StoredName(name), {shape[0], shape[1]}, names_.contains(module + ".bias")});
     }
+    // Only a linear layer has a bias, so such a module is the likelier one.
+    std::ranges::stable_partition(modules_, &Module::bias);
   }
 
   struct Module {
     std::string name;
+    std::string stored_weight;  // The same for modules that are tied.
     Extent weight;
     bool bias;
   };
@@ -75,9 +79,13 @@ std::string SuggestConfig(v1::ModelConfig config, const BareStack& model, const 
   if (model.spec.cell == Cell::kRnnTanh) config.mutable_recurrent()->set_activation("tanh");
   Leftovers leftovers(dict);
   int64_t width = model.output_size();
-  while (const auto linear = leftovers.Pick(
-             [&](auto& at) { return at.weight.columns == width && !at.name.contains("emb"); })) {
+  std::set<std::string> in_head;
+  while (const auto linear = leftovers.Pick([&](auto& at) {
+    return at.weight.columns == width && !at.name.contains("emb") &&
+           (at.bias || !in_head.contains(at.stored_weight));
+  })) {
     config.add_after()->set_linear(linear->name);
+    in_head.insert(linear->stored_weight);
     width = linear->weight.rows;
   }
   for (width = model.input_size(); !model.embedding;) {

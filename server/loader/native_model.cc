@@ -95,16 +95,30 @@ Status ReadAfter(StateDict& dict, const v1::ModelConfig& config, BareStack& mode
   return {};
 }
 
+// A quantised weight means nothing without its scale, which a guess would tell the user to ignore.
+Status RefuseScales(const StateDict& dict) {
+  for (const std::string_view name : dict.unused()) {
+    for (const std::string_view ending : {"_scale", "_scale_inv"}) {
+      const std::string_view weight = name.substr(0, name.rfind(ending));
+      if (name.ends_with(ending) && dict.FindShape(weight) != nullptr) {
+        return Invalid("tensor {} has the scale {}; save the weight with its scale applied",
+                       Quoted(weight), Quoted(name));
+      }
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
-Result<Model> BuildModel(NamedTensors tensors, std::string_view json) {
+Result<Model> BuildModel(NamedTensors tensors, std::string_view json, const Metadata& metadata) {
   RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
   if (!config.state().empty() || !config.constants().empty() || config.batch_axis() > 0 ||
       config.overlap() > 0 || config.graph() || !config.held().empty()) {
     return Invalid(
         R"(the config's "state", "held", "constants", "batchAxis", "overlap" and "graph" are for ONNX files)");
   }
-  RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config));
+  RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config, metadata));
   return ModelOfStack(std::move(stack), config);
 }
 
@@ -115,17 +129,19 @@ Model ModelOfStack(BareStack stack, const v1::ModelConfig& config) {
   return model;
 }
 
-Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config) {
+Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config,
+                             const Metadata& metadata) {
   if (const int layers = std::max(config.before_size(), config.after_size()); layers > kMaxLayers) {
     return Invalid("it has {} layers on one side of its stack; the limit is {}", layers,
                    kMaxLayers);
   }
-  RONDO_ASSIGN(StateDict dict, StateDict::Create(std::move(tensors)));
+  RONDO_ASSIGN(StateDict dict, StateDict::Create(std::move(tensors), metadata));
   RONDO_ASSIGN(const DType precision, PrecisionOf(config));
   for (const std::string& name : config.ignore()) {
     if (!dict.Ignore(name))
       return Invalid("the config ignores {}, which the file lacks", Quoted(name));
   }
+  RONDO_TRY(RefuseScales(dict));
   BareStack model;
   model.spec.precision = precision;
   RONDO_TRY(ReadStack(dict, config.recurrent(), model));

@@ -5,6 +5,7 @@
 
 #include "base/result.h"
 #include "base/tensor.h"
+#include "files/safetensors.h"
 #include "rondo/v1/config.pb.h"
 #include "server/model/model.h"
 
@@ -12,9 +13,11 @@ namespace rondo {
 
 // `json` is the config: "{}" where there is no file. Where the two do not settle what the model
 // computes, the error holds a config to paste. The name and the version are left to the caller.
-Result<Model> BuildModel(NamedTensors tensors, std::string_view json);
+Result<Model> BuildModel(NamedTensors tensors, std::string_view json,
+                         const Metadata& metadata = {});
 // The same for the layers alone.
-Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config);
+Result<BareStack> BuildStack(NamedTensors tensors, const v1::ModelConfig& config,
+                             const Metadata& metadata = {});
 Model ModelOfStack(BareStack stack, const v1::ModelConfig& config);
 
 }  // namespace rondo

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "files/file.h"
 #include "files/safetensors.h"
+#include "server/loader/config.h"
 #include "server/loader/model_hash.h"
 #include "server/loader/native_model.h"
 #include "server/loader/repository.h"

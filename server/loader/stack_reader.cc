@@ -26,19 +26,26 @@ struct Naming {
   std::string module() const { return prefix.substr(0, prefix.size() - prefix.ends_with('.')); }
 };
 
-Result<Naming> FindNaming(const StateDict& dict, const v1::RecurrentConfig& config) {
-  if (config.has_module()) {
-    const Naming cell{StateDict::Child(config.module(), ""), true};
-    return Naming{cell.prefix, dict.FindShape(cell(kWeightIh)) != nullptr};
-  }
+std::vector<Naming> FindStacks(const std::set<std::string>& names) {
   std::vector<Naming> found;
-  for (const std::string& name : dict.unused()) {
+  for (const std::string& name : names) {
     for (const bool cell : {false, true}) {
       const std::string ending = Naming{"", cell}(kWeightIh);
       if (name.ends_with(ending))
         found.emplace_back(name.substr(0, name.size() - ending.size()), cell);
     }
   }
+  return found;
+}
+
+Result<Naming> FindNaming(const StateDict& dict, const v1::RecurrentConfig& config) {
+  if (config.has_module()) {
+    const Naming cell{StateDict::Child(config.module(), ""), true};
+    return Naming{cell.prefix, dict.FindShape(cell(kWeightIh)) != nullptr};
+  }
+  // A module under two names is one stack.
+  std::vector<Naming> found = FindStacks(dict.unused());
+  if (found.empty()) found = FindStacks(dict.unused_names());
   if (found.empty()) {
     return Invalid(
         "no tensor's name ends in weight_ih_l0 or weight_ih, as that of a PyTorch LSTM, "

@@ -20,24 +20,34 @@ std::string Unwrapped(std::string_view name) {
   return Join(kept, ".");
 }
 
-std::unexpected<Error> NotFloat(std::string_view name) {
-  return Invalid("tensor {} is not floating-point; a weight is f32, f16, bf16 or f64",
-                 Quoted(name));
+std::unexpected<Error> NotFloat(std::string_view name, DType type) {
+  return Invalid("tensor {} has {}; save it as f32, f16, bf16, f64 or f8", Quoted(name),
+                 type == DType::kOpaque ? "an unusual type" : Format("the type {}", Name(type)));
 }
 
 }  // namespace
 
-Result<StateDict> StateDict::Create(NamedTensors tensors) {
+Result<StateDict> StateDict::Create(NamedTensors tensors, const Metadata& metadata) {
   StateDict dict;
   for (auto& [name, tensor] : tensors) {
-    const auto [entry, fresh] = dict.entries_.try_emplace(Unwrapped(name), name, std::move(tensor));
+    const auto [entry, fresh] =
+        dict.entries_.emplace(Unwrapped(name), std::make_shared<Entry>(name, std::move(tensor)));
     if (!fresh) {
       return Invalid("tensors {} and {} are one name under different wrappers; keep one",
-                     Quoted(entry->second.name), Quoted(name));
+                     Quoted(entry->second->name), Quoted(name));
     }
     dict.unused_.insert(entry->first);
   }
+  for (const auto& [alias, stored] : metadata) {
+    if (tensors.contains(stored))
+      dict.entries_.emplace(Unwrapped(alias), dict.entries_.at(Unwrapped(stored)));
+  }
+  dict.unused_names_ = dict.entries_ | std::views::keys | std::ranges::to<std::set>();
   return dict;
+}
+
+const std::string& StateDict::StoredName(std::string_view name) const {
+  return entries_.at(Unwrapped(name))->name;
 }
 
 std::string StateDict::Child(std::string_view module, std::string_view name) {
@@ -46,7 +56,7 @@ std::string StateDict::Child(std::string_view module, std::string_view name) {
 
 const Shape* StateDict::FindShape(std::string_view name) const {
   const auto found = entries_.find(Unwrapped(name));
-  return found == entries_.end() ? nullptr : &found->second.tensor.shape;
+  return found == entries_.end() ? nullptr : &found->second->tensor.shape;
 }
 
 Result<Extent> StateDict::ExtentOf(std::string_view name) const {
@@ -55,7 +65,8 @@ Result<Extent> StateDict::ExtentOf(std::string_view name) const {
     return Invalid("there is no tensor {}; the file has {}", Quoted(name),
                    Abridged(entries_ | std::views::keys | std::views::transform(Quoted)));
   }
-  if (!IsFloat(entries_.at(Unwrapped(name)).tensor.type)) return NotFloat(name);
+  if (const DType type = entries_.at(Unwrapped(name))->tensor.type; !IsFloat(type))
+    return NotFloat(name, type);
   if (shape->size() != 2 || Elements(*shape) == 0) {
     return Invalid("tensor {} has shape {}; it needs to be a matrix that is not empty",
                    Quoted(name), ShapeText(*shape));
@@ -70,8 +81,8 @@ Result<Parameter> StateDict::Take(std::string_view name, const Shape& shape,
     return Invalid("there is no tensor {}; it is needed, with shape {} ({})", Quoted(name),
                    ShapeText(shape), meaning);
   }
-  const auto& [own_name, tensor] = found->second;
-  if (!IsFloat(tensor.type)) return NotFloat(own_name);
+  const auto& [own_name, tensor] = *found->second;
+  if (!IsFloat(tensor.type)) return NotFloat(own_name, tensor.type);
   if (tensor.shape != shape) {
     return Invalid("tensor {} has shape {}; it needs {} ({})", Quoted(own_name),
                    ShapeText(tensor.shape), ShapeText(shape), meaning);
@@ -81,7 +92,8 @@ Result<Parameter> StateDict::Take(std::string_view name, const Shape& shape,
   if (std::ranges::any_of(values, [](float value) { return std::isnan(value); })) {
     return Invalid("tensor {} holds nan; a weight needs to be a number", Quoted(own_name));
   }
-  unused_.erase(found->first);
+  unused_.erase(Unwrapped(own_name));
+  unused_names_.erase(found->first);
   return Parameter{own_name, {shape.size() == 1 ? 1 : shape[0], shape.back()}, std::move(values)};
 }
 
@@ -92,12 +104,13 @@ bool StateDict::Ignore(std::string_view name) {
   };
   if (own.empty()) return false;
   std::erase_if(unused_, named);
+  std::erase_if(unused_names_, named);
   return std::erase_if(entries_, [&](const auto& entry) { return named(entry.first); }) > 0;
 }
 
 bool StateDict::UsesAnyOf(std::string_view module) const {
   return std::ranges::any_of(entries_ | std::views::keys, [&](const std::string& name) {
-    return name.starts_with(Child(module, "")) && !unused_.contains(name);
+    return name.starts_with(Child(module, "")) && !unused_names_.contains(name);
   });
 }
 

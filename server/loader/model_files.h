@@ -1,0 +1,27 @@
+// The files of one model.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "server/loader/triton_config.h"
+
+namespace rondo {
+
+struct ModelFiles {
+  std::string name;  // Fit for a log line and a metric's label.
+  // Whatever the policy says. A version whose folder leaves its file open has that folder.
+  std::map<int64_t, std::filesystem::path, std::greater<>> versions;
+  std::filesystem::path config;  // It need not exist.
+  VersionPolicy policy;
+  // Weights that are of no version now, though sequences may have begun on them.
+  std::vector<std::filesystem::path> passed_over;
+  std::string refusal;             // Where it cannot be served, whatever its weights hold.
+  std::vector<std::string> notes;  // Of files that are out of place.
+};
+
+}  // namespace rondo

@@ -10,6 +10,8 @@ cc_binary(
         "storage.h",
         "threads.cc",
         "threads.h",
+        "version_search.cc",
+        "version_search.h",
     ],
     visibility = ["//:__pkg__"],
     deps = [

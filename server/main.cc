@@ -66,6 +66,9 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
       ->transform(size)
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE [4GiB]");
+  app.add_option("--max-resumed-versions", options.max_resumed_versions,
+                 "Versions of a model that are loaded only for sequences that resume")
+      ->check(CLI::Range(0, 1024));
   app.add_option("--max-sequences", options.devices.each.max_sequences,
                  "Live sequences that a device holds")
       ->check(CLI::Range(1, 10'000'000));

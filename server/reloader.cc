@@ -69,32 +69,56 @@ Result<std::shared_ptr<const Version>> Reloader::Choose(
   if (served) {
     const int64_t version = served->model->version;
     // The served version's own file has gone bad, and its last good state beats an older version.
-    const bool older = model.version < version && files.versions.contains(version);
+    const bool older =
+        model.version < version && files.versions.contains(version) && files.policy.Allows(version);
     if (older || AreSame(model, *served->model)) return served;
   }
   return runtime_.Place(std::move(model));
 }
 
+void Reloader::AddOlder(const ModelFiles& files, const CatalogEntry& before,
+                        CatalogEntry& entry) const {
+  const std::vector present = before.versions();
+  for (const auto& [number, weights] : files.versions) {
+    if (std::ssize(entry.older) + 1 >= files.policy.count) return;
+    if (number >= entry.served->model->version || !files.policy.Allows(number)) continue;
+    const auto place = [&](Model model) -> Result<std::shared_ptr<const Version>> {
+      model.name = files.name;
+      model.version = number;
+      const auto same =
+          std::ranges::find_if(present, [&](const auto& at) { return AreSame(model, *at->model); });
+      return same == present.end() ? runtime_.Place(std::move(model)) : *same;
+    };
+    if (const auto placed = LoadVersion({weights, files.config}, limits_).and_then(place)) {
+      entry.older.push_back(*placed);
+    } else {
+      entry.notes.push_back(Format("version {} is refused: {}", number, placed.error().message));
+    }
+  }
+}
+
 void Reloader::Take(const ModelFiles& files, Known& known) {
   const std::string& name = files.name;
-  const std::shared_ptr<const Version> before = runtime_.Find(name).value_or(nullptr);
-  CatalogEntry entry{before};
-  const Result<std::shared_ptr<const Version>> chosen = Choose(files, before, entry.notes);
-  Status taken = chosen.transform([](auto&) {});
+  const CatalogEntry before = runtime_.EntryOf(name);
+  CatalogEntry entry;
+  const Result<std::shared_ptr<const Version>> chosen = Choose(files, before.served, entry.notes);
+  Status taken = chosen.transform([&](const auto& version) {
+    entry.served = version;
+    AddOlder(files, before, entry);
+  });
   // The weights and the config that were read may not belong together.
   if (StampOf(files) != known.seen) taken = Invalid("its files changed while they were read");
-  if (taken) {
-    entry.served = *chosen;
-  } else if (before) {
+  if (!taken && before.served) {
+    entry = before;
     entry.notes = {"the new files are refused: " + taken.error().message};
-  } else {
+  } else if (!taken) {
     entry = {.refusal = taken.error().message};
   }
   known.taken = known.seen;
   known.problem = entry.refusal + Join(entry.notes, "; ");
   std::ranges::copy(files.notes, std::back_inserter(entry.notes));
   metrics_.RecordLoad(known.problem.empty());
-  Announce(name, entry, entry.served != before);
+  Announce(name, entry, entry.served != before.served);
   runtime_.Publish(name, std::move(entry));
 }
 

@@ -43,6 +43,8 @@ class Reloader {
   Result<std::shared_ptr<const Version>> Choose(const ModelFiles& files,
                                                 const std::shared_ptr<const Version>& served,
                                                 std::vector<std::string>& refused) const;
+  // Adds the versions that the policy wants besides the served one.
+  void AddOlder(const ModelFiles& files, const CatalogEntry& before, CatalogEntry& entry) const;
   void Announce(const std::string& name, const CatalogEntry& entry, bool changed);
 
   std::filesystem::path folder_;

@@ -18,6 +18,7 @@
 #include "server/storage.h"
 #include "server/telemetry/metrics.h"
 #include "server/threads.h"
+#include "server/version_search.h"
 
 namespace rondo {
 namespace {
@@ -71,7 +72,7 @@ Metrics::Levels ReadLevels(const ServerContext& context) {
   std::vector<std::shared_ptr<const Version>> versions = runtime.Retired();
   for (const auto& [name, entry] : runtime.catalog()) {
     ++(entry.served ? levels.served_models : levels.refused_models);
-    if (entry.served) versions.push_back(entry.served);
+    std::ranges::copy(entry.versions(), std::back_inserter(versions));
   }
   for (const auto& version : versions)
     levels.sequences[version->model->name] += version->sequences();
@@ -122,7 +123,10 @@ Status RunServer(ServerOptions options) {
   if (runtime.catalog().empty()) {
     spdlog::warn("there are no models in {}", JsonString(options.models.string()));
   }
-  Streams streams(runtime, {options.limits, Seconds(options.idle_seconds)});
+  VersionSearch search(runtime, {options.models, load_limits, options.max_resumed_versions});
+  Streams streams(runtime, {.limits = options.limits,
+                            .idle_limit = Seconds(options.idle_seconds),
+                            .load_version = std::bind_front(&VersionSearch::Submit, &search)});
   SequenceQueues sequences(
       runtime,
       {.idle_limit = Seconds(options.idle_seconds),

@@ -15,6 +15,7 @@ namespace rondo {
 struct ServerOptions {
   std::filesystem::path models;
   int64_t max_model_bytes = int64_t{4} << 30;
+  int64_t max_resumed_versions = 8;
   Listener::Options listener;
   std::string metrics_listen = "127.0.0.1:9464";
   DeviceOptions devices;

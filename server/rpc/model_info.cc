@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/format.h"
 #include "server/model/first_states.h"
 
 namespace rondo {
@@ -71,6 +72,8 @@ void DescribeModels(const Runtime& runtime,
     if (!entry.served) continue;
     Describe(*entry.served, info);
     info.mutable_notes()->Add(entry.notes.begin(), entry.notes.end());
+    for (const std::shared_ptr<const Version>& older : entry.older)
+      info.add_notes(Format("version {} is served to calls that name it", older->model->version));
     for (const std::shared_ptr<const Version>& version : runtime.Retired(name)) {
       v1::RetiredVersion& retired = *info.add_retired();
       retired.set_version(version->model->version);

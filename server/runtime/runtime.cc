@@ -21,6 +21,12 @@ int64_t Version::sequences() const {
                                 std::plus());
 }
 
+std::vector<std::shared_ptr<const Version>> CatalogEntry::versions() const {
+  std::vector<std::shared_ptr<const Version>> all = older;
+  if (served) all.insert(all.begin(), served);
+  return all;
+}
+
 Runtime::~Runtime() {
   std::unique_lock lock(mutex_);
   catalog_.clear();
@@ -52,26 +58,43 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   return Fail(Code::kFailedPrecondition, "{}", Join(version->notes, "; "));
 }
 
-void Runtime::Retire(const CatalogEntry& entry) {
+void Runtime::Retire(const std::shared_ptr<const Version>& version) {
   std::erase_if(retired_, std::mem_fn(&std::weak_ptr<const Version>::expired));
-  retired_.push_back(entry.served);
+  retired_.push_back(version);
+}
+
+void Runtime::AddRetired(const std::shared_ptr<const Version>& version) {
+  const std::scoped_lock lock(mutex_);
+  Retire(version);
 }
 
 void Runtime::Publish(const std::string& name, CatalogEntry entry) {
   const std::scoped_lock lock(mutex_);
   CatalogEntry& current = catalog_[name];
-  if (current.served != entry.served) Retire(current);
+  const std::vector staying = entry.versions();
+  for (const std::shared_ptr<const Version>& version : current.versions()) {
+    if (!std::ranges::contains(staying, version)) Retire(version);
+  }
   current = std::move(entry);
 }
 
 void Runtime::Remove(const std::string& name) {
   const std::scoped_lock lock(mutex_);
-  if (const auto removed = catalog_.extract(name)) Retire(removed.mapped());
+  if (const auto removed = catalog_.extract(name)) {
+    for (const std::shared_ptr<const Version>& version : removed.mapped().versions())
+      Retire(version);
+  }
 }
 
 Runtime::Catalog Runtime::catalog() const {
   const std::shared_lock lock(mutex_);
   return catalog_;
+}
+
+CatalogEntry Runtime::EntryOf(std::string_view name) const {
+  const std::shared_lock lock(mutex_);
+  const auto found = catalog_.find(name);
+  return found == catalog_.end() ? CatalogEntry() : found->second;
 }
 
 std::vector<const Device*> Runtime::devices() const {
@@ -81,7 +104,8 @@ std::vector<const Device*> Runtime::devices() const {
   return all;
 }
 
-Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name) const {
+Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
+                                                     std::string_view number) const {
   const std::shared_lock lock(mutex_);
   const auto found = catalog_.find(name);
   if (found == catalog_.end()) {
@@ -92,7 +116,25 @@ Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name) cons
     return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(name),
                 found->second.refusal);
   }
-  return found->second.served;
+  if (number.empty()) return found->second.served;
+  const std::vector versions = found->second.versions();
+  const auto number_of = [](const auto& at) { return std::to_string(at->model->version); };
+  if (const auto named = std::ranges::find(versions, number, number_of); named != versions.end())
+    return *named;
+  return Fail(Code::kNotFound,
+              "version {} of model {} is not served here; version {} is, and the version_policy in "
+              "its config.pbtxt can add others",
+              Quoted(number), Quoted(name), Abridged(versions | std::views::transform(number_of)));
+}
+
+Result<std::shared_ptr<const Version>> Runtime::FindByHash(std::string_view name,
+                                                           std::string_view hash) const {
+  std::vector versions = EntryOf(name).versions();
+  std::ranges::move(Retired(name), std::back_inserter(versions));
+  for (std::shared_ptr<const Version>& version : versions) {
+    if (version->model->identity.hash == hash) return std::move(version);
+  }
+  return Fail(Code::kNotFound, "model {} has no version with that hash", Quoted(name));
 }
 
 std::vector<std::shared_ptr<const Version>> Runtime::Retired(std::string_view name) const {

@@ -35,6 +35,19 @@ struct CatalogEntry {
   std::shared_ptr<const Version> served;  // Null where it is refused.
   std::string refusal;
   std::vector<std::string> notes;
+  // Those that its version policy also serves, to calls that name them. The newest comes first.
+  std::vector<std::shared_ptr<const Version>> older;
+
+  std::vector<std::shared_ptr<const Version>> versions() const;
+};
+
+// Asks for the version that a snapshot is of, which is on no device.
+struct VersionRequest {
+  std::string model, hash;
+  int64_t number = 0;  // Which it had then.
+  std::function<bool()> abandoned;
+  // Called on another thread, unless the request is abandoned.
+  std::function<void(Result<std::shared_ptr<const Version>>)> done;
 };
 
 // Any thread may call it. Nothing holds a version when it is destroyed, but for jobs.
@@ -52,19 +65,29 @@ class Runtime {
   // New work sees the change at once. Work that has begun keeps its version.
   void Publish(const std::string& name, CatalogEntry entry);
   void Remove(const std::string& name);
+  // Lets sequences resume on it, for as long as something holds it.
+  void AddRetired(const std::shared_ptr<const Version>& version);
 
   Catalog catalog() const;
+  // Empty where there is no such model.
+  CatalogEntry EntryOf(std::string_view name) const;
   std::vector<const Device*> devices() const;
 
-  // The version that is served. The error of a refused model gives the reason.
-  Result<std::shared_ptr<const Version>> Find(std::string_view name) const;
+  // The newest version that is served, or the one of that number. The error of a refused model
+  // gives the reason.
+  Result<std::shared_ptr<const Version>> Find(std::string_view name,
+                                              std::string_view number = {}) const;
+  // One that is served or retired.
+  Result<std::shared_ptr<const Version>> FindByHash(std::string_view name,
+                                                    std::string_view hash) const;
 
   // The versions that are no longer served, and that sequences or jobs still hold: of one model, or
   // of all.
   std::vector<std::shared_ptr<const Version>> Retired(std::string_view name = {}) const;
 
  private:
-  void Retire(const CatalogEntry& entry);
+  // The lock is held.
+  void Retire(const std::shared_ptr<const Version>& version);
 
   Devices devices_;
   std::shared_ptr<std::promise<void>> lease_ = std::make_shared<std::promise<void>>();

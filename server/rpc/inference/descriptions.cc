@@ -50,8 +50,7 @@ void WriteStatistics(const Model& model, const Metrics::Totals& totals,
 
 Status Describe(const ServerContext& server, const inference::ModelReadyRequest& request,
                 inference::ModelReadyResponse& response) {
-  response.set_ready(server.serving &&
-                     FindVersion(server.runtime, request.name(), request.version()));
+  response.set_ready(server.serving && server.runtime.Find(request.name(), request.version()));
   return {};
 }
 
@@ -68,10 +67,12 @@ Status Describe(const ServerContext& /*server*/,
 
 Status Describe(const ServerContext& server, const inference::ModelMetadataRequest& request,
                 inference::ModelMetadataResponse& response) {
-  RONDO_ASSIGN(const auto version, FindVersion(server.runtime, request.name(), request.version()));
+  RONDO_ASSIGN(const auto version, server.runtime.Find(request.name(), request.version()));
   const Model& model = *version->model;
   response.set_name(model.name);
-  response.add_versions(std::to_string(model.version));
+  const std::vector served = server.runtime.EntryOf(model.name).versions();
+  for (const std::shared_ptr<const Version>& one : served | std::views::reverse)
+    response.add_versions(std::to_string(one->model->version));
   response.set_platform(PlatformOf(model));
   for (const Port& port : model.signature.inputs) WriteMetadata(port, *response.add_inputs());
   for (const Port& port : model.signature.outputs) WriteMetadata(port, *response.add_outputs());
@@ -80,7 +81,7 @@ Status Describe(const ServerContext& server, const inference::ModelMetadataReque
 
 Status Describe(const ServerContext& server, const inference::ModelConfigRequest& request,
                 inference::ModelConfigResponse& response) {
-  RONDO_ASSIGN(const auto version, FindVersion(server.runtime, request.name(), request.version()));
+  RONDO_ASSIGN(const auto version, server.runtime.Find(request.name(), request.version()));
   const Model& model = *version->model;
   inference::ModelConfig& config = *response.mutable_config();
   config.set_name(model.name);
@@ -96,8 +97,7 @@ Status Describe(const ServerContext& server, const inference::ModelConfigRequest
 
 Status Describe(const ServerContext& server, const inference::ModelStatisticsRequest& request,
                 inference::ModelStatisticsResponse& response) {
-  if (!request.name().empty())
-    RONDO_TRY(FindVersion(server.runtime, request.name(), request.version()));
+  if (!request.name().empty()) RONDO_TRY(server.runtime.Find(request.name(), request.version()));
   for (const auto& [name, entry] : server.runtime.catalog()) {
     if (!entry.served || (!request.name().empty() && request.name() != name)) continue;
     WriteStatistics(*entry.served->model, server.metrics.TotalsOf(name, Method::kInfer),
@@ -119,6 +119,8 @@ Status Describe(const ServerContext& server, const inference::RepositoryIndexReq
     if (entry.served) index.set_version(std::to_string(entry.served->model->version));
     index.set_state(entry.served ? "READY" : "UNAVAILABLE");
     index.set_reason(entry.refusal);
+    for (const std::shared_ptr<const Version>& older : entry.older)
+      (*response.add_models() = index).set_version(std::to_string(older->model->version));
   }
   return {};
 }

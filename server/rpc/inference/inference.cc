@@ -22,8 +22,8 @@ constexpr size_t kMaxIdBytes = 256;
 
 Status CheckVersion(const Model& model, std::string_view wanted) {
   if (wanted.empty() || wanted == std::to_string(model.version)) return {};
-  return Fail(Code::kNotFound, "version {} of model {} is not served here; version {} is",
-              Quoted(wanted), Quoted(model.name), model.version);
+  return Fail(Code::kNotFound, "the sequence is on version {} of model {}, not on {}",
+              model.version, Quoted(model.name), Quoted(wanted));
 }
 
 // Those that would change the answer, or how it travels. Any other is a caller's own.
@@ -184,13 +184,6 @@ class Inference {
 
 }  // namespace
 
-Result<std::shared_ptr<const Version>> FindVersion(const Runtime& runtime, std::string_view model,
-                                                   std::string_view wanted) {
-  RONDO_ASSIGN(std::shared_ptr<const Version> version, runtime.Find(model));
-  RONDO_TRY(CheckVersion(*version->model, wanted));
-  return version;
-}
-
 void Infer(ServerContext& server, const std::string& caller, const ModelInferRequest& request,
            inference::ModelInferResponse& response, std::function<bool()> abandoned,
            std::function<void(const Result<Outcome>&)> done) {
@@ -209,13 +202,13 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
       return inference->MakeJob(std::move(loaded), place, server.limits);
     };
     if (!sequence.id.empty()) {
-      server.sequences.Submit(
-          {caller, request.model_name(), std::move(sequence.id)},
-          {sequence.start, sequence.end, server.quotas.Of(caller), make, finish});
+      server.sequences.Submit({caller, request.model_name(), std::move(sequence.id)},
+                              {sequence.start, sequence.end, server.quotas.Of(caller), make, finish,
+                               request.model_version()});
       return {};
     }
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 server.runtime.Find(request.model_name()));
+                 server.runtime.Find(request.model_name(), request.model_version()));
     RONDO_ASSIGN(Job job, make(version->Least(&Device::jobs)));
     job.done = finish;
     return Device::Submit(std::move(job));

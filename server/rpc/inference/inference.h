@@ -2,18 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
-#include <string_view>
 
 #include "inference/inference.pb.h"
 #include "server/rpc/server_context.h"
 
 namespace rondo {
-
-// The version that is served, if `wanted` is empty or names it.
-Result<std::shared_ptr<const Version>> FindVersion(const Runtime& runtime, std::string_view model,
-                                                   std::string_view wanted);
 
 // Fills in the response, and then calls `done`, perhaps before it returns. The messages last until
 // then. The device's thread asks `abandoned`.

@@ -2,6 +2,7 @@ cc_library(
     name = "streams",
     srcs = [
         "duplex_call.cc",
+        "imported_versions.cc",
         "joined_tensors.cc",
         "joined_tensors.h",
         "message.cc",
@@ -13,6 +14,7 @@ cc_library(
     ],
     hdrs = [
         "duplex_call.h",
+        "imported_versions.h",
         "message.h",
         "pending_message.h",
         "sequence_queues.h",

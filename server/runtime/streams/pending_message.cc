@@ -15,9 +15,6 @@ namespace {
 // What a reply needs for a snapshot or an error, besides the state and the model's name, at most.
 constexpr int64_t kItemBytes = 256;
 
-// Enough of a hash to tell versions apart.
-std::string_view Short(std::string_view hash) { return hash.substr(0, 12); }
-
 Result<std::shared_ptr<LoadedModel>> LeastLoaded(const Result<std::shared_ptr<const Version>>& at) {
   RONDO_TRY(at);
   RONDO_TRY(CheckHasSequences(*(*at)->model));
@@ -126,26 +123,11 @@ Status PendingMessage::Open() {
   return {};
 }
 
-Result<std::shared_ptr<const Version>> PendingMessage::FindVersion(const Snapshot& snapshot) const {
-  Result<std::shared_ptr<const Version>> served = context_.runtime.Find(context_.model);
-  if (served && (*served)->model->identity.hash == snapshot.model_hash) return served;
-  for (std::shared_ptr<const Version>& retired : context_.runtime.Retired(context_.model)) {
-    if (retired->model->identity.hash == snapshot.model_hash) return std::move(retired);
-  }
-  RONDO_TRY(served);
-  const Model& model = *(*served)->model;
-  return Fail(
-      Code::kFailedPrecondition,
-      "the snapshot is of model {} version {} (hash {}); this server has {} version {} (hash {})",
-      Quoted(snapshot.model), snapshot.model_version, Quoted(Short(snapshot.model_hash)),
-      Quoted(model.name), model.version, Quoted(Short(model.identity.hash)));
-}
-
 void PendingMessage::Import() {
   for (const auto& [id, snapshot] : message_.imports) {
     Entry* entry = Create(id, &StreamReply::imported, [&] {
       return LeastLoaded(
-          snapshot.and_then([&](const Snapshot& read) { return FindVersion(read); }));
+          snapshot.and_then([&](const Snapshot& read) { return versions_.Of(read); }));
     });
     if (entry == nullptr) continue;
     if (Result<std::string> state = snapshot->StateFor(entry->sequence->slot.model())) {
@@ -286,6 +268,7 @@ Job PendingMessage::MakeJob(const Group& group) {
 std::vector<Job> PendingMessage::Begin(Clock::time_point now) {
   began_ = now;
   reply_.accepted = Plan();
+  versions_.Release();
   if (!reply_.accepted) {
     for (Entry& entry : entries_) entry.failed = true;
     reply_.errors.clear();

@@ -13,6 +13,7 @@
 
 #include "server/runtime/job.h"
 #include "server/runtime/runtime.h"
+#include "server/runtime/streams/imported_versions.h"
 #include "server/runtime/streams/message.h"
 #include "server/runtime/streams/sequences.h"
 
@@ -39,6 +40,9 @@ class PendingMessage {
 
   // Whether an earlier message still runs on one of its sequences.
   bool MustWait() const;
+
+  // Of its snapshots, until it begins.
+  ImportedVersions& versions() { return versions_; }
 
   // Marks its sequences busy, and returns a job for each loaded model that has some of them. The
   // caller adds the jobs' functions.
@@ -87,7 +91,6 @@ class PendingMessage {
   void Reset();
   void Feed();
   void MakeGroups();
-  Result<std::shared_ptr<const Version>> FindVersion(const Snapshot& snapshot) const;
   Status CheckChunk(const Entry& entry, size_t chunk, int64_t first);
   const Result<Call>& ChunksFor(const Model& model);
   Job MakeJob(const Group& group);
@@ -110,6 +113,7 @@ class PendingMessage {
 
   Context context_;
   StreamMessage message_;
+  ImportedVersions versions_{context_.runtime, context_.model, message_};
   Clock::time_point arrived_, began_;
   std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
   std::unordered_set<SequenceId, SequenceHash> failed_;

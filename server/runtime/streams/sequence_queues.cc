@@ -66,7 +66,8 @@ Result<const Sequence*> SequenceQueues::Claim(Position at, const Turn& turn) {
     options_.on_expired(key.model);
   }
   if (sequence != nullptr && !turn.start) return sequence;
-  RONDO_ASSIGN(const std::shared_ptr<const Version> version, runtime_.Find(key.model));
+  RONDO_ASSIGN(const std::shared_ptr<const Version> version,
+               runtime_.Find(key.model, turn.version));
   if (!turn.start) {
     return Fail(Code::kNotFound,
                 "sequence {} is not open on replica {}: it had no sequence_start, or has ended, or "

@@ -43,6 +43,7 @@ class SequenceQueues {
     // A job of one row on that loaded model, without its `done`.
     std::move_only_function<Result<Job>(std::shared_ptr<LoadedModel>)> make;
     std::move_only_function<void(Result<Outcome>)> done;
+    std::string version;  // That a start asks for. Empty for the newest.
   };
 
   SequenceQueues(const Runtime& runtime, Options options)

@@ -23,11 +23,14 @@ void Stream::End(const Status& status) {
   port_.Finish(model_, status);
 }
 
-Status Stream::Bind(std::string_view model) {
-  if (model.empty()) return Invalid("a stream's first message needs the model's name");
-  model_ = model;
-  RONDO_ASSIGN(const std::shared_ptr<const Version> version, runtime_.Find(model));
-  return CheckHasSequences(*version->model);
+Status Stream::Bind(const StreamMessage& first) {
+  if (first.model.empty()) return Invalid("a stream's first message needs the model's name");
+  model_ = first.model;
+  const Status takes_new = runtime_.Find(model_).and_then(
+      [](const auto& version) { return CheckHasSequences(*version->model); });
+  // A sequence that resumes needs only its own version.
+  const bool known = takes_new || takes_new.error().code != Code::kNotFound;
+  return known && !first.imports.empty() ? Status() : takes_new;
 }
 
 void Stream::Enqueue(StreamMessage message) {
@@ -41,7 +44,7 @@ void Stream::Received(StreamMessage message) {
   Update([&] {
     NoteRead();
     if (!open()) return;
-    const Status bound = model_.empty() ? Bind(message.model) : Status();
+    const Status bound = model_.empty() ? Bind(message) : Status();
     bound ? Enqueue(std::move(message)) : Abort(bound.error());
   });
 }
@@ -60,6 +63,7 @@ void Stream::ExpireIdle() {
 }
 
 void Stream::DropWaiting() {
+  awaits_version_ = nullptr;
   for (; pending_.size() > begun_; pending_.pop_back()) {
     request_bytes_ -= pending_.back().request_bytes();
   }
@@ -67,9 +71,31 @@ void Stream::DropWaiting() {
 
 void Stream::BeginMessages() {
   while (!aborted() && begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
-         (running_ == 0 || !pending_[begun_].MustWait())) {
+         (running_ == 0 || !pending_[begun_].MustWait()) && HasVersions(pending_[begun_])) {
     Begin(pending_[begun_++]);
   }
+}
+
+bool Stream::HasVersions(PendingMessage& pending) {
+  if (awaits_version_ != nullptr) return false;
+  const Snapshot* snapshot = pending.versions().NextMissing();
+  if (snapshot == nullptr || !options_.load_version) return true;
+  awaits_version_ = &pending;
+  const auto abandoned = [weak = weak_from_this()] {
+    const std::shared_ptr<Stream> self = weak.lock();
+    return !self || self->aborted();
+  };
+  const auto done = [weak = weak_from_this()](ImportedVersions::Found found) {
+    const std::shared_ptr<Stream> self = weak.lock();
+    if (!self) return;
+    self->Update([&] {
+      if (PendingMessage* waiting = std::exchange(self->awaits_version_, nullptr))
+        waiting->versions().Supply(std::move(found));
+    });
+  };
+  options_.load_version(
+      {model_, std::string(snapshot->model_hash), snapshot->model_version, abandoned, done});
+  return false;
 }
 
 void Stream::Begin(PendingMessage& pending) {

@@ -22,10 +22,12 @@ struct StreamOptions {
   CallLimits limits;
   Seconds idle_limit{300};  // Zero for none.
   std::function<Clock::time_point()> now = Clock::now;
+  // Returns at once. Without it, a snapshot needs a version that is on a device.
+  std::function<void(VersionRequest)> load_version;
 };
 
-// Messages begin in order, each once no earlier one runs on its sequences, and are answered in
-// order.
+// Messages begin in order, each once no earlier one runs on its sequences and its snapshots'
+// versions are loaded. They are answered in order.
 //
 // Any thread may call it. Its jobs share in owning it. The runtime and the options outlive it.
 class Stream final : public DuplexCall, public std::enable_shared_from_this<Stream> {
@@ -65,10 +67,12 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   void PopReply() override;
   void End(const Status& status) override;
 
-  Status Bind(std::string_view model);
+  Status Bind(const StreamMessage& first);
   void Enqueue(StreamMessage message);
   void DropWaiting();
   void BeginMessages();
+  // Asks for one that is missing, if there is any.
+  bool HasVersions(PendingMessage& pending);
   void Begin(PendingMessage& pending);
   void Record(PendingMessage& pending, size_t job, Result<Outcome> outcome);
   void HandOverSome();
@@ -85,6 +89,7 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   size_t begun_ = 0;                    // How many of them, from the front.
   size_t running_ = 0;
   int64_t request_bytes_ = 0, reply_bytes_ = 0;
+  PendingMessage* awaits_version_ = nullptr;  // The first that has not begun, or null.
   bool handing_over_ = false;
   std::optional<std::vector<SequenceId>> to_hand_over_;
 };

@@ -124,6 +124,51 @@ TEST_P(StreamTest, ManyCallsKeepTheirAnswersWhileTheModelIsLoadedAgainAndAgain) 
   EXPECT_EQ(UsedSlots(), 0);
 }
 
+// The test answers for the folder of models.
+class MissingVersionTest : public StreamsTest {
+ protected:
+  // Of sequence 0 after five steps, whose version then goes.
+  Saved SaveAndReplace() {
+    Saved saved = Caller(*streams_)
+                      .Ask(script_.Feed({{0, 0, 5}}, {.opens = {0}, .exports = {0}}))
+                      .snapshots.at(0);
+    Serve(Lstm(2));
+    while (!runtime_->Retired().empty()) std::this_thread::yield();
+    const auto load = [this](VersionRequest request) { requests_.push_back(std::move(request)); };
+    streams_ = std::make_unique<Streams>(*runtime_, StreamOptions{.load_version = load});
+    return saved;
+  }
+
+  std::vector<VersionRequest> requests_;
+};
+
+TEST_P(MissingVersionTest, OnlyItsOwnCallWaitsWhileItLoads) {
+  const Saved saved = SaveAndReplace();
+  Caller caller(*streams_);
+  caller.Send({.imports = {{0, saved}, {1, saved}}});
+  caller.Send(script_.Feed({{0, 5, 5}}));
+  EXPECT_EQ(Caller(*streams_).Ask({.opens = {0}}).Complaints(), "");
+  ASSERT_EQ(requests_.size(), 1);
+  EXPECT_EQ(requests_[0].hash, lstm_.identity.hash);
+  requests_[0].done(runtime_->Place(lstm_));
+  EXPECT_EQ(caller.Receive().Complaints(), "");
+  EXPECT_EQ(script_.Misses(caller.Receive(), {{0, 5, 5}}), "");
+}
+
+TEST_P(MissingVersionTest, ACallEndsWithoutWaitingForIt) {
+  const Saved saved = SaveAndReplace();
+  Caller(*streams_).Send({.imports = {{0, saved}}});
+  EXPECT_TRUE(requests_.at(0).abandoned());
+  Caller caller(*streams_);
+  caller.Ask({.opens = {1}});
+  caller.Send({.imports = {{0, saved}}});
+  streams_->HandOver();
+  requests_.at(1).done(runtime_->Place(lstm_));
+  EXPECT_THAT(caller.Receive().snapshots, ElementsAre(Key(1)));
+  EXPECT_EQ(caller.Ending().error().code, Code::kUnavailable);
+}
+
+INSTANTIATE_TEST_SUITE_P(, MissingVersionTest, DeviceLists(), DeviceListName);
 INSTANTIATE_TEST_SUITE_P(, StreamTest, DeviceLists(), DeviceListName);
 
 }  // namespace

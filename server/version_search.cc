@@ -56,6 +56,9 @@ void VersionSearch::ListCandidates(Search& search) {
     untried.push_back({own, {found->second, files->config}});
     for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16})
       untried.push_back({own, {found->second, files->config, precision}});
+    // A config in either place, and none.
+    for (const std::string& config : {files->name + ".json", files->name + "/config.json"})
+      untried.push_back({own, {found->second, options_.folder / config}});
     untried.push_back({own, {found->second}});
   }
   for (const auto& [number, weights] : files->versions) {
@@ -75,14 +78,16 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
     const auto found = known.hashes.find(candidate.files);
     return current && found != known.hashes.end() && found->second != request.hash;
   });
-  if (search.untried.empty()) return present;
+  if (search.untried.empty()) return std::unexpected(search.shortage.value_or(present.error()));
 
   const Candidate candidate = std::move(search.untried.front());
-  search.untried.pop_front();
+  std::erase_if(search.untried, [&](const Candidate& at) { return at.files == candidate.files; });
   Result<Model> model = LoadVersion(candidate.files, options_.limits);
   if (!model) {
     spdlog::debug("model {} version {} does not load for a snapshot: {}", request.model,
                   candidate.number, model.error().message);
+    if (model.error().code == Code::kResourceExhausted && candidate.number == request.number)
+      search.shortage = model.error();
     return std::nullopt;
   }
   if (current) known.hashes[candidate.files] = model->identity.hash;

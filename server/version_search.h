@@ -44,6 +44,7 @@ class VersionSearch {
     VersionRequest request;
     std::string stamp;  // Empty until it has looked at the folder.
     std::deque<Candidate> untried;
+    std::optional<Error> shortage;  // Where the snapshot's own version was too large to look at.
   };
 
   // What it knows of one model.

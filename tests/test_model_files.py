@@ -142,6 +142,7 @@ def test_any_other_file_of_weights_is_listed_with_its_remedy(tmp_path, weights):
         "i.bin": (weights, 'rename it to "i.safetensors"'),
         "j.onnx": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         "k/pytorch_model.bin": (checkpoint, "move it into a version's folder"),
+        "n/1/model.bin": (ONNX.read_bytes(), 'rename it to "model.onnx" if it is ONNX'),
         "l/1/encoder.onnx": (b"", '"decoder.onnx", "encoder.onnx"; rename the one to serve'),
     }
     write(tmp_path, {name: content for name, (content, _) in files.items()})

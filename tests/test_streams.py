@@ -110,6 +110,20 @@ def test_a_replica_without_the_version_refuses_by_name(small_models, tmp_path, b
         got.result()
 
 
+def test_a_stream_outlasts_a_restart_onto_a_newer_version(small_models, tmp_path, background):
+    shutil.copy(small_models / "lstm.safetensors", tmp_path)
+    inputs = ragged_inputs()
+    with Server(tmp_path, "--devices=cpu") as first:
+        want = first.call("forward", "lstm", inputs)
+        got = background.submit(first.call, "stream", "lstm", inputs, *SLOWLY)
+        wait_until(lambda: chunks(first) > 20)
+    (tmp_path / "lstm/2").mkdir(parents=True)
+    save_model(tmp_path / "lstm/2", "model", nn.LSTM(3, 5, 2))
+    with Server(tmp_path, "--devices=cpu", f"--listen={first.address}") as second:
+        assert_close(got.result(), want)
+        assert chunks(second) > 0
+
+
 def test_a_reload_in_mid_stream_changes_only_new_sequences(small_models, tmp_path, background):
     shutil.copy(small_models / "lstm.safetensors", tmp_path)
     inputs = ragged_inputs()

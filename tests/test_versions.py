@@ -152,6 +152,30 @@ def test_a_sequence_resumes_after_a_restart_wherever_its_version_is_on_disk(tmp_
         assert_equal(stream.feed(1, X[2:, 0]), want[2:, 0])
 
 
+def test_a_sequence_resumes_though_a_flat_file_now_clashes_with_its_folder(tmp_path):
+    want = save_versions(tmp_path, 1)[1].relu()
+    (tmp_path / "m/config.json").write_text('{"after": [{"activation": "relu"}]}')
+    with serve(tmp_path) as first:
+        stream = rondo.Client(first.address).stream("m")
+        stream.open(1)
+        stream.feed(1, X[:2, 0])
+    save_model(tmp_path, "m", nn.GRU(3, 5))
+    with serve(tmp_path, f"--listen={first.address}") as second, stream:
+        assert "keep one" in second.models()["m"]["refusal"]
+        assert_equal(stream.feed(1, X[2:, 0]), want[2:, 0])
+
+
+def test_a_version_past_the_limit_on_files_is_not_reported_as_missing(tmp_path):
+    with serve(tmp_path) as server:
+        snapshots, _ = snapshots_of(tmp_path, server, [1])
+    with (
+        serve(tmp_path, "--max-model-bytes=100") as server,
+        rondo.Client(server.address).stream("m") as stream,
+        pytest.raises(rondo.SequenceError, match="--max-model-bytes"),
+    ):
+        stream.import_(1, snapshots[1])
+
+
 def snapshots_of(folder, server, versions):
     """Of a sequence on each new version, after two steps. With what each makes of the rest."""
     snapshots, wanted = {}, {}

@@ -73,10 +73,9 @@ class StrayConfigs {
     }
     if (owned || !HoldsConfig(path)) return;
     for (ModelFiles& files : models_) {
-      if (IsThere(files.config)) continue;
       if (SaysConfig(name)) {
-        Refuse(path, files);
-      } else if (files.notes.empty()) {
+        Check(path, "", files);
+      } else if (files.notes.empty() && !IsThere(files.config)) {
         files.notes.push_back(
             Format("{} is no model's config; if it is this one's, rename it to {}",
                    JsonString(path.native()), JsonString(files.config.native())));

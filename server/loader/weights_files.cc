@@ -141,6 +141,13 @@ std::optional<std::string> DiagnoseWeights(const WeightsFile& file) {
   }
   if (file.format != kSafetensors && BeginsAsSafetensors(bytes))
     return rename("safetensors", ".safetensors");
+  if (file.format == kPyTorch && !BeginsAsCheckpoint(bytes)) {
+    return Format(
+        "{} does not begin as a PyTorch checkpoint does; rename it to {} if it is ONNX, and take "
+        "it "
+        "out of the folder if it is no model; otherwise {}",
+        JsonString(file.path.native()), JsonString(file.stem + ".onnx"), Remedy(file));
+  }
   if (!file.servable()) return Remedy(file);
   if (BeginsAsCheckpoint(bytes)) return rename("a PyTorch checkpoint", ".pt");
   return std::nullopt;

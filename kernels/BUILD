@@ -75,6 +75,15 @@ cc_library(
 )
 
 cc_library(
+    name = "layer_packer",
+    hdrs = ["layer_packer.h"],
+    deps = [
+        ":backend",
+        ":resumable",
+    ],
+)
+
+cc_library(
     name = "resumable",
     hdrs = ["resumable.h"],
 )
@@ -92,6 +101,7 @@ cc_library(
     hdrs = ["stack.h"],
     deps = [
         ":backend",
+        ":layer_packer",
         ":resumable",
     ],
 )

@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "kernels/layer_packer.h"
+
 namespace rondo {
 namespace {
 
@@ -32,6 +34,18 @@ Status CheckSpec(const StackSpec& spec) {
   return {};
 }
 
+Status CheckLayer(const StackSpec& spec, int64_t index, const LayerWeights& weights) {
+  RONDO_TRY(CheckSpec(spec));
+  for (const Weight weight : kWeights) {
+    const int64_t needed = spec.at(index).extent(weight).size();
+    if (std::ssize(weights[weight]) != needed) {
+      return Invalid("{} of layer {} has {} values; it needs {}", Name(weight),
+                     index / spec.directions, weights[weight].size(), needed);
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<Stack> Stack::Create(Backend& backend, const StackSpec& spec, const StackWeights& weights) {
@@ -41,24 +55,25 @@ Result<Stack> Stack::Create(Backend& backend, const StackSpec& spec, const Stack
                    spec.count());
   }
   Stack stack(backend, spec);
-  for (const LayerWeights& layer : weights) RONDO_TRY(stack.AddLayer(layer));
+  for (const LayerWeights& layer : weights) {
+    RunToEnd(stack.AddLayer(layer));
+    RONDO_TRY(backend.Finish());
+  }
   return stack;
 }
 
-Status Stack::AddLayer(const LayerWeights& weights) {
-  RONDO_TRY(CheckSpec(spec_));
+Resumable Stack::AddLayer(const LayerWeights& weights) {
   const int64_t index = std::ssize(layers_);
-  for (const Weight weight : kWeights) {
-    const int64_t needed = spec_.at(index).extent(weight).size();
-    if (std::ssize(weights[weight]) != needed) {
-      return Invalid("{} of layer {} has {} values; it needs {}", Name(weight),
-                     index / spec_.directions, weights[weight].size(), needed);
-    }
+  if (!backend_->Record(CheckLayer(spec_, index, weights))) co_return;
+  std::unique_ptr<Layer> layer;
+  if (auto* packer = dynamic_cast<LayerPacker*>(backend_)) {
+    co_yield elements_of(packer->PackLayer(spec_.at(index), weights, layer));
+  } else {
+    backend_->Record(backend_->MakeLayer(spec_.at(index), weights).transform([&](auto made) {
+      layer = std::move(made);
+    }));
   }
-  Result<std::unique_ptr<Layer>> made = backend_->MakeLayer(spec_.at(index), weights);
-  RONDO_TRY(backend_->Finish());
-  RONDO_ASSIGN(layers_.emplace_back(), std::move(made));
-  return {};
+  if (backend_->Record(backend_->Finish())) layers_.push_back(std::move(layer));
 }
 
 void Stack::Replace(int64_t index, const PerWeight<Matrix>& weights) {

@@ -22,10 +22,10 @@ class Stack {
   // Fails with kUnimplemented where no kernel of the back end serves such a stack.
   static Result<Stack> Create(Backend& backend, const StackSpec& spec, const StackWeights& weights);
 
-  // The same a layer and direction at a time, so that other work can run in between. Until it has
-  // them all, the stack has no other use.
+  // The same a layer and direction at a time, each an operation of the back end with pauses for
+  // other work. Until it has them all, the stack has no other use.
   Stack(Backend& backend, const StackSpec& spec) : backend_(&backend), spec_(spec) {}
-  Status AddLayer(const LayerWeights& weights);
+  Resumable AddLayer(const LayerWeights& weights);
 
   // An operation of the back end: gives a layer other weights, which are in its memory, in f32 and
   // without gaps. No pass may be under way. After a failure, the stack is of use only once this has

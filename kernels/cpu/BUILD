@@ -20,6 +20,7 @@ cc_library(
         ":processors",
         ":workers",
         "//kernels:backend",
+        "//kernels:layer_packer",
         "@env//:dnnl",
     ],
 )

@@ -34,13 +34,12 @@ int64_t RowAt(const Matrix& indices, int64_t i) {
 
 class CpuLayer : public Layer {
  public:
-  CpuLayer(Backend& backend, Workers& workers, const InstructionSet& kernels, const LayerSpec& spec,
-           const LayerWeights& weights)
+  CpuLayer(Backend& backend, Workers& workers, const InstructionSet& kernels, PackedLayer packed)
       : backend_(backend),
         workers_(workers),
         kernels_(kernels),
-        packed_(backend, kernels.panel_width, spec, weights),
-        parameters_(spec.parameters()) {}
+        packed_(std::move(packed)),
+        parameters_(packed_.spec.parameters()) {}
 
   std::string_view kernel(const Load& /*load*/) const override { return kernels_.name; }
 
@@ -81,7 +80,16 @@ Backend::Backend(const Options& options)
 
 Result<std::unique_ptr<Layer>> Backend::MakeLayer(const LayerSpec& spec,
                                                   const LayerWeights& weights) {
-  return std::make_unique<CpuLayer>(*this, workers_, kernels_, spec, weights);
+  std::unique_ptr<Layer> made;
+  RunToEnd(PackLayer(spec, weights, made));
+  return made;
+}
+
+Resumable Backend::PackLayer(LayerSpec spec, const LayerWeights& weights,
+                             std::unique_ptr<Layer>& made) {
+  PackedLayer packed{spec};
+  co_yield std::ranges::elements_of(packed.Pack(*this, kernels_.panel_width, weights));
+  made = std::make_unique<CpuLayer>(*this, workers_, kernels_, std::move(packed));
 }
 
 void Backend::Upload(const void* from, const Matrix& to) {

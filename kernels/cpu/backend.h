@@ -10,10 +10,11 @@
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/processors.h"
 #include "kernels/cpu/workers.h"
+#include "kernels/layer_packer.h"
 
 namespace rondo::cpu {
 
-class Backend : public rondo::Backend {
+class Backend : public rondo::Backend, public LayerPacker {
  public:
   struct Options {
     int threads = 1;  // The most that compute at once, the caller among them.
@@ -24,7 +25,9 @@ class Backend : public rondo::Backend {
   explicit Backend(const Options& options);
 
   Result<std::unique_ptr<Layer>> MakeLayer(const LayerSpec& spec,
-                                           const LayerWeights& weights) override;
+                                           const LayerWeights& weights) final;
+  Resumable PackLayer(LayerSpec spec, const LayerWeights& weights,
+                      std::unique_ptr<Layer>& made) override;
 
   const InstructionSet& instruction_set() const { return kernels_; }
   const Workers& workers() const { return workers_; }

@@ -44,6 +44,20 @@ class Cpu : public ::testing::TestWithParam<const InstructionSet*> {
   }
 };
 
+TEST_P(Cpu, ALargeLayerIsPackedWithPausesForOtherWork) {
+  for (const DType precision : {DType::kF32, DType::kBF16}) {
+    const std::vector<int64_t> lengths = {2};
+    const Problem problem = Problem::Random({{Cell::kRnnTanh, precision, 9001, 300}}, lengths);
+    Backend backend = Open(1);
+    Stack stack(backend, problem.spec);
+    EXPECT_GE(std::ranges::distance(stack.AddLayer(problem.weights[0])), 10);
+    testing::Runner runner(stack, problem);
+    runner.Run({.pass = Pass::kBackward});
+    const Results want = problem.Assemble(Pass::kBackward, problem.Solve(Pass::kBackward));
+    EXPECT_EQ(testing::Misses(testing::ValueOf(runner.Download()), want, precision), "");
+  }
+}
+
 TEST_P(Cpu, AnyCountOfWorkersGivesABatchTheSameBits) {
   for (const StackSpec& spec : {StackSpec{{Cell::kLstm, DType::kF32, 33, 150}},
                                 StackSpec{{Cell::kLstm, DType::kBF16, 33, 150, 70}},

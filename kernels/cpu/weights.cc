@@ -4,10 +4,28 @@
 #include <vector>
 
 namespace rondo::cpu {
+namespace {
 
-PackedLayer::PackedLayer(rondo::Backend& backend, int64_t panel_width, const LayerSpec& layer_spec,
-                         const LayerWeights& weights)
-    : spec(layer_spec) {
+// Between two pauses: about a millisecond's worth.
+constexpr int64_t kWindowValues = 1 << 19;
+
+Resumable PackInWindows(Matrix from, bool transpose, Panels to) {
+  if (to.size() == 0) co_return;
+  const int64_t window = DivideUp(kWindowValues, to.depth * to.width) * to.width;
+  for (int64_t first = 0; first < to.columns; first += window) {
+    if (first > 0) co_yield {};
+    Panels some = to;
+    some.words += first / to.width * to.stride;
+    some.columns = std::min(window, to.columns - first);
+    PackWeights(transpose ? from.Rows(first, some.columns) : from.Columns(first, some.columns),
+                transpose, some);
+  }
+}
+
+}  // namespace
+
+Resumable PackedLayer::Pack(rondo::Backend& backend, int64_t panel_width,
+                            const LayerWeights& weights) {
   struct Part {
     Matrix from;
     bool transpose;
@@ -41,10 +59,11 @@ PackedLayer::PackedLayer(rondo::Backend& backend, int64_t panel_width, const Lay
   plan(projection_back, Pass::kBackward, kWeightHr, 0, spec.projection_size);
 
   memory = backend.Allocate(DType::kF32, {1, words});
-  if (!backend.ok()) return;
+  if (!backend.ok()) co_return;
   for (const auto& [from, transpose, to, offset] : parts) {
     to->words = memory.row() + offset;
-    PackWeights(from, transpose, *to);
+    co_yield std::ranges::elements_of(PackInWindows(from, transpose, *to));
+    if (words > kWindowValues) co_yield {};
   }
   biases = memory.Columns(0, CountSlots(spec.cell) * size).Repeated(1);
   std::fill_n(biases.row(), biases.columns, 0);

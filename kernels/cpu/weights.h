@@ -6,14 +6,14 @@
 
 #include "kernels/backend.h"
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/resumable.h"
 
 namespace rondo::cpu {
 
 // Matrices are bf16 for a bf16 layer, and otherwise f32. Those that the layer lacks are empty.
 struct PackedLayer {
-  // An operation of `backend`.
-  PackedLayer(rondo::Backend& backend, int64_t panel_width, const LayerSpec& layer_spec,
-              const LayerWeights& weights);
+  // An operation of `backend`, which fills in all but the spec.
+  Resumable Pack(rondo::Backend& backend, int64_t panel_width, const LayerWeights& weights);
 
   bool projected() const { return spec.projection_size > 0; }
   // The units of all gates but a GRU's n, which the reset gate touches.

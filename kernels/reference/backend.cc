@@ -154,9 +154,10 @@ std::unique_ptr<FusedStep> Backend::MakeFusedStep(const FusedStep::Layers& layer
   return std::make_unique<ReferenceStep>(*this, layers);
 }
 
-Result<std::unique_ptr<Layer>> Backend::MakeLayer(const LayerSpec& spec,
-                                                  const LayerWeights& weights) {
-  return std::make_unique<ReferenceLayer>(spec, weights);
+Resumable Backend::PackLayer(LayerSpec spec, const LayerWeights& weights,
+                             std::unique_ptr<Layer>& made) {
+  made = std::make_unique<ReferenceLayer>(spec, weights);
+  co_return;
 }
 
 }  // namespace rondo::reference

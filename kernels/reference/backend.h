@@ -11,8 +11,8 @@ class Backend : public cpu::Backend {
  public:
   Backend() : cpu::Backend({}) {}
 
-  Result<std::unique_ptr<Layer>> MakeLayer(const LayerSpec& spec,
-                                           const LayerWeights& weights) override;
+  Resumable PackLayer(LayerSpec spec, const LayerWeights& weights,
+                      std::unique_ptr<Layer>& made) override;
   std::unique_ptr<FusedStep> MakeFusedStep(const FusedStep::Layers& layers) override;
 };
 

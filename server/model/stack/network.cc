@@ -53,7 +53,8 @@ Resumable Network::Load() {
   }
   for (const LayerWeights& weights : model_.weights) {
     co_yield {};
-    if (!backend_.Record(stack_.AddLayer(weights))) co_return;
+    co_yield elements_of(stack_.AddLayer(weights));
+    if (!backend_.ok()) co_return;
   }
 }
 

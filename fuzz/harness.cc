@@ -35,7 +35,7 @@ struct Parts {
   Streams streams{runtime, {kLimits}};
   SequenceQueues sequences{runtime, {.idle_limit = Seconds(1)}};
   Tapes tapes{{}};
-  Trainers trainers{1};
+  Trainers trainers{{}};
   Quotas quotas{0};
   Metrics metrics;
   ServerContext context{runtime, streams, sequences, tapes,  trainers,

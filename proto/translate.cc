@@ -57,6 +57,10 @@ v1::Tensor CopyToProto(const TensorView& view) {
 }
 
 Result<DType> FromProto(std::string_view name, v1::DataType type) {
+  if (type > v1::DATA_TYPE_I64 && type <= v1::DataType_MAX) {
+    return Invalid("{} has type {}; it needs floats, or i32 or i64 for token ids and lengths", name,
+                   Name(kTypes[type]));
+  }
   if (type < v1::DATA_TYPE_F32 || type > v1::DATA_TYPE_I64) {
     return Invalid("{} has type {}; a tensor is f32, f16, bf16, f64, i32 or i64 (1 to 6)", name,
                    int{type});

@@ -73,7 +73,8 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
                  "Live sequences that a device holds")
       ->check(CLI::Range(1, 10'000'000));
   app.add_option("--idle-seconds", options.idle_seconds,
-                 "How long a live sequence lasts without a message; 0 for ever")
+                 "How long a live sequence lasts without a message, and an unused trainer keeps "
+                 "its place from new ones; 0 for ever")
       ->check(SecondsOrZero());
   app.add_option("--max-connection-seconds", options.listener.connection_seconds,
                  "When a client is asked to connect anew for its new calls; 0 for never")
@@ -97,6 +98,9 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
       ->check(CLI::Range(0.001, 1e8));
   app.add_option("--max-trainers", options.max_trainers, "Trainers that exist at once")
       ->check(CLI::Range(1, 1024));
+  app.add_option("--max-caller-trainers", options.max_caller_trainers,
+                 "Trainers of one caller; 0 for no limit of its own")
+      ->check(CLI::Range(0, 1024));
 }
 
 void AddTraining(CLI::App& app, ServerOptions& options) {
@@ -156,7 +160,7 @@ int Main(int argc, char** argv) {
                  "How often the folder of models is looked at for changes; 0 for never")
       ->check(SecondsOrZero());
   app.add_option("--drain-seconds", options.drain_seconds,
-                 "How long requests may take to finish after SIGTERM")
+                 "How long the server may take to finish its requests and exit after SIGTERM")
       ->check(CLI::Range(0, 86400));
   app.add_option("--stuck-seconds", options.devices.stuck_seconds,
                  "How long a device may make no progress before the server ends; 0 for ever, and "

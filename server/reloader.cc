@@ -15,7 +15,7 @@ bool AreSame(const Model& a, const Model& b) {
   // An ONNX file also gives names and layouts, which its hash leaves out.
   return !a.from_onnx && !b.from_onnx && a.version == b.version &&
          a.identity.hash == b.identity.hash &&
-         a.stack().GradientNames() == b.stack().GradientNames() &&
+         a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
          a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
 }
 
@@ -128,7 +128,7 @@ void Reloader::Announce(const std::string& name, const CatalogEntry& entry, bool
     const auto device = [](const auto& loaded) { return loaded->device().name(); };
     const auto devices =
         entry.served->loaded | std::views::transform(device) | std::ranges::to<std::vector>();
-    metrics_.AddModel(name, devices);
+    metrics_.AddModel(name, devices, entry.served->model);
     spdlog::info("model {} version {} is on {}", name, entry.served->model->version, Join(devices));
     if (const Model& model = *entry.served->model; model.from_onnx) {
       spdlog::info("model {} is {}: {}", name, model.is_stack() ? "native" : "a graph",

@@ -13,6 +13,7 @@
 #include "base/version.h"
 #include "server/loader/repository.h"
 #include "server/reloader.h"
+#include "server/rpc/open_files.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/watchdog.h"
 #include "server/storage.h"
@@ -98,7 +99,9 @@ std::string WithPort(std::string_view address, int port) {
 }  // namespace
 
 Status RunServer(ServerOptions options) {
-  StopSignals stop;
+  const std::chrono::seconds patience(options.drain_seconds);
+  StopSignals stop(patience);
+  RaiseFileLimit();
   CaptureGrpcLogs();
   spdlog::info("rondo-server {}", VersionLine());
   RONDO_TRY(FindModels(options.models));  // Before the devices, which are slow to start.
@@ -133,7 +136,11 @@ Status RunServer(ServerOptions options) {
        .on_opened = [&](auto& model) { metrics.RecordStreamMessage(model, {.opened = 1}); },
        .on_expired = [&](auto& model) { metrics.RecordExpiries(model, 1); }});
   Tapes tapes(options.tapes);
-  Trainers trainers(options.max_trainers);
+  Trainers trainers(
+      {.max_trainers = options.max_trainers,
+       .max_per_caller = options.max_caller_trainers,
+       .idle_limit = Seconds(options.idle_seconds),
+       .write_checkpoint = options.checkpoints.empty() ? nullptr : storage.write_checkpoint});
   ServerContext context{runtime,           streams,
                         sequences,         tapes,
                         trainers,          quotas,
@@ -159,6 +166,7 @@ Status RunServer(ServerOptions options) {
   });
   const std::jthread tending = Every(1, [&] {
     tapes.Expire();
+    metrics.ForgetGoneModels();
     credentials.Refresh();
   });
   Watchdog watchdog(runtime.devices());
@@ -169,7 +177,7 @@ Status RunServer(ServerOptions options) {
   stop.Wait();
   spdlog::info("draining for up to {} s", options.drain_seconds);
   polling.request_stop();
-  listener->Drain(std::chrono::seconds(options.drain_seconds));
+  listener->Drain(patience);
   spdlog::info("stopped");
   return {};
 }

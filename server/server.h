@@ -29,7 +29,7 @@ struct ServerOptions {
 
   bool allow_training = false, allow_publishing = false;
   std::filesystem::path checkpoints;
-  int64_t max_trainers = 16;
+  int64_t max_trainers = 16, max_caller_trainers = 0;
 
   Certificates::Files tls;
   std::filesystem::path tokens;

@@ -1,5 +1,7 @@
 #include "server/storage.h"
 
+#include <spdlog/spdlog.h>
+
 #include <functional>
 
 #include "base/text.h"
@@ -16,22 +18,32 @@ Result<Storage> OpenStorage(const ServerOptions& options, const Runtime& runtime
     return Invalid("cannot make the folder {}: {} (--checkpoints)",
                    JsonString(options.checkpoints.native()), error.message());
   }
-  const auto publish = [&](const Trainer& trainer) -> Result<int64_t> {
+  const auto publish = [&](const Trainer& trainer, bool force) -> Result<int64_t> {
     if (!options.allow_publishing) {
       return Fail(Code::kFailedPrecondition,
                   "publishing is off; start the server with --allow-publishing");
     }
     RONDO_ASSIGN(const NamedTensors weights, trainer.Weights());
-    RONDO_ASSIGN(const int64_t version, PublishVersion(options.models, trainer.model(), weights));
+    const int64_t highest = runtime.catalog()[trainer.model().name].highest_version;
+    RONDO_ASSIGN(const int64_t version,
+                 PublishVersion(options.models, {trainer.model(), weights, trainer.state().origin,
+                                                 highest, force}));
     RONDO_ASSIGN(const std::vector<std::string> problems, reloader.Reload());
     RONDO_ASSIGN(const std::shared_ptr<const Version> served, runtime.Find(trainer.model().name));
     if (served->model->version >= version) return version;
     return Fail(Code::kFailedPrecondition, "version {} is written, but not served: {}", version,
                 Join(problems, "; "));
   };
+  const auto write = [&](std::string_view caller, std::string_view name,
+                         const TrainerState& state) {
+    return WriteCheckpoint(options.checkpoints, caller, name, state).transform([&] {
+      spdlog::info("checkpoint {} has a trainer of model {} at step {}", name, state.model,
+                   state.steps);
+    });
+  };
   return Storage{.reload = [&] { return reloader.Reload(); },
                  .read_checkpoint = std::bind_front(ReadCheckpoint, options.checkpoints),
-                 .write_checkpoint = std::bind_front(WriteCheckpoint, options.checkpoints),
+                 .write_checkpoint = write,
                  .publish = publish};
 }
 

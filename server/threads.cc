@@ -1,5 +1,7 @@
 #include "server/threads.h"
 
+#include <spdlog/spdlog.h>
+
 #include <chrono>
 #include <condition_variable>
 #include <csignal>
@@ -9,18 +11,21 @@
 
 namespace rondo {
 
-StopSignals::StopSignals() {
+StopSignals::StopSignals(std::chrono::seconds patience) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file past its limit is then an error like any other.
   sigset_t signals;
   sigemptyset(&signals);
   sigaddset(&signals, SIGTERM);
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::thread([signals, state = state_] {
+  std::thread([signals, patience, state = state_] {
     int received = 0;
     sigwait(&signals, &received);
     if (state->exchange(State::kStopping) == State::kStarting) std::_Exit(0);
     state->notify_all();
+    std::this_thread::sleep_for(patience);
+    spdlog::warn("--drain-seconds ran out, so any calls and connections that are left end now");
+    std::_Exit(0);
   }).detach();
 }
 

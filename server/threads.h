@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -10,10 +11,11 @@
 namespace rondo {
 
 // Takes SIGTERM and SIGINT for all threads that start after it. Until the server listens there is
-// nothing to finish, so a signal then ends the process at once.
+// nothing to finish, so a signal then ends the process at once. Later it ends the process after
+// `patience`, whatever that still waits for: gRPC's own deadline does not hold for a frozen client.
 class StopSignals {
  public:
-  StopSignals();
+  explicit StopSignals(std::chrono::seconds patience);
 
   // From now on a signal ends Wait.
   void BeginServing() { *state_ = State::kServing; }

@@ -27,6 +27,11 @@ LISTED = (
     *("engine", "format", "hash", "streamable", "input_size", "output_size", "vocabulary_size"),
     *("cell", "precision", "layers", "directions", "hidden_size", "projection_size", "last_step"),
 )
+# The files that were exported with the batch first.
+BATCH_FIRST = (
+    *("corpus.g2p_decoder", "keras."),
+    *("exports.bilstm2", "exports.emb_lstm_lm", "exports.gru_head"),
+)
 STEPS, SNAPSHOT_STEP, KEPT_VALUES, LONGEST_AXIS = 5, 3, 40, 8000
 
 
@@ -132,8 +137,17 @@ class Caller:
 
     def _forward(self):
         lengths = np.int64([STEPS - 2, STEPS])
-        reply = self._client.forward(self._name, self._steps(STEPS, 2), lengths=lengths)
-        self._keep("forward", {"y": reply.y, "hn": reply.hn, "cn": reply.cn})
+        x = self._steps(STEPS, 2)
+        if self._name.startswith(BATCH_FIRST) and self._listed["engine"] == "native":
+            # The only layout that the released client can state.
+            reply = self._client.forward(
+                self._name, x.swapaxes(0, 1), lengths=lengths, batch_first=True
+            )
+            y = reply.y if self._listed.get("last_step") else reply.y.swapaxes(0, 1)
+        else:
+            reply = self._client.forward(self._name, x, lengths=lengths)
+            y = reply.y
+        self._keep("forward", {"y": y, "hn": reply.hn, "cn": reply.cn})
 
     def _stream(self, stored):
         x = self._steps(STEPS)

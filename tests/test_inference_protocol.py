@@ -13,6 +13,8 @@ import torch
 import tritonclient.grpc as triton
 from harness import Server, run, save_model, wait_until
 from inference import assert_same, infer, inputs_of, outputs_of
+from onnx import helper
+from onnx_files import save_graph
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -65,6 +67,43 @@ def test_a_call_gives_forwards_answer_and_is_counted(server, client, want):
         1,
     )
     assert after.success.ns > after.compute_infer.ns > 0
+
+
+def test_executions_are_the_batches_of_the_inferences_alone(small_models):
+    with (
+        Server(small_models, "--devices=cpu") as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        for method in ("forward", "backward", "stream"):
+            server.call(method, "lstm", {"x": X})
+            infer(server, "lstm", {"x": X})
+        (counts,) = client.get_inference_statistics("lstm").model_stats
+        assert (counts.inference_count, counts.execution_count) == (3, 3)
+
+        batches, replies = server.metric("rondo_batch_size_count"), queue.Queue()
+        for _ in range(100):
+            client.async_infer(
+                "lstm", inputs_of({"x": X}), lambda result, error: replies.put(error)
+            )
+        assert [replies.get() for _ in range(100)] == [None] * 100
+        (counts,) = client.get_inference_statistics("lstm").model_stats
+        assert counts.inference_count == 103
+        assert counts.execution_count - 3 == server.metric("rondo_batch_size_count") - batches
+
+
+def test_an_input_of_one_axis_or_none_may_come_as_triton_shapes_it(server, tmp_path):
+    x, lengths = X.repeat(2, 1), np.int32([5, 12])
+    want = infer(server, "lstm", {"x": x, "lengths": lengths})["y"]
+    assert_same(infer(server, "lstm", {"x": x, "lengths": lengths[:, None]})["y"], want)
+    nodes = [helper.make_node("Mul", ["a", "scale"], ["y"])]
+    save_graph(tmp_path, "scaled", nodes, {"a": ["batch"], "scale": []}, {"y": ["batch"]})
+    a = np.float32([[1], [2], [3]])
+    with Server(tmp_path, "--devices=cpu") as graphs:
+        for scale in (np.float32([2]), np.float32([[2]])):
+            assert infer(graphs, "scaled", {"a": a, "scale": scale})["y"].tolist() == [2, 4, 6]
+        for wrong in ({"a": a.T, "scale": a[0]}, {"a": a, "scale": a}):
+            with pytest.raises(InferenceServerException, match="needs f32"):
+                infer(graphs, "scaled", wrong)
 
 
 def test_typed_contents_work_like_raw_ones(server, want):

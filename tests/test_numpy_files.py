@@ -41,3 +41,19 @@ def test_bad_arrays_are_refused_with_their_cause(server, tmp_path):
         with pytest.raises(RefusedError, match=cause):
             server.rondo("forward", "lstm", "-i", tmp_path / name, "-o", tmp_path / "out.npy")
     assert not (tmp_path / "out.npy").exists()
+
+
+@pytest.mark.parametrize("ending", ["csv", "json", "CSV", "txt", "pt", "wav", "npy.gz"])
+@pytest.mark.parametrize("method", ["forward", "backward", "stream"])
+def test_an_output_is_never_named_as_another_format(server, tmp_path, method, ending):
+    np.save(tmp_path / "x.npy", X)
+    with pytest.raises(RefusedError, match=r"cannot write.*\.safetensors, \.npz or \.npy"):
+        server.rondo(method, "lstm", "-i", tmp_path / "x.npy", "-o", tmp_path / f"out.{ending}")
+    assert [path.name for path in tmp_path.iterdir()] == ["x.npy"]
+
+
+def test_an_outputs_ending_may_have_capitals(server, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    for name in ("out.NPY", "out.NPZ"):
+        server.rondo("forward", "lstm", "-i", tmp_path / "x.npy", "-o", tmp_path / name)
+    assert np.array_equal(np.load(tmp_path / "out.NPY"), np.load(tmp_path / "out.NPZ")["y"])

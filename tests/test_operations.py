@@ -23,6 +23,8 @@ from harness import (
     wait_until,
 )
 
+import rondo
+
 
 def test_grpcurl_lists_and_calls_the_services(server, tool):
     def grpcurl(*arguments, body=None):
@@ -71,6 +73,28 @@ def test_metrics_count_replies_batches_errors_and_memory(small_models):
         assert server.metric(errors, model="", code="NOT_FOUND") == 1
         assert server.metric("rondo_device_memory_used_bytes", device="cpu") > 0
         assert "invented" not in server.metrics_page()
+
+
+def test_a_models_metrics_go_once_nothing_uses_it(tmp_path):
+    for name in ("gone", "streamed", "replaced"):
+        save_model(tmp_path, name, torch.nn.GRU(3, 5))
+    with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
+        for name in client.models():
+            client.forward(name, torch.zeros(1, 1, 3))
+            with pytest.raises(rondo.RondoError):
+                client.forward(name, torch.zeros(1))
+        with client.stream("streamed") as stream:
+            stream.open(1)
+            for name in ("gone", "streamed"):
+                (tmp_path / f"{name}.safetensors").unlink()
+            save_model(tmp_path, "replaced", torch.nn.GRU(3, 5))
+            client.reload()
+            wait_until(lambda: "gone" not in server.metrics_page())
+            stream.feed(1, torch.zeros(1, 3))
+            assert server.metric("rondo_chunks_total", model="streamed") == 1
+        wait_until(lambda: "streamed" not in server.metrics_page())
+        assert server.metric("rondo_request_errors_total", model="replaced") == 1
+        assert server.metric("rondo_batch_size_count", model="replaced") == 1
 
 
 def test_json_logs_are_one_object_a_line_whatever_a_client_sends(small_models):

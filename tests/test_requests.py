@@ -1,9 +1,18 @@
 """Bad requests get an error that names the cause, and the server goes on."""
 
+import re
+
+import grpc
+import numpy as np
 import pytest
 import torch
 from harness import RefusedError, Server
+from onnx import TensorProto, helper
+from onnx_files import save_graph
 from torch import tensor, zeros
+
+import rondo
+from rondo.v1 import rondo_pb2
 
 X = zeros(4, 2, 3)
 
@@ -48,6 +57,55 @@ def test_a_bad_request_is_refused_by_name(server, model, inputs, message):
         server.call("backward", model, inputs)
     assert message in str(refusal.value)
     assert server.call("forward", "lstm", {"x": X})["y"].shape == (4, 2, 5)
+
+
+@pytest.fixture(scope="module")
+def sums(tmp_path_factory):
+    """Graphs that add up their steps of three values: `floats`, and `samples` of int16."""
+    folder = tmp_path_factory.mktemp("sums")
+    nodes = [
+        helper.make_node("Cast", ["step"], ["wide"], to=TensorProto.FLOAT),
+        helper.make_node("Add", ["wide", "sum"], ["next"]),
+        helper.make_node("Neg", ["next"], ["negated"]),
+    ]
+    outputs = {"negated": [1, 3], "next": [1, 3]}
+    config = {"state": [{"input": "sum", "output": "next"}]}
+    for name, kind in (("floats", np.float32), ("samples", np.int16)):
+        inputs = {"step": ([1, 3], kind), "sum": [1, 3]}
+        save_graph(folder, name, nodes, inputs, outputs, config=config)
+    with Server(folder, "--devices=cpu") as running:
+        yield running
+
+
+@pytest.mark.parametrize(("batch_first", "shape"), [(False, "[4, 1, 3]"), (True, "[1, 4, 3]")])
+def test_one_sequence_with_no_batch_is_told_its_shape(server, sums, batch_first, shape):
+    remedy = re.escape(f"give one sequence a batch of 1, as {shape}")
+    for running, model in ((server, "lstm"), (sums, "floats")):
+        with rondo.Client(running.address) as client, pytest.raises(rondo.RondoError, match=remedy):
+            client.forward(model, zeros(4, 3), batch_first=batch_first)
+    with pytest.raises(RefusedError, match=remedy):
+        sums.call("stream", "floats", {"x": zeros(4, 3)}, *["--batch-first"] * batch_first)
+
+
+def test_int16_is_taken_where_a_model_has_integers_and_otherwise_named(server, sums):
+    x = np.arange(24, dtype=np.int16).reshape(4, 2, 3)
+    with rondo.Client(sums.address) as client, client.stream("samples") as stream:
+        assert client.forward("samples", x).y.tolist() == (-x.cumsum(0)).tolist()
+        stream.open(1)
+        assert stream.feed(1, x[:, 0]).tolist() == (-x[:, 0].cumsum(0)).tolist()
+    for running, model in ((server, "lstm"), (sums, "floats")):
+        with (
+            rondo.Client(running.address) as client,
+            pytest.raises(rondo.RondoError, match=r"x holds integers.*needs floats.*int16 audio"),
+        ):
+            client.forward(model, x)
+    sent = {"type": rondo_pb2.DATA_TYPE_I16, "shape": x.shape, "data": x.tobytes()}
+    request = rondo_pb2.ForwardRequest(model="lstm", x=sent)
+    with (
+        grpc.insecure_channel(server.address) as channel,
+        pytest.raises(grpc.RpcError, match="x has type i16; it needs floats"),
+    ):
+        channel.unary_unary("/rondo.v1.RondoService/Forward")(request.SerializeToString())
 
 
 def test_an_unknown_gradient_is_refused_with_the_known_ones(server):

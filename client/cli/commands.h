@@ -26,7 +26,7 @@ Status Explain(const Client& client, const Question& question);
 struct FileCall {
   std::string model;
   std::filesystem::path input, output;
-  bool batch_first = false;
+  bool batch_first = false, time_first = false;
   std::vector<std::string> gradients;
 };
 

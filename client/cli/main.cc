@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cli/commands.h"
+#include "client/cli/tensor_files.h"
 #include "files/file.h"
 
 namespace rondo::cli {
@@ -27,9 +28,17 @@ CLI::App* AddPass(CLI::App& app, const std::string& name, const std::string& hel
       ->type_name("FILE");
   pass->add_option("-o,--output", call.output, "A safetensors, .npz or .npy file")
       ->required()
+      ->check([](const std::string& path) {
+        const Status sound = CheckOutputName(path);
+        return sound ? "" : sound.error().message;
+      })
       ->type_name("FILE");
-  pass->add_flag("--batch-first", call.batch_first,
-                 "x, y and their gradients begin with [batch, steps]");
+  CLI::Option* batch_first = pass->add_flag("--batch-first", call.batch_first,
+                                            "x, y and their gradients begin with [batch, steps]");
+  pass->add_flag(
+          "--time-first", call.time_first,
+          "They begin with [steps, batch], which is the default unless the model is batch-first")
+      ->excludes(batch_first);
   return pass;
 }
 

@@ -43,6 +43,7 @@ void Print(const v1::ModelInfo& model) {
   }
   std::print("{}  version {}, ", model.name(), model.version());
   model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
+  if (model.batch_first()) std::println("  batch-first, so a call needs to state its layout");
   if (model.format() == "onnx") {
     if (!model.engine_reason().empty()) {
       std::println("  {}: {}", model.engine() == "graph" ? "not native" : "native",

@@ -16,8 +16,9 @@ std::string Describe(const v1::Execution& execution) {
 // The file has the graph's own inputs, or an x for its only one.
 Status Infer(const Client& client, const FileCall& call, const v1::ModelInfo& model,
              NamedTensors in) {
-  if (call.batch_first) {
-    return Invalid("these inputs have the ONNX file's own layouts, so leave --batch-first out");
+  if (call.batch_first || call.time_first) {
+    return Invalid("these inputs have the ONNX file's own layouts, so leave {} out",
+                   call.batch_first ? "--batch-first" : "--time-first");
   }
   NameOnlyInput(model, in);
   RONDO_ASSIGN(const NamedTensors out, client.Infer(call.model, in));
@@ -36,11 +37,6 @@ Status Forward(const Client& client, const FileCall& call) {
   }
   RONDO_TRY(native);
   RONDO_TRY(model);
-  if (model->format() == "onnx" && !call.batch_first) {
-    std::println(stderr,
-                 "rondo: x is read as [steps, batch], whatever the ONNX file's own layout; see "
-                 "--batch-first");
-  }
   RONDO_ASSIGN(ForwardReply reply, client.Forward(call.model, InputsOf(in, call)));
   NamedTensors out;
   out["y"] = std::move(reply.y);

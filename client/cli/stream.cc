@@ -90,6 +90,22 @@ Result<NamedTensors> ChunksAsSteps(NamedTensors in, const FileCall& call, int64_
   return in;
 }
 
+// A graph's x with two axes is single values of several sequences. Unless --chunk gathers those,
+// it is more likely to be one sequence's features.
+Status CheckNotFeatures(const v1::ModelInfo& model, const Tensor& x, const FileCall& call,
+                        int64_t chunk) {
+  if (model.engine() != "graph" || !IsFloat(x.type) || x.shape.size() != 2 || chunk > 1 ||
+      model.input_size() == 1 || x.shape[call.batch_first ? 0 : 1] == 1) {
+    return {};
+  }
+  Shape one = x.shape;
+  one.insert(one.begin() + (call.batch_first ? 0 : 1), 1);
+  return Invalid(
+      "x has shape {}; it needs [{}, values], so give one sequence a batch of 1, as {}, or for "
+      "sequences of single values give --chunk",
+      ShapeText(x.shape), call.batch_first ? "batch, steps" : "steps, batch", ShapeText(one));
+}
+
 class RowsRecording final : public Recording {
  public:
   RowsRecording(const Rows& rows, const v1::ModelInfo& model) : rows_(rows), model_(model) {
@@ -191,6 +207,7 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   }
   RONDO_TRY(native);
   RONDO_TRY(model);
+  RONDO_TRY(CheckNotFeatures(*model, in["x"], call, playback.chunk));
   if (model->engine() == "graph" && IsFloat(in["x"].type)) {
     RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, std::exchange(playback.chunk, 1)));
   }

@@ -1,5 +1,7 @@
 #include "client/cli/tensor_files.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <array>
 #include <print>
@@ -15,6 +17,23 @@ namespace {
 
 // One file serves every command: all but backward pass over the gradients in it.
 constexpr std::array<std::string_view, 7> kNames = {"x", "lengths", "h0", "c0", "dy", "dhn", "dcn"};
+
+// Those of other formats. A name with an ending that stands for none, or with no ending, gets
+// safetensors.
+constexpr auto kForeignEndings = std::to_array<std::string_view>(
+    {".csv",     ".tsv",   ".txt",      ".text", ".json", ".jsonl",  ".ndjson", ".yaml",
+     ".yml",     ".toml",  ".xml",      ".html", ".md",   ".xls",    ".xlsx",   ".ods",
+     ".parquet", ".arrow", ".feather",  ".avro", ".orc",  ".db",     ".sqlite", ".msgpack",
+     ".cbor",    ".pt",    ".pth",      ".ckpt", ".pkl",  ".pickle", ".joblib", ".h5",
+     ".hdf5",    ".hdf",   ".nc",       ".mat",  ".zarr", ".rds",    ".onnx",   ".pb",
+     ".binpb",   ".pbtxt", ".tfrecord", ".gguf", ".ark",  ".raw",    ".pcm",    ".f32",
+     ".wav",     ".flac",  ".mp3",      ".ogg",  ".opus", ".png",    ".jpg",    ".jpeg",
+     ".tif",     ".tiff",  ".svg",      ".pdf",  ".gz",   ".bz2",    ".xz",     ".zst",
+     ".zip",     ".tar",   ".tgz"});
+
+std::string EndingOf(const std::filesystem::path& path) {
+  return absl::AsciiStrToLower(path.extension().native());
+}
 
 Result<NamedTensors> Parse(std::string_view file) {
   if (!IsNpy(file)) return IsNpz(file) ? ParseNpz(file) : ParseSafetensors(file);
@@ -74,15 +93,22 @@ std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& n
 
 Inputs InputsOf(const NamedTensors& tensors, const FileCall& call) {
   return {tensors.at("x").view(), Find(tensors, "lengths"), Find(tensors, "h0"),
-          Find(tensors, "c0"), call.batch_first};
+          Find(tensors, "c0"),    call.batch_first,         call.time_first};
+}
+
+Status CheckOutputName(const std::filesystem::path& path) {
+  if (!std::ranges::contains(kForeignEndings, EndingOf(path))) return {};
+  return Invalid(
+      "rondo cannot write {} files such as {}; end the name in .safetensors, .npz or .npy",
+      EndingOf(path), JsonString(path.native()));
 }
 
 Status WriteOutputs(const FileCall& call, const NamedTensors& all, std::string_view how) {
-  const bool alone = call.output.extension() == ".npy";
+  const bool alone = EndingOf(call.output) == ".npy";
   RONDO_ASSIGN(const NamedTensors main, alone ? MainOf(all) : NamedTensors());
   const NamedTensors& tensors = alone ? main : all;
   RONDO_ASSIGN(const std::string file, alone ? SerializeNpy(tensors.begin()->second)
-                                       : call.output.extension() == ".npz"
+                                       : EndingOf(call.output) == ".npz"
                                            ? SerializeNpz(tensors)
                                            : SerializeSafetensors(tensors));
   RONDO_TRY(WriteFile(call.output, file));

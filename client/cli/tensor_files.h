@@ -1,6 +1,7 @@
 // The files that the commands take and leave: safetensors, .npz, or .npy for x or y alone.
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,6 +22,8 @@ void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors);
 std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& name);
 Inputs InputsOf(const NamedTensors& tensors, const FileCall& call);
 
+// That the name promises no other format than those.
+Status CheckOutputName(const std::filesystem::path& path);
 // Says on standard error what it wrote, and `how` that came about.
 Status WriteOutputs(const FileCall& call, const NamedTensors& tensors, std::string_view how);
 

@@ -23,6 +23,7 @@ Request MakeRequest(std::string_view model, const Inputs& inputs) {
   if (inputs.h0) *request.mutable_h0() = CopyToProto(*inputs.h0);
   if (inputs.c0) *request.mutable_c0() = CopyToProto(*inputs.c0);
   request.set_batch_first(inputs.batch_first);
+  request.set_time_first(inputs.time_first);
   return request;
 }
 

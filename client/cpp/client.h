@@ -24,7 +24,8 @@ struct Connection;
 struct Inputs {
   TensorView x;
   std::optional<TensorView> lengths, h0, c0;
-  bool batch_first = false;
+  // The layout of x and y. Time first is the default, but a batch-first model needs one stated.
+  bool batch_first = false, time_first = false;
 };
 
 // The loss's gradients at the outputs. Absent means zero.

@@ -68,9 +68,10 @@ class Caller {
         done(std::move(reply).and_then(ExecutionUnlessFailed));
       });
     }
+    const Inputs inputs{.x = x_.view(), .time_first = true};
     done(load_.method == Method::kForward
-             ? client_.Forward(load_.model, {x_.view()}).transform(ExecutionOf<ForwardReply>)
-             : client_.Backward(load_.model, {x_.view()}, {dy_.view()})
+             ? client_.Forward(load_.model, inputs).transform(ExecutionOf<ForwardReply>)
+             : client_.Backward(load_.model, inputs, {dy_.view()})
                    .transform(ExecutionOf<BackwardReply>));
   }
 

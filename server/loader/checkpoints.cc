@@ -15,6 +15,7 @@ namespace rondo {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OptimizerSettings, kind, learning_rate, momentum, beta1, beta2,
                                    epsilon, weight_decay, clip_norm)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainerOrigin, version, hash, trainers)
 
 namespace {
 
@@ -65,10 +66,13 @@ Result<TrainerState> ParseTrainer(const std::string& text) try {
       .steps = json.at("steps"),
       .last = {.gradient_norm = NumberOf(json.at("gradient_norm")), .skipped = json.at("skipped")}};
   if (json.contains("loss")) state.last.loss = NumberOf(json["loss"]);
+  if (json.contains("checksum")) state.last_checksum = json["checksum"].get<uint32_t>();
+  state.layers = json.value("layers", "");
+  state.origin = json.value("origin", TrainerOrigin());
   const std::optional precision = ParsePrecision(json.at("precision").get<std::string>());
   if (!precision || state.optimizer.updates < 0 || state.optimizer.updates > state.steps ||
-      state.steps > int64_t{1} << 62) {
-    return Invalid("the checkpoint's precision or its count of steps is not sound");
+      std::max(state.steps, state.origin.version) > int64_t{1} << 62) {
+    return Invalid("the checkpoint's precision, its version or its count of steps is not sound");
   }
   state.precision = *precision;
   return state;
@@ -94,7 +98,10 @@ Status WriteCheckpoint(const fs::path& folder, std::string_view caller, std::str
                {"updates", state.optimizer.updates},
                {"steps", state.steps},
                {"gradient_norm", state.last.gradient_norm},
-               {"skipped", state.last.skipped}};
+               {"skipped", state.last.skipped},
+               {"layers", state.layers},
+               {"origin", state.origin}};
+  if (state.last_checksum) json["checksum"] = *state.last_checksum;
   if (state.last.loss) json["loss"] = *state.last.loss;
   return WriteSafetensors(path, tensors, {{kFormatKey, kFormat}, {kTrainerKey, json.dump()}});
 }

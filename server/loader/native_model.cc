@@ -19,6 +19,15 @@ using v1::LayerConfig;
 // On each side of the stack. Each has its own copy of any weights.
 constexpr int kMaxLayers = 64;
 
+Result<bool> IsBatchFirst(const v1::ModelConfig& config, const Metadata& metadata) {
+  if (config.has_batch_first()) return config.batch_first();
+  const auto layout = metadata.find(kLayoutKey);
+  if (layout == metadata.end() || layout->second == "time_first") return false;
+  if (layout->second == kBatchFirstLayout) return true;
+  return Invalid(R"(the file's "{}" is {}; it needs to be "batch_first" or "time_first")",
+                 kLayoutKey, Quoted(layout->second));
+}
+
 Result<Activation> ParseActivation(const std::string& name) {
   const std::map<std::string_view, Activation> known = {{"relu", Activation::kRelu},
                                                         {"tanh", Activation::kTanh},
@@ -119,7 +128,9 @@ Result<Model> BuildModel(NamedTensors tensors, std::string_view json, const Meta
         R"(the config's "state", "held", "constants", "batchAxis", "overlap" and "graph" are for ONNX files)");
   }
   RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config, metadata));
-  return ModelOfStack(std::move(stack), config);
+  Model model = ModelOfStack(std::move(stack), config);
+  RONDO_ASSIGN(model.batch_first, IsBatchFirst(config, metadata));
+  return model;
 }
 
 Model ModelOfStack(BareStack stack, const v1::ModelConfig& config) {

@@ -11,6 +11,10 @@
 
 namespace rondo {
 
+// In a file's metadata, where rondo.save records which axis its module has first.
+inline constexpr const char* kLayoutKey = "rondo.layout";
+inline constexpr const char* kBatchFirstLayout = "batch_first";
+
 // `json` is the config: "{}" where there is no file. Where the two do not settle what the model
 // computes, the error holds a config to paste. The name and the version are left to the caller.
 Result<Model> BuildModel(NamedTensors tensors, std::string_view json,

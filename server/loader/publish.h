@@ -1,4 +1,7 @@
 // Adds trained weights to the folder of models.
+//
+// A model's folder keeps the last number that was published in ".last-version", so that no number
+// is used twice. A published file names its trainer in its metadata, as "rondo.publisher".
 #pragma once
 
 #include <cstdint>
@@ -6,12 +9,20 @@
 
 #include "base/result.h"
 #include "server/model/model.h"
+#include "server/model/training/trainer_state.h"
 
 namespace rondo {
 
-// Writes `model`'s layers with those weights as its next version, which it returns. The version
-// appears whole or not at all, also where several servers share the folder.
-Result<int64_t> PublishVersion(const std::filesystem::path& folder, const Model& model,
-                               const NamedTensors& weights);
+struct Publication {
+  const Model& model;  // For the layers.
+  const NamedTensors& weights;
+  const TrainerOrigin& origin;
+  int64_t highest_served = 0;  // Which may be gone from the folder.
+  bool force = false;          // Even over a newer version of someone else's.
+};
+
+// Writes the model's next version, which it returns. The version appears whole or not at all, also
+// where several servers share the folder.
+Result<int64_t> PublishVersion(const std::filesystem::path& folder, const Publication& publication);
 
 }  // namespace rondo

@@ -60,6 +60,8 @@ struct Model {
   DType precision = DType::kF32;  // Of its products.
   int64_t work = 1;               // The multiply-adds of a step, roughly.
 
+  // Whether its callers are known to have the batch first, so that no layout is a safe default.
+  bool batch_first = false;
   bool from_onnx = false;
   std::string engine_reason;       // Why an ONNX file has that kind of computation.
   std::vector<std::string> notes;  // What an operator should know.

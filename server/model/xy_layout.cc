@@ -13,6 +13,9 @@ namespace {
 
 using Axes = std::span<const std::string_view>;
 
+constexpr std::string_view kScaleRemedy =
+    "convert them as in its training, which for int16 audio is usually x / 32768";
+
 // The shape in which a graph takes so many values. Its last open size makes up the count.
 std::optional<Shape> StepShape(const Signature& signature, int64_t width) {
   Shape shape = signature.inputs[0].shape;
@@ -21,6 +24,13 @@ std::optional<Shape> StepShape(const Signature& signature, int64_t width) {
   std::ranges::replace(shape, kAnySize, 1);
   if (open != shape.end() && Elements(shape) > 0) *open = width / Elements(shape);
   return Elements(shape) == width && width > 0 ? std::optional(shape) : std::nullopt;
+}
+
+// Ends the error for an x that is one sequence, with no axis for the batch.
+std::string BatchAxisRemedy(const TensorView& x, Axes axes) {
+  Shape shape = x.shape;
+  shape.insert(shape.begin() + (axes[0] == "batch" ? 0 : 1), 1);
+  return Format("; give one sequence a batch of 1, as {}", ShapeText(shape));
 }
 
 Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call) {
@@ -32,13 +42,21 @@ Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call)
   }
   const Port& input = model.signature.inputs[0];
   const bool floats = IsFloat(input.type);
-  const bool fits = IsFloat(x.type) == floats && x.shape.size() == axes.size() + floats;
-  const auto shape = fits ? StepShape(model.signature, floats ? x.shape.back() : 1) : std::nullopt;
+  if (floats && !IsFloat(x.type)) {
+    return Invalid("x holds integers; model {} needs floats for its input {}: {}",
+                   Quoted(model.name), Quoted(input.name), kScaleRemedy);
+  }
+  // Where a step is one integer, as a token id is, x needs no axis for it.
+  const bool has_values = floats || x.shape.size() > axes.size();
+  const bool fits = IsFloat(x.type) == floats && x.shape.size() == axes.size() + has_values;
+  const auto shape =
+      fits ? StepShape(model.signature, has_values ? x.shape.back() : 1) : std::nullopt;
   if (!shape) {
     return Invalid(
-        "x is {} {}; model {} needs {} [{}{}], where a step is one row of its input {} {}",
-        Name(x.type), ShapeText(x.shape), Quoted(model.name), floats ? "floats" : "integers",
-        Join(axes), floats ? ", values" : "", Quoted(input.name), ShapeText(input.shape));
+        "x is {} {}; model {} needs {} [{}, values], where a step is one row of its input {} {}{}",
+        IsFloat(x.type) ? "floats" : "integers", ShapeText(x.shape), Quoted(model.name),
+        floats ? "floats" : "integers", Join(axes), Quoted(input.name), ShapeText(input.shape),
+        x.shape.size() == 2 && axes.size() == 2 ? BatchAxisRemedy(x, axes) : "");
   }
   call.inputs[input.name] = x;
   call.step_shapes = {*shape};
@@ -49,17 +67,19 @@ Status AddStackX(const Model& model, const TensorView& x, Axes axes, Call& call)
   const bool embeds = model.stack().embedding.has_value();
   const int64_t width = model.signature.input_size;
   if (IsFloat(x.type) && (x.shape.size() != axes.size() + 1 || x.shape.back() != width)) {
-    return Invalid("x has shape {}; model {} needs [{}, {}]{}", ShapeText(x.shape),
+    return Invalid("x has shape {}; model {} needs [{}, {}]{}{}", ShapeText(x.shape),
                    Quoted(model.name), Join(axes), width,
-                   embeds ? ", or token ids of an integer type" : "");
+                   embeds ? ", or token ids of an integer type" : "",
+                   x.shape.size() == 2 && x.shape[1] == width ? BatchAxisRemedy(x, axes) : "");
   }
   if (!IsFloat(x.type) && !embeds) {
-    return Invalid("x has type {}; model {} has no embedding, so it needs floats", Name(x.type),
-                   Quoted(model.name));
+    return Invalid("x holds integers; model {} has no embedding, so it needs floats: {}",
+                   Quoted(model.name), kScaleRemedy);
   }
   if (!IsFloat(x.type) && (!IsIndex(x.type) || x.shape.size() != axes.size())) {
-    return Invalid("x has shape {}; model {} needs token ids as [{}], in i32 or i64",
-                   ShapeText(x.shape), Quoted(model.name), Join(axes));
+    return Invalid("x has shape {}; model {} needs token ids as [{}], in i32 or i64{}",
+                   ShapeText(x.shape), Quoted(model.name), Join(axes),
+                   x.shape.size() == 1 ? BatchAxisRemedy(x, axes) : "");
   }
   call.inputs["x"] = x;
   return {};

@@ -46,6 +46,8 @@ void NoteReply(Metrics& metrics, std::string_view model, Method method, Clock::t
   metrics.RecordReply(model, method,
                       {Seconds(Clock::now() - arrived).count(), outcome.queue_time.count(),
                        outcome.compute_time.count()});
+  if (method == Method::kInfer && outcome.batch_counted && !outcome.batch_counted->test_and_set())
+    metrics.RecordInferBatch(model);
 }
 
 }  // namespace rondo

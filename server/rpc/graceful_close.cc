@@ -2,12 +2,15 @@
 
 #include <grpc/event_engine/event_engine.h>
 #include <grpcpp/server_builder.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <utility>
+
+#include "server/rpc/open_files.h"
 
 namespace rondo {
 namespace {
@@ -171,6 +174,7 @@ class GracefulClose::Engine final : public EventEngine {
     return inner_->CreateListener(
         [inner = inner_, open = open_, on_accept = std::move(on_accept)](
             std::unique_ptr<Endpoint> socket, MemoryAllocator allocator) mutable {
+          open->AwaitRoom();
           open->Add(1);
           on_accept(std::make_unique<Handle>(std::make_shared<Connection>(
                         inner, std::move(socket), [open] { open->Add(-1); })),
@@ -202,6 +206,19 @@ class GracefulClose::Engine final : public EventEngine {
 
  private:
   struct Open {
+    // gRPC accepts no other connection meanwhile, so they wait in the kernel's backlog.
+    void AwaitRoom() {
+      std::unique_lock lock(mutex);
+      const auto has_room = [&] { return count < MostConnections(); };
+      if (!has_room() && !std::exchange(warned, true)) {
+        spdlog::warn(
+            "new clients wait while {} connections are open; raise the hard limit of open files "
+            "(ulimit -Hn)",
+            count);
+      }
+      changed.wait(lock, has_room);
+    }
+
     void Add(int64_t connections) {
       const std::scoped_lock lock(mutex);
       count += connections;
@@ -211,6 +228,7 @@ class GracefulClose::Engine final : public EventEngine {
     std::mutex mutex;
     std::condition_variable changed;
     int64_t count = 0;
+    bool warned = false;
   };
 
   std::shared_ptr<EventEngine> inner_ = grpc_event_engine::experimental::GetDefaultEventEngine();

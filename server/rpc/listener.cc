@@ -16,6 +16,7 @@
 #include "proto/address.h"
 #include "server/rpc/admin_service.h"
 #include "server/rpc/inference/service.h"
+#include "server/rpc/open_files.h"
 #include "server/rpc/service.h"
 #include "server/rpc/training_service.h"
 
@@ -126,7 +127,8 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   probes
       .AddListeningPort(options.probe_address, grpc::InsecureServerCredentials(),
                         &listener->probe_port_)
-      .RegisterCallbackGenericService(listener->refusers_[1].get());
+      .RegisterCallbackGenericService(listener->refusers_[1].get())
+      .AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, MostProbeConnections());
   RONDO_ASSIGN(listener->probes_, Build(probes, options.probe_address, "--probe-listen"));
   return listener;
 }
@@ -143,14 +145,10 @@ void Listener::Drain(std::chrono::seconds patience) {
   const auto stopped = std::async(std::launch::async, [&] { server_->Shutdown(deadline); });
   context_.streams.HandOver();
   // A health watch never ends by itself, so all that remains goes once the passes have been quiet.
-  int64_t running = calls();
   for (bool quiet = false; stopped.wait_for(kLinger) == std::future_status::timeout;) {
-    running = calls();
+    const int64_t running = calls();
     if (std::exchange(quiet, running == 0) && running == 0)
       grpc_server_cancel_all_calls(server_->c_server());
-  }
-  if (running > 0 && std::chrono::system_clock::now() >= deadline) {
-    spdlog::warn("--drain-seconds ran out, so up to {} calls were cancelled", running);
   }
   graceful_close_.Await(deadline);
 }

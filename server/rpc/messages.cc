@@ -1,9 +1,13 @@
 #include "server/rpc/messages.h"
 
+#include <absl/crc/crc32c.h>
+
 #include <algorithm>
 #include <optional>
 #include <ranges>
 #include <utility>
+
+#include "base/text.h"
 
 namespace rondo {
 namespace {
@@ -29,6 +33,21 @@ Status ReadOutputGradients(const auto& message, Request& request) {
   RONDO_ASSIGN(request.dhn, ReadIf(message.has_dhn(), "dhn", message.dhn()));
   RONDO_ASSIGN(request.dcn, ReadIf(message.has_dcn(), "dcn", message.dcn()));
   return {};
+}
+
+// Of all that decides what a step does. Checkpoints hold it, so its form never changes.
+uint32_t ChecksumOf(const v1::StepRequest& message) {
+  absl::crc32c_t sum = absl::ComputeCrc32c(
+      Format("{} {} {} {} {}", message.batch_first(), message.carry_state(), int{message.loss()},
+             message.has_learning_rate(), message.learning_rate()));
+  for (const v1::Tensor* tensor :
+       {&message.x(), &message.lengths(), &message.h0(), &message.c0(), &message.targets(),
+        &message.dy(), &message.dhn(), &message.dcn()}) {
+    sum = absl::ExtendCrc32c(sum, Format(";{}", int{tensor->type()}));
+    for (const int64_t size : tensor->shape()) sum = absl::ExtendCrc32c(sum, Format(" {}", size));
+    sum = absl::ExtendCrc32c(sum, tensor->data());
+  }
+  return static_cast<uint32_t>(sum);
 }
 
 Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
@@ -86,8 +105,8 @@ Result<Request> ReadRequest(const v1::BackwardRequest& message) {
   if (message.tape().empty()) {
     RONDO_ASSIGN(request, ReadInputs(Pass::kBackward, message));
   } else if (message.has_x() || message.has_lengths() || message.has_h0() || message.has_c0() ||
-             message.batch_first()) {
-    return Invalid("a tape stands for x, lengths, h0, c0 and batch_first; send either it or those");
+             message.batch_first() || message.time_first()) {
+    return Invalid("a tape stands for x, lengths, h0, c0 and the layout; send either it or those");
   }
   RONDO_TRY(ReadOutputGradients(message, request));
   request.gradients.assign(message.gradients().begin(), message.gradients().end());
@@ -103,7 +122,18 @@ Result<StepRequest> ReadRequest(const v1::StepRequest& message) {
   if (message.loss() == v1::LOSS_MEAN_SQUARED_ERROR) step.loss = LossKind::kMeanSquaredError;
   if (message.loss() == v1::LOSS_CROSS_ENTROPY) step.loss = LossKind::kCrossEntropy;
   if (message.has_learning_rate()) step.learning_rate = message.learning_rate();
+  step.checksum = ChecksumOf(message);
   return step;
+}
+
+Status CheckLayout(const Model& model, bool batch_first, bool time_first) {
+  if (batch_first && time_first) return Invalid("batch_first and time_first are both set; set one");
+  if (batch_first || time_first || !model.batch_first) return {};
+  return Invalid(
+      "model {} is batch-first, so a call needs to state its layout: batch_first where x begins "
+      "with [batch, steps], or time_first for [steps, batch] (in Python batch_first=True or False; "
+      "for the command --batch-first or --time-first)",
+      Quoted(model.name));
 }
 
 void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& message) {

@@ -18,6 +18,9 @@ Result<Request> ReadRequest(const v1::ForwardRequest& message);
 Result<Request> ReadRequest(const v1::BackwardRequest& message);
 Result<StepRequest> ReadRequest(const v1::StepRequest& message);
 
+// That a request with those fields leaves no doubt about the layout of its x.
+Status CheckLayout(const Model& model, bool batch_first, bool time_first);
+
 void WriteExecution(const Model& model, const Outcome& outcome, v1::Execution& message);
 
 // These take the outcome's tensors.

@@ -42,6 +42,7 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_format(model.from_onnx ? "onnx" : "safetensors");
   info.set_engine(model.is_stack() ? "native" : "graph");
   info.set_engine_reason(model.engine_reason);
+  info.set_batch_first(model.batch_first);
   info.set_streamable(CheckHasSequences(model) &&
                       (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);

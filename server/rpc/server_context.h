@@ -29,7 +29,7 @@ struct Storage {
   std::function<Status(std::string_view caller, std::string_view name, const TrainerState&)>
       write_checkpoint;
   // Returns the new version, once it is served.
-  std::function<Result<int64_t>(const Trainer&)> publish;
+  std::function<Result<int64_t>(const Trainer&, bool force)> publish;
 };
 
 // All of it outlives the services.

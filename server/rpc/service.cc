@@ -16,6 +16,7 @@ namespace {
 Result<Job> JobOf(const ServerContext& server, const auto& message) {
   RONDO_ASSIGN(const std::shared_ptr<const Version> version, server.runtime.Find(message.model()));
   RONDO_ASSIGN(const Request request, ReadRequest(message));
+  RONDO_TRY(CheckLayout(*version->model, message.batch_first(), message.time_first()));
   RONDO_ASSIGN(Call call, Call::Check(*version->model, request, server.limits));
   return Job{.call = std::move(call), .loaded = version->Least(&Device::jobs)};
 }

@@ -79,19 +79,20 @@ class TrainingService final : public v1::TrainingService::CallbackService {
 
   Reactor* Step(Context* context, const v1::StepRequest* request,
                 v1::StepResponse* response) override {
-    return OnTrainer(context, *request,
-                     [=, this](UnaryCall& call, Trainer& trainer) -> Result<Outcome> {
-                       call.set_labels({trainer.model().name, Method::kStep});
-                       RONDO_ASSIGN(const StepRequest step, ReadRequest(*request));
-                       RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server_.limits));
-                       const StepReport& report = trainer.state().last;
-                       response->set_step(trainer.state().steps);
-                       if (report.loss) response->set_loss(*report.loss);
-                       response->set_gradient_norm(report.gradient_norm);
-                       response->set_skipped(report.skipped);
-                       WriteExecution(trainer.model(), outcome, *response->mutable_execution());
-                       return outcome;
-                     });
+    return OnTrainer(
+        context, *request, [=, this](UnaryCall& call, Trainer& trainer) -> Result<Outcome> {
+          call.set_labels({trainer.model().name, Method::kStep});
+          RONDO_ASSIGN(const StepRequest step, ReadRequest(*request));
+          RONDO_TRY(CheckLayout(trainer.model(), request->batch_first(), request->time_first()));
+          RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server_.limits));
+          const StepReport& report = trainer.state().last;
+          response->set_step(trainer.state().steps);
+          if (report.loss) response->set_loss(*report.loss);
+          response->set_gradient_norm(report.gradient_norm);
+          response->set_skipped(report.skipped);
+          WriteExecution(trainer.model(), outcome, *response->mutable_execution());
+          return outcome;
+        });
   }
 
   Reactor* GetWeights(Context* context, const v1::GetWeightsRequest* request,
@@ -120,7 +121,7 @@ class TrainingService final : public v1::TrainingService::CallbackService {
                    v1::PublishResponse* response) override {
     return OnTrainer(context, *request, [=, this](UnaryCall&, const Trainer& trainer) -> Status {
       RONDO_TRY(Admit(server_, *context, Right::kAdmin));
-      RONDO_ASSIGN(const int64_t version, server_.storage.publish(trainer));
+      RONDO_ASSIGN(const int64_t version, server_.storage.publish(trainer, request->force()));
       response->set_model_version(version);
       response->set_steps(trainer.state().steps);
       return {};

@@ -390,6 +390,7 @@ void Device::End(size_t lane, Running& running, const Status& status) {
   const std::string_view kernel = running.kernel();
   std::vector<Result<Outcome>> outcomes;
   outcomes.reserve(running.jobs.size());
+  const auto counted = std::make_shared<std::atomic_flag>();
   for (auto [job, reply] : std::views::zip(running.jobs, running.replies)) {
     const bool row_fails_call = !reply.failed_rows.empty() && !job.call.rows_fail_alone;
     if (!status || row_fails_call) {
@@ -398,7 +399,7 @@ void Device::End(size_t lane, Running& running, const Status& status) {
     }
     outcomes.emplace_back(Outcome{std::move(reply), name(), kernel, running.sequences,
                                   running.began - job.queued - job.preparation_time,
-                                  compute_time + job.preparation_time});
+                                  compute_time + job.preparation_time, counted});
   }
   Complete(std::move(running.jobs), std::move(outcomes));
 }

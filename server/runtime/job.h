@@ -1,6 +1,7 @@
 // A call on its way through a device.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -23,6 +24,8 @@ struct Outcome : Reply {
   int64_t batch_size = 0;  // The sequences of the whole batch.
   Seconds queue_time{};    // Spent waiting.
   Seconds compute_time{};  // Of its batch, and of any preparation.
+  // The outcomes of one batch share it, so that statistics can count that batch once.
+  std::shared_ptr<std::atomic_flag> batch_counted;
 };
 
 struct Job {

@@ -75,7 +75,9 @@ void Runtime::Publish(const std::string& name, CatalogEntry entry) {
   for (const std::shared_ptr<const Version>& version : current.versions()) {
     if (!std::ranges::contains(staying, version)) Retire(version);
   }
+  const int64_t highest = current.highest_version;
   current = std::move(entry);
+  current.highest_version = std::max(highest, current.served ? current.served->model->version : 0);
 }
 
 void Runtime::Remove(const std::string& name) {

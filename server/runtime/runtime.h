@@ -33,6 +33,7 @@ struct Version : std::enable_shared_from_this<Version> {
 // A model that the server found, served or not.
 struct CatalogEntry {
   std::shared_ptr<const Version> served;  // Null where it is refused.
+  int64_t highest_version = 0;            // That has been served. Publish sets it.
   std::string refusal;
   std::vector<std::string> notes;
   // Those that its version policy also serves, to calls that name them. The newest comes first.

@@ -12,7 +12,11 @@ cc_library(
 
 cc_library(
     name = "metrics",
-    srcs = ["metrics.cc"],
+    srcs = [
+        "metrics.cc",
+        "model_series.cc",
+        "model_series.h",
+    ],
     hdrs = ["metrics.h"],
     visibility = [
         "//server:__pkg__",

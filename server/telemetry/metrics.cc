@@ -1,40 +1,19 @@
 #include "server/telemetry/metrics.h"
 
+#include <prometheus/gauge.h>
 #include <prometheus/metric_family.h>
 
-#include <algorithm>
 #include <exception>
 #include <mutex>
+#include <ranges>
 #include <utility>
 
 #include "base/text.h"
 #include "base/version.h"
+#include "server/telemetry/model_series.h"
 
 namespace rondo {
 namespace {
-
-using Buckets = prometheus::Histogram::BucketBoundaries;
-
-Buckets LatencyBuckets() {
-  return {10e-6, 25e-6, 50e-6, 100e-6, 175e-6, 250e-6, 375e-6, 500e-6, 750e-6, 1e-3, 1.5e-3, 2.5e-3,
-          5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,    1,      2.5,    5,    10,     30};
-}
-
-Buckets BatchBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}; }
-
-std::string NameOf(Method method) {
-  return std::array{"Forward", "Backward", "Stream", "Step", "Infer"}[std::to_underlying(method)];
-}
-
-auto& AddCounters(prometheus::Registry& registry, const std::string& name,
-                  const std::string& help) {
-  return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
-}
-
-auto& AddHistograms(prometheus::Registry& registry, const std::string& name,
-                    const std::string& help) {
-  return prometheus::BuildHistogram().Name(name).Help(help).Register(registry);
-}
 
 // A gauge for each item of a map, whose key is the label's value. `label` may be empty.
 prometheus::MetricFamily GaugesOf(const std::string& name, const std::string& help,
@@ -87,30 +66,34 @@ class Metrics::Gauges : public prometheus::Collectable {
   std::function<Levels()> read_;
 };
 
+class Metrics::Models : public prometheus::Collectable {
+ public:
+  explicit Models(Metrics& metrics) : metrics_(metrics) {}
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    metrics_.ForgetGoneModels();
+    Families families;
+    metrics_.unserved_->Collect("", families);
+    const std::shared_lock lock(metrics_.mutex_);
+    for (const auto& [model, own] : metrics_.models_) {
+      own.series->Collect(model, families);
+      own.series->errors.Collect(model, families);
+    }
+    return families | std::views::values | std::views::as_rvalue | std::ranges::to<std::vector>();
+  }
+
+ private:
+  Metrics& metrics_;
+};
+
 Metrics::Metrics()
     : registry_(std::make_shared<prometheus::Registry>()),
-      request_(AddHistograms(*registry_, "rondo_request_duration_seconds",
-                             "Time from a request's arrival to its successful reply.")),
-      chunk_(AddHistograms(*registry_, "rondo_chunk_duration_seconds",
-                           "Time from the arrival of a stream's message of chunks to its reply.")),
-      queue_(AddHistograms(*registry_, "rondo_queue_duration_seconds",
-                           "Time that a request waited for its batch to begin.")),
-      compute_(AddHistograms(*registry_, "rondo_compute_duration_seconds",
-                             "Time that a request's batch took, copies included.")),
-      batch_size_(AddHistograms(*registry_, "rondo_batch_size", "Sequences in a batch.")),
-      errors_(
-          AddCounters(*registry_, "rondo_request_errors_total",
-                      "Calls, and whole messages of streams, that failed, by gRPC status code.")),
-      sequence_errors_(AddCounters(*registry_, "rondo_sequence_errors_total",
-                                   "Errors of single sequences in streams, by gRPC status code.")),
-      chunks_(AddCounters(*registry_, "rondo_chunks_total", "Chunks that have run.")),
-      opened_(AddCounters(*registry_, "rondo_sequences_opened_total",
-                          "Sequences that began: new, resumed from a snapshot, or as a fork.")),
-      expired_(AddCounters(*registry_, "rondo_sequences_expired_total",
-                           "Sequences that were idle for too long.")),
-      loads_(AddCounters(
-          *registry_, "rondo_model_loads_total",
-          "Readings of a model's files, by whether the newest were served or refused.")) {
+      collector_(std::make_shared<Models>(*this)),
+      loads_(prometheus::BuildCounter()
+                 .Name("rondo_model_loads_total")
+                 .Help("Readings of a model's files, by whether the newest were served or refused.")
+                 .Register(*registry_)),
+      unserved_(std::make_unique<ErrorSeries>()) {
   prometheus::BuildGauge()
       .Name("rondo_build_info")
       .Help("The server's version and variant.")
@@ -120,38 +103,29 @@ Metrics::Metrics()
   for (const char* result : {"served", "refused"}) loads_.Add({{"result", result}});
 }
 
-void Metrics::AddModel(const std::string& model, const std::vector<std::string>& devices) {
+Metrics::~Metrics() = default;
+
+void Metrics::AddModel(const std::string& model, const std::vector<std::string>& devices,
+                       std::weak_ptr<const void> version) {
   const std::scoped_lock lock(mutex_);
   PerModel& own = models_[model];
-  const prometheus::Labels of_model = {{"model", model}};
-  for (const Method method :
-       {Method::kForward, Method::kBackward, Method::kStream, Method::kStep, Method::kInfer}) {
-    const prometheus::Labels labels = {{"model", model}, {"method", NameOf(method)}};
-    own.methods[std::to_underlying(method)] = {
-        method == Method::kStream ? &chunk_.Add(of_model, LatencyBuckets())
-                                  : &request_.Add(labels, LatencyBuckets()),
-        &queue_.Add(labels, LatencyBuckets()), &compute_.Add(labels, LatencyBuckets())};
-  }
-  own.chunks = &chunks_.Add(of_model);
-  own.opened = &opened_.Add({{"model", model}, {"origin", "new"}});
-  own.imported = &opened_.Add({{"model", model}, {"origin", "snapshot"}});
-  own.forked = &opened_.Add({{"model", model}, {"origin", "fork"}});
-  own.expired = &expired_.Add(of_model);
-  for (const std::string& device : devices) {
-    own.batch_sizes[device] =
-        &batch_size_.Add({{"model", model}, {"device", device}}, BatchBuckets());
-  }
+  if (!own.series) own.series = std::make_unique<ModelSeries>();
+  for (const std::string& device : devices) own.series->AddDevice(device);
+  own.versions.push_back(std::move(version));
 }
 
-void Metrics::With(std::string_view model, const auto& record) const {
+void Metrics::ForgetGoneModels() {
+  const std::scoped_lock lock(mutex_);
+  for (PerModel& own : models_ | std::views::values)
+    std::erase_if(own.versions, [](const auto& version) { return version.expired(); });
+  std::erase_if(models_, [](const auto& at) { return at.second.versions.empty(); });
+}
+
+bool Metrics::With(std::string_view model, const auto& record) const {
   const std::shared_lock lock(mutex_);
-  if (const auto found = models_.find(model); found != models_.end()) record(found->second);
-}
-
-std::string Metrics::LabelOf(std::string_view model) const {
-  std::string label;
-  With(model, [&](const PerModel&) { label = model; });
-  return label;
+  const auto found = models_.find(model);
+  if (found != models_.end()) record(*found->second.series);
+  return found != models_.end();
 }
 
 void Metrics::RecordLoad(bool served) {
@@ -159,70 +133,62 @@ void Metrics::RecordLoad(bool served) {
 }
 
 void Metrics::RecordReply(std::string_view model, Method method, const Latency& latency) {
-  With(model, [&](const PerModel& own) {
-    const Durations& durations = own.methods[std::to_underlying(method)];
-    durations.request->Observe(latency.request);
-    durations.queue->Observe(latency.queue);
-    durations.compute->Observe(latency.compute);
+  With(model, [&](ModelSeries& own) {
+    ModelSeries::Durations& durations = own.methods[std::to_underlying(method)];
+    durations.request.Observe(latency.request);
+    durations.queue.Observe(latency.queue);
+    durations.compute.Observe(latency.compute);
   });
 }
 
 void Metrics::RecordStreamMessage(std::string_view model, const MessageStats& stats) {
   if (stats.chunks > 0) RecordReply(model, Method::kStream, stats.latency);
-  With(model, [&](const PerModel& own) {
-    for (const auto& [counter, count] : {std::pair(own.chunks, stats.chunks),
-                                         {own.opened, stats.opened},
-                                         {own.imported, stats.imported},
-                                         {own.forked, stats.forked}}) {
+  With(model, [&](ModelSeries& own) {
+    for (const auto& [counter, count] : {std::pair(&own.chunks, stats.chunks),
+                                         {&own.opened, stats.opened},
+                                         {&own.imported, stats.imported},
+                                         {&own.forked, stats.forked}}) {
       if (count > 0) counter->Increment(static_cast<double>(count));
     }
   });
 }
 
 void Metrics::RecordExpiries(std::string_view model, int64_t count) {
-  With(model, [&](const PerModel& own) { own.expired->Increment(static_cast<double>(count)); });
+  With(model, [&](ModelSeries& own) { own.expired.Increment(static_cast<double>(count)); });
 }
 
 void Metrics::RecordError(std::string_view model, Method method, Code code) {
-  errors_
-      .Add({{"model", LabelOf(model)},
-            {"method", NameOf(method)},
-            {"code", std::string(Name(code))}})
-      .Increment();
+  if (!With(model, [&](ModelSeries& own) { own.errors.CountCall(method, code); }))
+    unserved_->CountCall(method, code);
 }
 
 void Metrics::RecordSequenceError(std::string_view model, Code code) {
-  sequence_errors_.Add({{"model", LabelOf(model)}, {"code", std::string(Name(code))}}).Increment();
+  if (!With(model, [&](ModelSeries& own) { own.errors.CountSequence(code); }))
+    unserved_->CountSequence(code);
 }
 
 void Metrics::RecordBatch(std::string_view model, std::string_view device, int64_t sequences) {
-  With(model, [&](const PerModel& own) {
+  With(model, [&](ModelSeries& own) {
     const auto found = own.batch_sizes.find(device);  // A trainer may be on another.
-    if (found != own.batch_sizes.end()) found->second->Observe(static_cast<double>(sequences));
+    if (found != own.batch_sizes.end()) found->second.Observe(static_cast<double>(sequences));
   });
 }
 
-Metrics::Totals Metrics::TotalsOf(std::string_view model, Method method) const {
+void Metrics::RecordInferBatch(std::string_view model) {
+  With(model, [](ModelSeries& own) { ++own.infer_batches; });
+}
+
+Metrics::Totals Metrics::TotalsOf(std::string_view model) const {
   Totals totals;
-  With(model, [&](const PerModel& own) {
-    const Durations& durations = own.methods[std::to_underlying(method)];
-    const auto read = [](const prometheus::Histogram* of) { return of->Collect().histogram; };
-    const auto requests = read(durations.request);
+  With(model, [&](const ModelSeries& own) {
+    const ModelSeries::Durations& durations = own.methods[std::to_underlying(Method::kInfer)];
+    totals.batches = own.infer_batches;  // Before the replies, so that it is never ahead of them.
+    const auto requests = durations.request.Collect().histogram;
     totals.replies = requests.sample_count;
-    totals.seconds = {requests.sample_sum, read(durations.queue).sample_sum,
-                      read(durations.compute).sample_sum};
-    for (const auto& [device, sizes] : own.batch_sizes) totals.batches += read(sizes).sample_count;
+    totals.errors = own.errors.CallsOf(Method::kInfer);
+    totals.seconds = {requests.sample_sum, durations.queue.Collect().histogram.sample_sum,
+                      durations.compute.Collect().histogram.sample_sum};
   });
-  for (const prometheus::MetricFamily& family : errors_.Collect()) {
-    for (const prometheus::ClientMetric& errors : family.metric) {
-      const auto has = [&](const char* name, std::string_view value) {
-        return std::ranges::contains(errors.label,
-                                     prometheus::ClientMetric::Label{name, std::string(value)});
-      };
-      if (has("model", model) && has("method", NameOf(method)))
-        totals.errors += static_cast<uint64_t>(errors.counter.value);
-    }
-  }
   return totals;
 }
 
@@ -232,6 +198,7 @@ Result<std::unique_ptr<prometheus::Exposer>> Metrics::Expose(const std::string& 
   try {
     auto exposer = std::make_unique<prometheus::Exposer>(address);
     exposer->RegisterCollectable(registry_);
+    exposer->RegisterCollectable(collector_);
     exposer->RegisterCollectable(gauges_);
     return exposer;
   } catch (const std::exception&) {

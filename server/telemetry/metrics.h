@@ -4,11 +4,8 @@
 #include <prometheus/counter.h>
 #include <prometheus/exposer.h>
 #include <prometheus/family.h>
-#include <prometheus/gauge.h>
-#include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -24,6 +21,9 @@ namespace rondo {
 
 enum class Method : uint8_t { kForward, kBackward, kStream, kStep, kInfer };
 
+class ErrorSeries;
+struct ModelSeries;
+
 // Any thread may call it. Labels take only what was added, so that no client can invent one.
 class Metrics {
  public:
@@ -38,10 +38,10 @@ class Metrics {
     int64_t opened = 0, imported = 0, forked = 0;
   };
 
-  // Since the server began.
+  // Of Infer, since the model was added.
   struct Totals {
     uint64_t replies = 0, errors = 0;
-    uint64_t batches = 0;  // Of every method.
+    uint64_t batches = 0;  // In which any of those replies was computed.
     Latency seconds{};
   };
 
@@ -58,52 +58,47 @@ class Metrics {
   };
 
   Metrics();
+  ~Metrics();
 
-  // A model keeps its series for good, through any versions.
-  void AddModel(const std::string& model, const std::vector<std::string>& devices);
+  // A model keeps its series for as long as any `version` that was added lives.
+  void AddModel(const std::string& model, const std::vector<std::string>& devices,
+                std::weak_ptr<const void> version);
+  void ForgetGoneModels();
   void RecordLoad(bool served);
 
   void RecordReply(std::string_view model, Method method, const Latency& latency);
   void RecordStreamMessage(std::string_view model, const MessageStats& stats);
   void RecordExpiries(std::string_view model, int64_t count);
-  // For these two, a model that was never served counts under the empty name.
+  // For these two, a model that is not served counts under the empty name.
   void RecordError(std::string_view model, Method method, Code code);
   void RecordSequenceError(std::string_view model, Code code);
   void RecordBatch(std::string_view model, std::string_view device, int64_t sequences);
+  void RecordInferBatch(std::string_view model);
 
-  Totals TotalsOf(std::string_view model, Method method) const;
+  Totals TotalsOf(std::string_view model) const;
 
   // Serves /metrics at HOST:PORT until the result is destroyed.
   Result<std::unique_ptr<prometheus::Exposer>> Expose(const std::string& address,
                                                       std::function<Levels()> read);
 
  private:
-  template <typename T>
-  using ByName = std::map<std::string, T, std::less<>>;
-
-  using Histograms = prometheus::Family<prometheus::Histogram>;
-  using Counters = prometheus::Family<prometheus::Counter>;
-
-  struct Durations {
-    prometheus::Histogram *request, *queue, *compute;
-  };
   struct PerModel {
-    std::array<Durations, 5> methods;
-    prometheus::Counter *chunks, *opened, *imported, *forked, *expired;
-    ByName<prometheus::Histogram*> batch_sizes;  // By device.
+    std::unique_ptr<ModelSeries> series;
+    std::vector<std::weak_ptr<const void>> versions;
   };
   class Gauges;
+  class Models;
 
-  // Calls `record` with the model's series, if it was added.
-  void With(std::string_view model, const auto& record) const;
-  std::string LabelOf(std::string_view model) const;
+  // Calls `record` with the model's series, and returns whether it has any.
+  bool With(std::string_view model, const auto& record) const;
 
   std::shared_ptr<prometheus::Registry> registry_;
   std::shared_ptr<Gauges> gauges_;
-  Histograms &request_, &chunk_, &queue_, &compute_, &batch_size_;
-  Counters &errors_, &sequence_errors_, &chunks_, &opened_, &expired_, &loads_;
+  std::shared_ptr<Models> collector_;
+  prometheus::Family<prometheus::Counter>& loads_;
+  std::unique_ptr<ErrorSeries> unserved_;
   mutable std::shared_mutex mutex_;  // Guards the one below.
-  ByName<PerModel> models_;
+  std::map<std::string, PerModel, std::less<>> models_;
 };
 
 }  // namespace rondo

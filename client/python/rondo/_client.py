@@ -15,7 +15,7 @@ from rondo._operations import Awaiting, Blocking, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
 from rondo._replay_log import ReplayLog
 from rondo._stream import AsyncStream, Stream
-from rondo._tensors import Array, Decoder, Named, fill, fill_named
+from rondo._tensors import Array, Decoder, Named, fill, fill_named, layout
 from rondo._trainer import AsyncTrainer, Trainer
 from rondo.v1 import rondo_pb2, training_pb2
 from rondo.v1.rondo_pb2 import Execution, ModelInfo
@@ -81,13 +81,14 @@ class _Client(Generic[StreamT, TrainerT]):
         lengths: Array = None,
         h0: Array = None,
         c0: Array = None,
-        batch_first: bool = False,
+        batch_first: bool | None = None,
         keep_tape: bool = False,
     ) -> Plan[ForwardReply]:
-        """x is [steps, batch, inputs], or token ids [steps, batch]."""
-        request = rondo_pb2.ForwardRequest(
-            model=model, batch_first=batch_first, keep_tape=keep_tape
-        )
+        """x is [steps, batch, inputs], or token ids [steps, batch], unless `batch_first`.
+
+        A model that is known to be batch-first needs `batch_first` to be given, as True or False.
+        """
+        request = rondo_pb2.ForwardRequest(model=model, keep_tape=keep_tape, **layout(batch_first))
         fill(request, x=x, lengths=lengths, h0=h0, c0=c0)
         response: rondo_pb2.ForwardResponse = yield from self._call(request)
         y, hn, cn = map(Decoder.like(x).decode, (response.y, response.hn, response.cn))
@@ -102,7 +103,7 @@ class _Client(Generic[StreamT, TrainerT]):
         lengths: Array = None,
         h0: Array = None,
         c0: Array = None,
-        batch_first: bool = False,
+        batch_first: bool | None = None,
         tape: str | None = None,
         dy: Array = None,
         dhn: Array = None,
@@ -113,9 +114,8 @@ class _Client(Generic[StreamT, TrainerT]):
         wanted = None if gradients is None else _names(gradients)
         if wanted == []:
             raise ValueError("gradients is empty; name some, or leave it out for all")
-        request = rondo_pb2.BackwardRequest(
-            model=model, batch_first=batch_first, tape=tape, gradients=wanted
-        )
+        stated = {} if tape and not batch_first else layout(batch_first)  # A tape has its own.
+        request = rondo_pb2.BackwardRequest(model=model, tape=tape, gradients=wanted, **stated)
         fill(request, x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
         response: rondo_pb2.BackwardResponse = yield from self._call(request)
         decoder = Decoder.like(next((one for one in (x, dy, dhn, dcn) if one is not None), None))

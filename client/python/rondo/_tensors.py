@@ -75,6 +75,13 @@ def fill(message: object, **arrays: Array) -> None:
             encode(name, array, getattr(message, name))
 
 
+def layout(batch_first: bool | None) -> dict[str, Any]:
+    """A request's fields for it. None states no layout."""
+    if batch_first is None:
+        return {}
+    return {"batch_first": True} if batch_first else {"time_first": True}
+
+
 def fill_named(into: Mapping[str, rondo_pb2.Tensor], arrays: Named | None) -> None:
     """Adds them to a message's map of tensors."""
     for name, array in (arrays or {}).items():

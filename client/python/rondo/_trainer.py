@@ -11,7 +11,7 @@ from grpc import StatusCode
 from rondo._connections import Call, Connection, Connections
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Pause, Plan, operation
-from rondo._tensors import Array, Decoder, fill
+from rondo._tensors import Array, Decoder, fill, layout
 from rondo.v1 import training_pb2
 from rondo.v1.rondo_pb2 import Execution
 
@@ -62,7 +62,7 @@ class _Trainer:
         lengths: Array = None,
         h0: Array = None,
         c0: Array = None,
-        batch_first: bool = False,
+        batch_first: bool | None = None,
         carry_state: bool = False,
         dy: Array = None,
         dhn: Array = None,
@@ -80,13 +80,13 @@ class _Trainer:
             raise ValueError('targets and a loss, "mse" or "cross_entropy", need each other')
         request = training_pb2.StepRequest(
             trainer=self.info.id,
-            batch_first=batch_first,
             carry_state=carry_state,
             loss=_LOSSES[loss],
             learning_rate=learning_rate,
+            **layout(batch_first),
         )
         fill(request, x=x, lengths=lengths, h0=h0, c0=c0, targets=targets, dy=dy, dhn=dhn, dcn=dcn)
-        # The server would take the second of two steps with one number for a retry.
+        # Two at once would get one number.
         if not self._stepping.acquire(blocking=False):
             raise RuntimeError("a trainer takes one step at a time; wait for the last one's reply")
         try:
@@ -112,9 +112,12 @@ class _Trainer:
         return response.steps
 
     @operation
-    def publish(self) -> Plan[int]:
-        """Makes the weights the model's next version, and returns its number once it is served."""
-        request = training_pb2.PublishRequest(trainer=self.info.id)
+    def publish(self, *, force: bool = False) -> Plan[int]:
+        """Makes the weights the model's next version, and returns its number once it is served.
+
+        Where someone else has added a version since this trainer began, it needs `force`.
+        """
+        request = training_pb2.PublishRequest(trainer=self.info.id, force=force)
         response: training_pb2.PublishResponse = yield from self._call(request)
         return response.model_version
 

@@ -65,6 +65,14 @@ Result<BareStack> FindStack(const onnx::Model& file, const v1::ModelConfig& conf
   return onnx::RecogniseStack(file, config, limits.memory_bytes);
 }
 
+// A file that fixes its steps at one describes a step, and says nothing of how sequences lie.
+bool TakesSequencesBatchFirst(const Model& model) {
+  return model.is_stack() && std::ranges::any_of(model.stack().bindings, [](const Binding& input) {
+           return input.role == Binding::Role::kX && input.order == Binding::Order::kBatchFirst &&
+                  input.port().shape[1] != 1;
+         });
+}
+
 Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::ModelConfig& config,
                      std::string graph_hash, const LoadLimits& limits) {
   Result<BareStack> stack = FindStack(file, config, limits);
@@ -113,6 +121,8 @@ Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path
   }
 
   model->from_onnx = true;
+  model->batch_first =
+      config.has_batch_first() ? config.batch_first() : TakesSequencesBatchFirst(*model);
   model->expects_sequences = config.expects_sequences() || !config.state().empty() ||
                              !config.held().empty() || config.overlap() > 0;
   if (suspect) {

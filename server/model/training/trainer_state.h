@@ -1,10 +1,11 @@
-// All that a trainer is, apart from its model's layers: what a checkpoint holds.
+// All that a trainer is, apart from its model: what a checkpoint holds.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "base/tensor.h"
 #include "server/model/training/optimizer.h"
@@ -17,6 +18,15 @@ struct StepReport {
   bool skipped = false;
 };
 
+// Tells a trainer's own versions of its model from those of others.
+struct TrainerOrigin {
+  // Of the version that training began with.
+  int64_t version = 0;
+  std::string hash;
+  // A random name for each trainer whose checkpoint led to this one, and last its own.
+  std::vector<std::string> trainers;
+};
+
 struct TrainerState {
   std::string model;
   DType precision = DType::kF32;
@@ -26,6 +36,11 @@ struct TrainerState {
   NamedTensors carried;  // "hn" and "cn" of the last step, or nothing for zero.
   int64_t steps = 0;
   StepReport last;
+
+  // A checkpoint may lack these three.
+  std::optional<uint32_t> last_checksum;  // Of the last step's request.
+  std::string layers;                     // In words.
+  TrainerOrigin origin;
 };
 
 }  // namespace rondo

@@ -100,7 +100,7 @@ Status Describe(const ServerContext& server, const inference::ModelStatisticsReq
   if (!request.name().empty()) RONDO_TRY(server.runtime.Find(request.name(), request.version()));
   for (const auto& [name, entry] : server.runtime.catalog()) {
     if (!entry.served || (!request.name().empty() && request.name() != name)) continue;
-    WriteStatistics(*entry.served->model, server.metrics.TotalsOf(name, Method::kInfer),
+    WriteStatistics(*entry.served->model, server.metrics.TotalsOf(name),
                     *response.add_model_stats());
   }
   return {};

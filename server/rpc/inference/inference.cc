@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "proto/inference_types.h"
 #include "server/model/call.h"
+#include "server/model/first_states.h"
 #include "server/model/rearrange.h"
 
 namespace rondo {
@@ -97,6 +98,22 @@ Result<TensorView> TypedContents(const std::string& label, DType type,
                             : view(DType::kI32, contents.int_contents());
 }
 
+// Triton's configs allow no empty `dims`. So its clients send [B, 1] for an input whose only axis
+// is the batch, and [1] or [1, 1] for a scalar.
+void DropPaddingAxes(const Model& model, NamedViews& inputs) {
+  std::vector<Port> ports = FirstStatePorts(model);
+  std::ranges::copy(model.signature.inputs, std::back_inserter(ports));
+  if (model.is_stack() && model.stack().bindings.empty())
+    ports.push_back({"lengths", DType::kI64, {kAnySize}});
+  for (const Port& port : ports) {
+    const auto found = inputs.find(port.name);
+    if (found == inputs.end()) continue;
+    Shape& shape = found->second.shape;
+    if (port.shape.size() == 1 && shape.size() == 2 && shape[1] == 1) shape.pop_back();
+    if (port.shape.empty() && (shape == Shape{1} || shape == Shape{1, 1})) shape.clear();
+  }
+}
+
 class Inference {
  public:
   Inference(const ModelInferRequest& request, inference::ModelInferResponse& response,
@@ -127,6 +144,7 @@ class Inference {
   Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, Call::Place place,
                       const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
+    DropPaddingAxes(loaded->model(), inputs_);
     RONDO_ASSIGN(call_,
                  Call::CheckNamed(loaded->model(), inputs_, std::move(wanted_), place, limits));
     model_ = &loaded->model();

@@ -1,7 +1,9 @@
 #include "server/runtime/training/trainer.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <random>
 #include <ranges>
 #include <utility>
 
@@ -26,6 +28,41 @@ Status CheckAlike(std::string_view what, const NamedTensors& got, const NamedTen
                   Quoted(name), Describe(got, name), Describe(needed, name));
     }
   }
+  return {};
+}
+
+std::string Describe(const Operation& operation) {
+  constexpr std::array kActivations = {"relu", "tanh", "sigmoid", "softmax", "log_softmax"};
+  if (const auto* linear = std::get_if<Linear>(&operation)) return "linear " + linear->weight.name;
+  const auto* activation = std::get_if<Activation>(&operation);
+  return activation != nullptr ? kActivations.at(std::to_underlying(*activation)) : "last step";
+}
+
+// What the weights' names and shapes leave open. Checkpoints hold it, so its form never changes.
+std::string DescribeLayers(const BareStack& stack) {
+  std::string text;
+  if (stack.embedding) text += Format("embedding {}, ", stack.embedding->name);
+  if (stack.padding_id) text += Format("padding id {}, ", *stack.padding_id);
+  for (const Operation& operation : stack.before) text += Describe(operation) + ", ";
+  text += Name(stack.spec.cell);
+  for (const Operation& operation : stack.after) text += ", " + Describe(operation);
+  return text;
+}
+
+// Notes that `state` now trains that model.
+Status Adopt(const Model& model, TrainerState& state) {
+  std::string layers = DescribeLayers(model.stack());
+  if (!state.layers.empty() && state.layers != layers) {
+    return Fail(
+        Code::kFailedPrecondition,
+        "the checkpoint does not fit the model: its layers are {}, and those of model {} are "
+        "{}; serve the model that it was trained on",
+        JsonString(state.layers), Quoted(model.name), JsonString(layers));
+  }
+  state.layers = std::move(layers);
+  if (state.origin.hash.empty()) state.origin = {model.version, model.identity.hash};
+  std::random_device random;
+  state.origin.trainers.push_back(Format("{:08x}{:08x}", random(), random()));
   return {};
 }
 
@@ -65,6 +102,7 @@ Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
                 Quoted(state.model), Quoted(model.name));
   }
   RONDO_TRY(CheckAlike("the tensor", state.weights, model.stack().Parameters()));
+  RONDO_TRY(Adopt(model, state));
   const std::vector frozen(state.frozen.begin(), state.frozen.end());
   RONDO_ASSIGN(const TrainerState fresh,
                Begin(model, state.optimizer.settings, frozen, state.precision));
@@ -124,7 +162,13 @@ Result<Call> Trainer::CheckForward(const StepRequest& step, const CallLimits& li
 }
 
 Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits) {
-  if (step.step == state_.steps && step.step > 0) return Outcome{{}, device().name()};
+  if (step.step == state_.steps && step.step > 0) {
+    if (state_.last_checksum == step.checksum) return Outcome{{}, device().name()};
+    return Fail(Code::kFailedPrecondition,
+                "the trainer has taken step {} with other data, so the next is {}; let only one "
+                "program step it",
+                step.step, step.step + 1);
+  }
   if (step.step != state_.steps + 1) {
     return Fail(Code::kFailedPrecondition,
                 "the trainer has taken {} steps, so the next is {}, not {}", state_.steps,
@@ -144,6 +188,7 @@ Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits)
   RONDO_ASSIGN(Outcome outcome, Device::Await(std::move(call), loaded_));
 
   state_.last = train_step.report;
+  state_.last_checksum = step.checksum;
   state_.carried = std::exchange(outcome.tensors, {});
   if (state_.last.skipped) state_.carried.clear();
   state_.optimizer.updates += state_.last.skipped ? 0 : 1;

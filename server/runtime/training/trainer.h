@@ -19,6 +19,7 @@ struct StepRequest {
   bool carry_state = false;
   std::optional<LossKind> loss;
   std::optional<double> learning_rate;
+  uint32_t checksum = 0;  // Of all but the number. It tells a retry from another step.
 };
 
 // Its weights and moments stay on its device, and each step is a job there, among all others. The

@@ -1,17 +1,23 @@
 #include "server/runtime/training/trainers.h"
 
+#include <algorithm>
 #include <ranges>
 
+#include "base/text.h"
 #include "server/runtime/handles.h"
 
 namespace rondo {
 namespace {
 
 constexpr int64_t kMaxWaitingTasks = 16;
+constexpr size_t kRememberedEvictions = 4096;
+
+// What a trainer leaves when it makes room.
+std::string CheckpointOf(const std::string& id) { return "idle-" + id.substr(id.rfind('/') + 1); }
 
 }  // namespace
 
-Trainers::Entry::Entry(std::string_view own, Trainer made)
+Trainers::Entry::Entry(std::string_view own, Trainer made, Clock::time_point now)
     : caller(own),
       trainer(std::move(made)),
       first{NewHandle(),
@@ -20,7 +26,8 @@ Trainers::Entry::Entry(std::string_view own, Trainer made)
             trainer.state().optimizer.settings,
             trainer.state().frozen | std::ranges::to<std::vector>(),
             trainer.state().precision},
-      steps(trainer.state().steps) {}
+      steps(trainer.state().steps),
+      used(now) {}
 
 Trainers::Summary Trainers::Entry::Summarize() const {
   Summary summary = first;
@@ -28,14 +35,87 @@ Trainers::Summary Trainers::Entry::Summarize() const {
   return summary;
 }
 
+std::string Trainers::Entry::Describe() const {
+  return Format("trainer {} of model {}{}", first.id, Quoted(first.model),
+                caller.empty() ? "" : " and caller " + Quoted(caller));
+}
+
+std::optional<Trainers::Shortage> Trainers::FindShortage(std::string_view caller) const {
+  const auto full = [](std::string message) {
+    return Error{Code::kResourceExhausted, std::move(message)};
+  };
+  if (const int64_t share = options_.max_per_caller; share > 0 && std::ssize(List(caller)) >= share)
+    return Shortage{full(Format("this caller has {} trainers (--max-caller-trainers)", share)),
+                    caller};
+  if (size() < options_.max_trainers) return std::nullopt;
+  return Shortage{
+      full(Format("the server has {} trainers (--max-trainers)", options_.max_trainers))};
+}
+
+Result<Trainers::Entry*> Trainers::FindIdle(const Shortage& shortage) const {
+  const std::scoped_lock lock(mutex_);
+  Entry* idlest = nullptr;
+  for (const std::unique_ptr<Entry>& entry : entries_ | std::views::values) {
+    if (entry->tasks > 0 || shortage.caller.value_or(entry->caller) != entry->caller) continue;
+    if (idlest == nullptr || entry->used.load() < idlest->used.load()) idlest = entry.get();
+  }
+  if (entries_.empty()) return std::unexpected(shortage.error);
+  if (idlest == nullptr)
+    return Fail(shortage.error.code, "{}; delete a trainer", shortage.error.message);
+  const Seconds idle = options_.now() - idlest->used.load();
+  const bool expires = options_.idle_limit > Seconds(0);
+  if (options_.write_checkpoint && expires && idle >= options_.idle_limit) return idlest;
+  std::string otherwise;
+  if (expires) {
+    otherwise = options_.write_checkpoint
+                    ? Format(", or wait until it has been idle for {:g} s (--idle-seconds)",
+                             options_.idle_limit.count())
+                    : ", or give the server --checkpoints, so that idle trainers can make room";
+  }
+  return Fail(shortage.error.code, "{}; {} has been idle for {:.0f} s, so delete it{}",
+              shortage.error.message, idlest->Describe(), idle.count(), otherwise);
+}
+
+Status Trainers::MakeRoom(const Shortage& shortage) {
+  while (true) {
+    RONDO_ASSIGN(Entry* const entry, FindIdle(shortage));
+    const std::string& id = entry->first.id;
+    const Clock::time_point used = entry->used;
+    Status saved;
+    entry->thread.Post([&] {
+      saved = WithinMemory([&] {
+        return entry->trainer.WholeState().and_then([&](const TrainerState& state) {
+          return options_.write_checkpoint(entry->caller, CheckpointOf(id), state);
+        });
+      });
+    });
+    entry->thread.Flush();
+    if (!saved) {
+      return Fail(shortage.error.code, "{}; {} is idle, but leaves no checkpoint, so delete it: {}",
+                  shortage.error.message, entry->Describe(), saved.error().message);
+    }
+    std::unique_lock lock(mutex_);
+    if (entry->tasks > 0 || entry->used.load() != used) continue;  // Its caller has come back.
+    evicted_.push_back(id);
+    if (evicted_.size() > kRememberedEvictions) evicted_.pop_front();
+    const std::unique_ptr<Entry> removed = std::move(entries_.extract(id).mapped());
+    lock.unlock();
+    return {};
+  }
+}
+
 Result<Trainers::Summary> Trainers::Add(std::string_view caller,
                                         const std::function<Result<Trainer>()>& make) {
-  if (size() >= limit_) {
-    return Fail(Code::kResourceExhausted, "the server has {} trainers (--max-trainers); delete one",
-                limit_);
+  if (const std::optional shortage = FindShortage(caller)) RONDO_TRY(FindIdle(*shortage));
+  // Before any trainer goes, so that a bad request costs nobody theirs.
+  Result<Trainer> trainer = make();
+  while (!trainer && trainer.error().code == Code::kResourceExhausted) {
+    RONDO_TRY(MakeRoom({trainer.error()}));
+    trainer = make();
   }
-  RONDO_ASSIGN(Trainer trainer, make());
-  auto entry = std::make_unique<Entry>(caller, std::move(trainer));
+  if (!trainer) return std::unexpected(trainer.error());
+  if (const std::optional shortage = FindShortage(caller)) RONDO_TRY(MakeRoom(*shortage));
+  auto entry = std::make_unique<Entry>(caller, *std::move(trainer), options_.now());
   Summary summary = entry->Summarize();
   const std::scoped_lock lock(mutex_);
   entries_[summary.id] = std::move(entry);
@@ -45,7 +125,11 @@ Result<Trainers::Summary> Trainers::Add(std::string_view caller,
 Result<Trainers::Entry*> Trainers::Find(std::string_view caller, const std::string& id) const {
   const auto found = entries_.find(id);
   if (found != entries_.end() && found->second->caller == caller) return found->second.get();
-  return UnknownHandle("trainer", id, "it was deleted");
+  if (!std::ranges::contains(evicted_, id)) return UnknownHandle("trainer", id, "it was deleted");
+  return UnknownHandle(
+      "trainer", id,
+      Format("it was idle (--idle-seconds) and made room for another; resume its checkpoint {}",
+             Quoted(CheckpointOf(id))));
 }
 
 Status Trainers::Post(std::string_view caller, const std::string& id,
@@ -57,9 +141,10 @@ Status Trainers::Post(std::string_view caller, const std::string& id,
                 kMaxWaitingTasks);
   }
   ++entry->tasks;
-  entry->thread.Post([entry, task = std::move(task)]() mutable {
+  entry->thread.Post([this, entry, task = std::move(task)]() mutable {
     Reply reply = task(entry->trainer);
     entry->steps = entry->trainer.state().steps;
+    entry->used = options_.now();
     --entry->tasks;
     reply();
   });

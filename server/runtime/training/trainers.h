@@ -3,10 +3,12 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,9 +30,20 @@ class Trainers {
     int64_t steps = 0;
   };
 
-  explicit Trainers(int64_t limit) : limit_(limit) {}
+  struct Options {
+    int64_t max_trainers = 16;
+    int64_t max_per_caller = 0;  // Zero for no limit of its own.
+    Seconds idle_limit{};        // After it, a trainer may have to make room. Zero for never.
+    // Null where there is no place for checkpoints.
+    std::function<Status(std::string_view caller, std::string_view name, const TrainerState&)>
+        write_checkpoint;
+    std::function<Clock::time_point()> now = Clock::now;
+  };
 
-  // Calls `make` only where there is room. One thread at a time calls this.
+  explicit Trainers(Options options) : options_(std::move(options)) {}
+
+  // Where a limit or a device's memory leaves no room, the trainer that has been idle longest is
+  // saved and removed. One thread at a time calls this or Remove.
   Result<Summary> Add(std::string_view caller, const std::function<Result<Trainer>()>& make);
 
   // What a task returns is called once List shows the task's effect.
@@ -45,24 +58,37 @@ class Trainers {
 
  private:
   struct Entry {
-    Entry(std::string_view own, Trainer made);
+    Entry(std::string_view own, Trainer made, Clock::time_point now);
     ~Entry() { thread.Flush(); }
 
     Summary Summarize() const;
+    std::string Describe() const;
 
     const std::string caller;
     Trainer trainer;
     const Summary first;
     std::atomic<int64_t> steps, tasks = 0;
+    std::atomic<Clock::time_point> used;
     ReplyPool thread{1};
   };
 
+  // Why there is no room, and whose trainers would make some.
+  struct Shortage {
+    Error error;
+    std::optional<std::string_view> caller;  // Absent for anyone's.
+  };
+
+  std::optional<Shortage> FindShortage(std::string_view caller) const;
+  // The trainer that can make room. Where none can, the error names the longest idle.
+  Result<Entry*> FindIdle(const Shortage& shortage) const;
+  Status MakeRoom(const Shortage& shortage);
   // With the lock held.
   Result<Entry*> Find(std::string_view caller, const std::string& id) const;
 
-  const int64_t limit_;
-  mutable std::mutex mutex_;  // Guards the one below.
+  const Options options_;
+  mutable std::mutex mutex_;  // Guards the two below.
   std::map<std::string, std::unique_ptr<Entry>> entries_;
+  std::deque<std::string> evicted_;  // The latest handles.
 };
 
 }  // namespace rondo

@@ -22,7 +22,7 @@ class _Pass:
     client: Client
     model: str
     lengths: Tensor | None
-    batch_first: bool
+    batch_first: bool | None
     keep_tape: bool
     tape: str | None = None
     model_hash: str = ""
@@ -89,11 +89,12 @@ class Remote(nn.Module):
 
     Gradients flow through it to its input and initial state. It has no parameters: the weights stay
     on the server, unchanged. With `keep_tape`, the server keeps what the backward pass needs; where
-    that is gone, the inputs are sent again.
+    that is gone, the inputs are sent again. A model that is known to be batch-first needs
+    `batch_first` to be given, as True or False.
     """
 
     def __init__(
-        self, client: Client, model: str, *, batch_first: bool = False, keep_tape: bool = True
+        self, client: Client, model: str, *, batch_first: bool | None = None, keep_tape: bool = True
     ) -> None:
         super().__init__()
         if not isinstance(client, Client):
@@ -104,7 +105,8 @@ class Remote(nn.Module):
                 f'model "{model}" is a graph, which has no backward pass: {info.engine_reason}'
             )
         self.client, self.model, self.info = client, model, info
-        self.batch_first, self.keep_tape = batch_first, keep_tape
+        self.batch_first, self.keep_tape = bool(batch_first), keep_tape
+        self._states_layout = batch_first is not None
         # As PyTorch's stacks have them, for code that sizes its states and layers by these.
         self.input_size, self.hidden_size = info.input_size, info.hidden_size
         self.num_layers, self.proj_size = info.layers, info.projection_size
@@ -130,7 +132,8 @@ class Remote(nn.Module):
             y, *finals = self._call(input.unsqueeze(1), states, None, batch_first=False)
             output, finals = y.squeeze(-2), [final.squeeze(1) for final in finals]
         else:
-            output, *finals = self._call(input, states, None, batch_first=self.batch_first)
+            stated = self.batch_first if self.batch_first or self._states_layout else None
+            output, *finals = self._call(input, states, None, batch_first=stated)
         return output, (finals[0], finals[1]) if len(finals) == 2 else finals[0]
 
     def _states(self, hx: State | None) -> list[Tensor | None]:
@@ -144,7 +147,12 @@ class Remote(nn.Module):
         return [*states, None][:2]
 
     def _call(
-        self, x: Tensor, states: list[Tensor | None], lengths: Tensor | None, *, batch_first: bool
+        self,
+        x: Tensor,
+        states: list[Tensor | None],
+        lengths: Tensor | None,
+        *,
+        batch_first: bool | None,
     ) -> list[Tensor]:
         wanted = any(one is not None and one.requires_grad for one in (x, *states))
         keep_tape = self.keep_tape and wanted and torch.is_grad_enabled()

@@ -13,7 +13,7 @@ from rondo.torch._translation import translate
 
 _ENDINGS = (".safetensors", ".onnx")
 # The config's keys that are a user's choice, and say nothing of the layers.
-_SETTINGS = {"precision", "expectsSequences", "expects_sequences"}
+_SETTINGS = {"precision", "expectsSequences", "expects_sequences", "batchFirst", "batch_first"}
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|(?://|#)[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
 
@@ -30,7 +30,8 @@ def save(
     and their order come from a run of the module's forward, whose first output is the model's `y`.
     Where that takes more than a batch of sequences, `example` gives its arguments. A module that
     computes something else than a native model would is refused with ValueError, and so is one that
-    does not fit the config which it would share with other versions.
+    does not fit the config which it would share with other versions. The file records whether the
+    module has the batch first.
     """
     path = Path(path)
     if path.suffix != ".safetensors":
@@ -57,7 +58,8 @@ def save(
     # The weights come last, since without a config they may load as another model.
     if not shared:
         replace(config_path, [json.dumps(config).encode(), b"\n"])
-    replace(path, safetensors(model.weights))
+    layout = "batch_first" if model.batch_first else "time_first"
+    replace(path, safetensors(model.weights, {"rondo.layout": layout}))
     return config
 
 

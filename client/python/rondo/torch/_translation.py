@@ -24,6 +24,7 @@ class NativeModel:
     after: Chain
     weights: dict[str, Tensor]
     last_step: bool = False
+    batch_first: bool = False  # Whether the module takes x so.
 
     def run(self, x: Tensor) -> Tensor:
         """What a server computes from x [steps, batch, ...]."""
@@ -73,6 +74,7 @@ def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel
         arguments, tracer, output = _trace(module, example)
         model = _assemble(module, _chain_of(tracer, output), tracer.weights)
         axis = _find_steps(model, arguments[0], output)
+    model.batch_first = axis == 1
     # A stack forgets how a long input began, and at one length any step may pass for the last.
     for steps in (2, arguments[0].shape[axis] + 1):
         resized = tuple(_resized(one, arguments[0].shape, axis, steps) for one in arguments)

@@ -1,0 +1,15 @@
+// Shares out the files that the process may have open, so that connections never take them all.
+#pragma once
+
+#include <cstdint>
+
+namespace rondo {
+
+// Raises the soft limit to the hard one.
+void RaiseFileLimit();
+
+// On the gRPC port, and on the probes'. The rest is for models, metrics and child processes.
+int64_t MostConnections();
+int MostProbeConnections();
+
+}  // namespace rondo

@@ -88,6 +88,23 @@ def test_every_query_has_data_from_a_loaded_server(tool, small_models, tmp_path)
             assert query(name), name
 
 
+def test_the_autoscaler_reads_a_pods_fullest_device(tool, tmp_path):
+    tool("yq")
+    rules = read_yaml(MONITORING / "adapter-values.yaml")["rules"]["custom"]
+    (query,) = (own["metricsQuery"] for own in rules if own["name"]["as"] == "rondo_slot_use_ratio")
+    for name, value in VARIABLES.items():
+        query = query.replace(name, value)
+    series = [
+        {"series": f'{name}{{namespace="test", pod="a", device="{device}"}}', "values": str(value)}
+        for device, used in (("cuda:0", 90), ("cuda:1", 40), ("cpu", 0))
+        for name, value in (("rondo_slots", 100), ("rondo_slots_used", used))
+    ]
+    check = {"expr": query, "exp_samples": [{"labels": '{pod="a"}', "value": 0.9}]}
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+    (tmp_path / "test.json").write_text(json.dumps({"tests": [test]}))
+    assert "SUCCESS" in output(tool("promtool"), "test", "rules", tmp_path / "test.json")
+
+
 def test_the_alerts_pass_their_own_tests(tool):
     assert "SUCCESS" in output(tool("promtool"), "test", "rules", MONITORING / "alerts_test.yaml")
     tested = (MONITORING / "alerts_test.yaml").read_text()

@@ -8,9 +8,9 @@ rules:
         overrides:
           namespace: {resource: namespace}
           pod: {resource: pod}
+      # The fullest device counts: a GPU's pod also has a CPU device, which is mostly idle.
       metricsQuery: >-
-        sum by (<<.GroupBy>>) (rondo_slots_used{<<.LabelMatchers>>})
-        / sum by (<<.GroupBy>>) (rondo_slots{<<.LabelMatchers>>})
+        max by (<<.GroupBy>>) (rondo_slots_used{<<.LabelMatchers>>} / rondo_slots{<<.LabelMatchers>>})
     - name:
         as: rondo_queue_mean_seconds
       seriesQuery: rondo_queue_duration_seconds_count{namespace!="", pod!=""}

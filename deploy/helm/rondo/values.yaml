@@ -90,7 +90,7 @@ autoscaling:
   enabled: false
   minReplicas: 2
   maxReplicas: 8
-  # The mean share of slots in use to aim at.
+  # The share of slots in use to aim at, on each pod's fullest device.
   slotPercent: 70
   # The mean wait for a batch to aim at.
   queueMilliseconds: 5

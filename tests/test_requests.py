@@ -99,6 +99,9 @@ def test_int16_is_taken_where_a_model_has_integers_and_otherwise_named(server, s
             pytest.raises(rondo.RondoError, match=r"x holds integers.*needs floats.*int16 audio"),
         ):
             client.forward(model, x)
+        for method in ("forward", "stream"):
+            with pytest.raises(RefusedError, match=r"x has type i16.*needs floats.*x / 32768"):
+                running.call(method, model, {"x": x[:, 0, 0]})
     sent = {"type": rondo_pb2.DATA_TYPE_I16, "shape": x.shape, "data": x.tobytes()}
     request = rondo_pb2.ForwardRequest(model="lstm", x=sent)
     with (

@@ -31,6 +31,7 @@ Status Forward(const Client& client, const FileCall& call) {
   RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
   const Status native = CheckNativeNames(call, in);
   const Result<v1::ModelInfo> model = client.FindModel(call.model);
+  if (model) RONDO_TRY(CheckTypeOfX(*model, in));
   if (model && model->format() == "onnx" &&
       (!native || (model->engine() == "graph" && !model->streamable()))) {
     return Infer(client, call, *model, std::move(in));

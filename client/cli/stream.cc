@@ -199,6 +199,7 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
   const Status native = CheckNativeNames(call, in);
   const Result<v1::ModelInfo> model = client.FindModel(call.model);
+  if (model) RONDO_TRY(CheckTypeOfX(*model, in));
   // No x has more axes than [steps, batch, inputs], so such a one is in the model's own shape.
   const bool own_names = !native || in["x"].shape.size() > 3;
   if (model && model->format() == "onnx" && own_names) {

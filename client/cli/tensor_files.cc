@@ -64,8 +64,9 @@ Status CheckNativeNames(const FileCall& call, const NamedTensors& tensors) {
   const std::string file = JsonString(call.input.string());
   for (const auto& [name, tensor] : tensors) {
     if (!IsFloat(tensor.type) && !IsIndex(tensor.type)) {
-      return Invalid("{} in {} has type {}; it needs floats, i32 or i64", Quoted(name), file,
-                     Name(tensor.type));
+      return Invalid(
+          "{} in {} has type {}; it needs floats, or i32 or i64 for token ids and lengths",
+          Quoted(name), file, Name(tensor.type));
     }
     if (std::ranges::contains(kNames, name)) continue;
     return Invalid("{} has a tensor {}; an input file holds {}", file, Quoted(name), Join(kNames));
@@ -78,6 +79,17 @@ Result<NamedTensors> ReadInputs(const FileCall& call) {
   RONDO_ASSIGN(NamedTensors tensors, ReadTensors(call));
   RONDO_TRY(CheckNativeNames(call, tensors));
   return tensors;
+}
+
+Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors) {
+  const auto x = tensors.find("x");
+  if (x == tensors.end() || IsFloat(x->second.type) || IsIndex(x->second.type)) return {};
+  const auto floats = [](const v1::TensorInfo& input) { return input.type().contains('f'); };
+  if (model.vocabulary_size() > 0 || !std::ranges::all_of(model.inputs(), floats)) return {};
+  return Invalid(
+      "x has type {}; model {} needs floats: convert them as in its training, which for int16 "
+      "audio is usually x / 32768",
+      Name(x->second.type), Quoted(model.name()));
 }
 
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors) {

@@ -16,6 +16,9 @@ Status CheckNativeNames(const FileCall& call, const NamedTensors& tensors);
 // Both.
 Result<NamedTensors> ReadInputs(const FileCall& call);
 
+// That an x of narrow integers, such as raw audio, is not meant for a model that needs floats.
+Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors);
+
 // Takes an x for a model's only input, as a .npy file needs.
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors);
 

@@ -180,6 +180,26 @@ def test_a_head_that_save_model_tied_is_read_from_the_metadata(tmp_path, table, 
     assert_close({tied: got[tied]}, {tied: net[table].weight.grad})
 
 
+def test_a_tie_holds_through_training_and_publishing(tmp_path):
+    net = nn.ModuleDict({"emb": nn.Embedding(7, 5), "rnn": nn.GRU(5, 5), "head": nn.Linear(5, 7)})
+    net["head"].weight = net["emb"].weight
+    safetensors.torch.save_model(net, tmp_path / "m.safetensors")
+    write(tmp_path, {"m.json": '{"before": [{"embedding": "emb"}], "after": [{"linear": "head"}]}'})
+    x, targets = torch.randint(7, (2, 4, 2))
+
+    def forward():
+        return net["head"](net["rnn"](net["emb"](x))[0])
+
+    nn.functional.cross_entropy(forward().flatten(0, 1), targets.flatten()).backward()
+    torch.optim.SGD(net.parameters(), lr=0.1).step()
+    with Server(tmp_path, "--devices=cpu", "--allow-training", "--allow-publishing") as server:
+        optimizer = rondo.Optimizer(kind="sgd", learning_rate=0.1)
+        with rondo.Client(server.address).create_trainer("m", optimizer) as trainer:
+            trainer.step(x, targets, loss="cross_entropy")
+            assert trainer.publish() == 2
+        assert_answers(server, "m", x, forward())
+
+
 def test_ties_within_a_stack_and_a_stack_under_two_names_need_no_config(tmp_path):
     gru = nn.GRU(3, 3, bidirectional=True)
     gru.weight_hh_l0 = gru.weight_ih_l0 = gru.weight_ih_l0_reverse

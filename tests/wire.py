@@ -17,7 +17,7 @@ class Wire:
     def __init__(self, behind, limit=float("inf"), rate=float("inf")):
         host, port = behind.split(":")
         self._behind, self._room, self._cut = (host, int(port)), limit, False
-        self._rate = rate
+        self._rate, self.server_bytes = rate, 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.dropped, self._stop = threading.Event(), threading.Event()
@@ -64,6 +64,7 @@ class Wire:
         if from_client:
             self._room -= len(data)
         else:
+            self.server_bytes += len(data)
             time.sleep(len(data) / self._rate)
         if not data:
             if not self.is_cut:

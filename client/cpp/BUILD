@@ -10,6 +10,11 @@ cc_library(
         "reconnecting_call.h",
         "replay_log.cc",
         "replay_log.h",
+        "restoration.cc",
+        "restoration.h",
+        "server_errors.h",
+        "snapshot_fetch.cc",
+        "snapshot_fetch.h",
         "stream.cc",
     ],
     hdrs = [

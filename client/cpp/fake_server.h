@@ -41,6 +41,10 @@ class FakeServer : public v1::RondoService::Service {
   std::function<Fault()> fault = [] { return Fault::kNone; };  // For each request.
   std::atomic<std::optional<Code>> import_error{std::nullopt};
   std::atomic<int64_t> steps = 0;  // That it has run.
+  // It refuses a request with more of either, as if the reply were too large.
+  std::atomic<int> most_exports = 1 << 20, most_steps = 1 << 20;
+  std::atomic<int> snapshot_padding = 0;  // Bytes.
+  std::atomic<int64_t> snapshots = 0;     // That it has made.
 
  private:
   struct Sequence {
@@ -48,9 +52,11 @@ class FakeServer : public v1::RondoService::Service {
   };
   using Sequences = std::map<uint64_t, Sequence>;
 
-  static void Export(uint64_t id, const Sequence& sequence, v1::StreamResponse& response) {
+  void Export(uint64_t id, const Sequence& sequence, v1::StreamResponse& response) {
     v1::SequenceSnapshot& added = *response.add_snapshots();
+    ++snapshots;
     added.set_id(id);
+    added.mutable_snapshot()->mutable_model()->resize(snapshot_padding, ' ');
     added.mutable_snapshot()->set_position(sequence.position);
     *added.mutable_snapshot()->add_state() =
         ToProto(Tensor::FromIntegers({1}, {&sequence.state, 1}));
@@ -58,6 +64,11 @@ class FakeServer : public v1::RondoService::Service {
 
   v1::StreamResponse Answer(const v1::StreamRequest& request, Sequences& live) {
     v1::StreamResponse response;
+    if (request.exports_size() > most_exports ||
+        (request.chunks().has_x() && request.chunks().x().shape(0) > most_steps)) {
+      response.mutable_refusal()->set_code(std::to_underlying(Code::kResourceExhausted));
+      return response;
+    }
     std::map<uint64_t, Code> errors;
     const auto is_sound = [&](uint64_t id) {
       if (!live.contains(id)) errors.emplace(id, Code::kNotFound);
@@ -74,7 +85,7 @@ class FakeServer : public v1::RondoService::Service {
     }
     for (const auto [id, parent] :
          std::views::zip(request.forks().ids(), request.forks().parents())) {
-      live[id] = live.at(parent);
+      if (is_sound(parent)) live[id] = live[parent];
     }
     const v1::Chunks& chunks = request.chunks();
     std::vector<int64_t> y;

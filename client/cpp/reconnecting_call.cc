@@ -6,6 +6,9 @@
 #include <ranges>
 #include <utility>
 
+#include "client/cpp/server_errors.h"
+#include "client/cpp/snapshot_fetch.h"
+
 namespace rondo {
 namespace {
 
@@ -17,6 +20,9 @@ constexpr size_t kWindowBytes = 32 << 20;
 constexpr std::chrono::duration<double> kFirstPatience(1);
 // How many calls may refuse a sequence, as for its version, before it is given up.
 constexpr int kMostRefusals = 6;
+// Of the snapshots that the stream adds to a caller's request, and of those in a message of its
+// own.
+constexpr int64_t kAddedBytes = 256 << 10, kFetchedBytes = 4 << 20;
 
 thread_local bool in_callback = false;
 
@@ -48,15 +54,23 @@ class ReconnectingCall::Call final
     StartWrite(writing.get());
   }
 
+  // For a call that has gone past what the log can make again. Nothing more of it is read.
+  void Abandon() {
+    abandoned = true;
+    writable = false;
+    context.TryCancel();
+  }
+
   const std::shared_ptr<const Connection> connection;
   grpc::ClientContext context;
-  std::deque<v1::StreamRequest> to_restore;
-  size_t restoring = 0;  // Messages that have no response.
+  std::deque<v1::StreamRequest> own;  // The stream's own messages, which go first.
+  size_t restoring = 0;               // Messages that have no response.
   std::map<SequenceId, Error> unrestored;
-  std::optional<Error> refusal;  // Of a whole message of the restoration.
+  std::optional<Error> refusal;  // Of a whole message of the stream's own.
   size_t written = 0;            // Of the pending requests.
   std::shared_ptr<const v1::StreamRequest> writing;
-  bool writable = true;
+  std::optional<SnapshotFetch> fetch;  // For the first pending request.
+  bool writable = true, restored = false, abandoned = false;
 
  private:
   void OnWriteDone(bool ok) override {
@@ -81,6 +95,13 @@ class ReconnectingCall::Call final
   ReconnectingCall& owner_;
   v1::StreamResponse response_;
 };
+
+void ReconnectingCall::Pending::KeepExports(v1::StreamRequest planned, int64_t count) {
+  const auto kept = static_cast<int>(std::min<int64_t>(wanted + count, planned.exports_size()));
+  postponed.insert(postponed.end(), planned.exports().begin() + kept, planned.exports().end());
+  planned.mutable_exports()->Truncate(kept);
+  request = std::make_shared<v1::StreamRequest>(std::move(planned));
+}
 
 ReconnectingCall::ReconnectingCall(std::shared_ptr<Connections> connections, std::string model,
                                    const StreamOptions& options)
@@ -107,8 +128,8 @@ void ReconnectingCall::Send(v1::StreamRequest request, Stream::Callback done) {
   });
   log_.Plan(request);
   pending_bytes_ += bytes;
-  pending_.push_back(
-      {std::make_shared<v1::StreamRequest>(std::move(request)), wanted, bytes, std::move(done)});
+  pending_.push_back({.wanted = wanted, .bytes = bytes, .done = std::move(done)});
+  pending_.back().KeepExports(std::move(request), log_.SnapshotsWithin(kAddedBytes));
   idle_ ? Connect() : Write();
 }
 
@@ -127,8 +148,9 @@ void ReconnectingCall::Connect() {
   idle_ = false;
   call_ = std::make_unique<Call>(*this);
   if (cancelled_) return call_->context.TryCancel();
-  std::ranges::move(log_.Restoration(), std::back_inserter(call_->to_restore));
-  call_->restoring = call_->to_restore.size();
+  std::ranges::move(log_.Restoration(restoration_bytes_), std::back_inserter(call_->own));
+  call_->restoring = call_->own.size();
+  call_->restored = call_->own.empty();
   Write();
 }
 
@@ -139,10 +161,11 @@ void ReconnectingCall::Write() {
     own.set_model(model_);
     call.Send(std::make_shared<v1::StreamRequest>(std::move(own)));
   };
-  if (!call.to_restore.empty()) {
-    send(std::move(call.to_restore.front()));
-    call.to_restore.pop_front();
-  } else if (call.restoring == 0 && call.written < pending_.size()) {
+  if (!call.own.empty()) {
+    send(std::move(call.own.front()));
+    call.own.pop_front();
+  } else if (call.restored && call.written < pending_.size()) {
+    if (call.written > 0 && !pending_[call.written - 1].postponed.empty()) return;
     const Pending& next = pending_[call.written++];
     next.refusal ? send({}) : call.Send(next.request);
   } else if (closing_) {
@@ -158,12 +181,42 @@ void ReconnectingCall::NoteRestored(const v1::StreamResponse& response) {
     call.unrestored.emplace(failed.id(), FromProto(failed.error()));
   }
   if (--call.restoring > 0) return;
-  if (call.refusal || !call.unrestored.empty()) {
-    call.writable = false;
-    return call.context.TryCancel();
-  }
+  if (call.refusal || !call.unrestored.empty()) return call.Abandon();
+  call.restored = true;
   ++resumptions_;
   Write();
+}
+
+// The stream's own exports may have been what was too much.
+bool ReconnectingCall::RetriesWithoutExports(const Error& refusal) {
+  Pending& first = pending_.front();
+  if (!IsPastLimit(refusal) || first.request->exports_size() == first.wanted) return false;
+  first.KeepExports(*first.request, 0);
+  --call_->written;
+  if (call_->written > 0) call_->Abandon();
+  return true;
+}
+
+bool ReconnectingCall::Complete(v1::StreamResponse& response) {
+  Call& call = *call_;
+  const Pending& first = pending_.front();
+  log_.Measure(response);
+  if (!call.fetch) {
+    if (response.has_refusal()) return !RetriesWithoutExports(FromProto(response.refusal()));
+    if (first.postponed.empty()) return true;
+    call.fetch.emplace(std::exchange(response, {}), first.postponed);
+  } else if (const Status taken = call.fetch->Take(response); !taken) {
+    call.refusal = taken.error();
+    call.Abandon();
+    return false;
+  }
+  if (!call.fetch->done()) {
+    call.own.push_back(call.fetch->Ask(log_.SnapshotsWithin(kFetchedBytes)));
+    return false;
+  }
+  response = std::move(*call.fetch).Finish();
+  call.fetch.reset();
+  return true;
 }
 
 ReconnectingCall::Pending ReconnectingCall::Pop() {
@@ -171,17 +224,22 @@ ReconnectingCall::Pending ReconnectingCall::Pop() {
   pending_.pop_front();
   pending_bytes_ -= first.bytes;
   failures_ = refusals_ = 0;
+  restoration_bytes_ = kRestorationBytes;
   return first;
 }
 
 void ReconnectingCall::Received(v1::StreamResponse& response) {
   std::unique_lock lock(mutex_);
   has_had_reply_ = true;
+  // During a fetch, a handover is ahead by a request that is to be sent again.
+  if (call_->abandoned || (response.handover() && call_->fetch)) return;
   if (response.handover()) return log_.TakeHandover(response);
   if (call_->restoring > 0) return NoteRestored(response);
   if (call_->written == 0) return call_->context.TryCancel();  // It answers nothing.
+  if (!Complete(response)) return Write();
   --call_->written;
   Pending answered = Pop();
+  Write();
   if (answered.refusal) log_.Drop(*answered.request);
   Result<StreamReply> reply = answered.refusal
                                   ? std::unexpected(*answered.refusal)
@@ -194,15 +252,36 @@ void ReconnectingCall::Received(v1::StreamResponse& response) {
   changed_.notify_all();
 }
 
+// Where a message was past a limit of the server, and can be smaller.
+bool ReconnectingCall::ShrinkRestoration(const Call& call, const Error& error) {
+  const bool past_limit = IsPastLimit(call.refusal.value_or(error)) ||
+                          std::ranges::any_of(call.unrestored | std::views::values, IsPastLimit);
+  if (restoration_bytes_ == 1 || !past_limit) return false;
+  restoration_bytes_ /= 4;
+  return true;
+}
+
+bool ReconnectingCall::IsPatient() const {
+  const std::chrono::duration<double> patience =
+      has_had_reply_ ? resume_timeout_ : std::min(resume_timeout_, kFirstPatience);
+  return std::chrono::steady_clock::now() - first_failure_ < patience;
+}
+
 // Also makes `error` the real cause, and gives up what stands in the way of the next call.
 bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Error& error) {
-  if (cancelled_ || call.refusal) {
-    error = cancelled_ ? Cancelled() : call.refusal.value_or(error);
+  if (cancelled_) {
+    error = Cancelled();
     return false;
+  }
+  if (!call.restored && ShrinkRestoration(call, error)) return true;
+  if (call.refusal || (!call.restored && IsBusy(error))) {
+    error = call.refusal.value_or(error);
+    return IsBusy(error) && IsPatient();
   }
   if (IsTooLarge(status) && call.written > 0) {
     const auto size = [](const Pending& of) { return of.refusal ? 0 : of.request->ByteSizeLong(); };
     Pending& largest = *std::ranges::max_element(pending_, {}, size);
+    largest.postponed.clear();
     return !std::exchange(largest.refusal, error);
   }
   for (const auto& [id, cause] : call.unrestored) error = cause;
@@ -213,11 +292,9 @@ bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Er
     }
     return true;
   }
-  const std::chrono::duration<double> patience =
-      has_had_reply_ ? resume_timeout_ : std::min(resume_timeout_, kFirstPatience);
   return (!call.unrestored.empty() || error.code == Code::kUnavailable ||
           error.code == Code::kCancelled) &&
-         std::chrono::steady_clock::now() - first_failure_ < patience;
+         IsPatient();
 }
 
 void ReconnectingCall::Ended(const grpc::Status& status) {

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "client/cpp/connections.h"
 #include "client/cpp/replay_log.h"
@@ -20,7 +21,8 @@
 namespace rondo {
 
 // Any thread may call it. A call begins when a request needs one. It first restores the sequences,
-// and only once that has succeeded carries the requests that have no reply.
+// and only once that has succeeded carries the requests that have no reply. A request counts as
+// answered once the snapshots that are due after it have come too.
 class ReconnectingCall {
  public:
   ReconnectingCall(std::shared_ptr<Connections> connections, std::string model,
@@ -36,18 +38,28 @@ class ReconnectingCall {
   class Call;
 
   struct Pending {
+    // Makes that its request, and postpones the stream's own exports but for so many.
+    void KeepExports(v1::StreamRequest planned, int64_t count);
+
     std::shared_ptr<const v1::StreamRequest> request;
     int wanted = 0;  // How many of its exports are the caller's.
     size_t bytes = 0;
     Stream::Callback done;
     std::optional<Error> refusal;  // An empty message then keeps its place.
+    // The stream's own exports that follow its reply. Later requests wait for them.
+    std::vector<SequenceId> postponed;
   };
 
   // These are called with the lock held.
   void Connect();
   void Write();
   void NoteRestored(const v1::StreamResponse& response);
+  // Returns whether `response` is now the whole answer to the first request.
+  bool Complete(v1::StreamResponse& response);
+  bool RetriesWithoutExports(const Error& refusal);
   Pending Pop();
+  bool ShrinkRestoration(const Call& call, const Error& error);
+  bool IsPatient() const;
   bool MayRetry(const grpc::Status& status, const Call& call, Error& error);
 
   void Received(v1::StreamResponse& response);
@@ -71,6 +83,7 @@ class ReconnectingCall {
   // Since the last reply to a request.
   int failures_ = 0, refusals_ = 0;
   std::chrono::steady_clock::time_point first_failure_;
+  int64_t restoration_bytes_ = kRestorationBytes;
 };
 
 }  // namespace rondo

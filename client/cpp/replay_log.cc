@@ -1,21 +1,19 @@
 #include "client/cpp/replay_log.h"
 
 #include <algorithm>
-#include <map>
 #include <ranges>
-#include <tuple>
 #include <unordered_set>
 #include <utility>
 
 #include "base/format.h"
+#include "client/cpp/server_errors.h"
 #include "proto/translate.h"
 
 namespace rondo {
 namespace {
 
-// A message of a restoration ends once it has this much.
-constexpr size_t kRestorationBytes = 1 << 20;
-constexpr int kRestorationSequences = 1024;
+// A larger snapshot takes so many times more bytes of input to fall due.
+constexpr double kUsualSnapshotBytes = 256 << 10;
 // Past any server's limit, and far from overflow.
 constexpr int64_t kLongest = int64_t{1} << 32;
 constexpr size_t kLeastJournalBytes = 256;
@@ -27,10 +25,15 @@ int64_t StepsOf(const v1::Chunks& chunks) {
   return steps;
 }
 
+int64_t BytesOf(const v1::Tensor& plain,
+                const google::protobuf::Map<std::string, v1::Tensor>& named) {
+  int64_t bytes = std::ssize(plain.data());
+  for (const auto& [name, tensor] : named) bytes += std::ssize(tensor.data());
+  return bytes;
+}
+
 int64_t StepBytes(const v1::Chunks& chunks) {
-  int64_t bytes = std::ssize(chunks.x().data());
-  for (const auto& [name, tensor] : chunks.named().inputs()) bytes += std::ssize(tensor.data());
-  return bytes / std::max<int64_t>(StepsOf(chunks), 1);
+  return BytesOf(chunks.x(), chunks.named().inputs()) / std::max<int64_t>(StepsOf(chunks), 1);
 }
 
 }  // namespace
@@ -61,44 +64,59 @@ void ReplayLog::Plan(v1::StreamRequest& request) {
     track.steps_unsaved = static_cast<int64_t>(id % std::max<int64_t>(options_.snapshot_steps, 1));
     track.bytes_unsaved = options_.snapshot_bytes / kPhases * static_cast<int64_t>(id % kPhases);
   };
-  // A first snapshot ties a sequence to its version of the model.
-  for (const SequenceId id : request.opens().ids()) {
-    begin(id, 0);
-    request.add_exports(id);
-  }
+  for (const SequenceId id : request.opens().ids()) begin(id, 0);
   for (const v1::SequenceSnapshot& given : request.imports()) {
     begin(given.id(), std::min(given.snapshot().position(), int64_t{1} << 62));
   }
   for (const auto [id, parent] :
        std::views::zip(request.forks().ids(), request.forks().parents())) {
     begin(id, Touch(parent).next_position);
-    request.add_exports(id);
   }
-  // A snapshot that follows a reset leaves no reset to replay.
-  for (const SequenceId id : request.resets()) request.add_exports(id);
-  const int64_t step_bytes = StepBytes(request.chunks());
-  if (request.has_chunks()) {
-    request.mutable_chunks()->mutable_positions()->Reserve(request.chunks().ids_size());
+  // A first snapshot ties a sequence to its version of the model. One that follows a reset leaves
+  // no reset to replay.
+  std::vector<SequenceId> due;
+  for (const auto* ids : {&request.opens().ids(), &request.forks().ids(), &request.resets()})
+    due.insert(due.end(), ids->begin(), ids->end());
+  if (request.has_chunks()) PlanChunks(*request.mutable_chunks(), due);
+  if (due.empty()) return;
+  std::unordered_set<SequenceId> done(request.exports().begin(), request.exports().end());
+  done.insert(request.closes().begin(), request.closes().end());
+  for (const SequenceId id : due) {
+    if (done.insert(id).second) request.add_exports(id);
   }
-  for (const auto [id, given] :
-       std::views::zip(request.chunks().ids(), request.chunks().lengths())) {
+}
+
+void ReplayLog::PlanChunks(v1::Chunks& chunks, std::vector<SequenceId>& due) {
+  const int64_t step_bytes = StepBytes(chunks);
+  const double most_bytes = static_cast<double>(options_.snapshot_bytes) *
+                            std::max(static_cast<double>(state_bytes_) / kUsualSnapshotBytes, 1.0);
+  chunks.mutable_positions()->Reserve(chunks.ids_size());
+  for (const auto [id, given] : std::views::zip(chunks.ids(), chunks.lengths())) {
     const int64_t length = std::clamp<int64_t>(given, 0, kLongest);
     Track& track = Touch(id);
-    request.mutable_chunks()->add_positions(track.next_position);
+    chunks.add_positions(track.next_position);
     track.next_position += length;
     track.steps_unsaved += length;
     track.bytes_unsaved += length * step_bytes;
     if (track.steps_unsaved >= options_.snapshot_steps ||
-        track.bytes_unsaved >= options_.snapshot_bytes) {
-      request.add_exports(id);
+        static_cast<double>(track.bytes_unsaved) >= most_bytes) {
+      due.push_back(id);
       track.steps_unsaved = track.bytes_unsaved = 0;
     }
   }
 }
 
-void ReplayLog::Record(const v1::Chunks& chunks, const StreamReply& reply) {
+void ReplayLog::Measure(const v1::StreamResponse& response) {
+  if (response.snapshots().empty()) return;
+  state_bytes_ = std::max(state_bytes_, static_cast<int64_t>(response.snapshots(0).ByteSizeLong()));
+}
+
+void ReplayLog::Record(const v1::Chunks& chunks, const v1::StreamResponse& response,
+                       const StreamReply& reply) {
   const int64_t steps = StepsOf(chunks);
   if (steps == 0) return;
+  step_reply_bytes_ =
+      std::max(step_reply_bytes_, BytesOf(response.y(), response.outputs()) / steps);
   const Journal::Kind& kind = *kinds_.insert(KindOf(chunks, steps)).first;
   std::string room;
   const std::string_view bytes = PackSteps(chunks, kind, steps, room);
@@ -135,7 +153,8 @@ Result<StreamReply> ReplayLog::Settle(const v1::StreamRequest& request, int want
   for (const v1::SequenceSnapshot& given : request.imports()) {
     if (!reply.errors.contains(given.id())) Rebase(tracks_[given.id()], given.snapshot());
   }
-  Record(request.chunks(), reply);
+  Record(request.chunks(), response, reply);
+  reply.frames.assign(response.frames().begin(), response.frames().end());
   const std::unordered_set own(request.exports().begin(), request.exports().begin() + wanted);
   for (v1::SequenceSnapshot& taken : *response.mutable_snapshots()) {
     if (own.contains(taken.id())) reply.snapshots[taken.id()] = taken.snapshot();
@@ -181,45 +200,12 @@ void ReplayLog::TakeHandover(v1::StreamResponse& response) {
   }
 }
 
-std::vector<v1::StreamRequest> ReplayLog::Restoration() const {
-  struct Group {
-    std::vector<v1::StreamRequest> messages;
-    size_t bytes = kRestorationBytes;  // Of the last.
-  };
-  // A message has one kind of step, and one run of a sequence at most.
-  std::map<std::tuple<size_t, std::string_view, const Journal::Kind*>, Group> groups;
+std::vector<v1::StreamRequest> ReplayLog::Restoration(int64_t message_bytes) const {
+  RestorationBuilder builder(message_bytes, step_reply_bytes_);
   for (const auto& [id, track] : tracks_) {
-    if (!track.snapshot) continue;
-    int64_t position = track.snapshot->position();
-    const std::vector<Journal::Run> runs = track.journal.Runs();
-    for (size_t run = 0; run < std::max<size_t>(runs.size(), 1); ++run) {
-      const Journal::Run x = runs.empty() ? Journal::Run() : runs[run];
-      Group& group = groups[{run, track.snapshot->model_hash(), x.kind}];
-      if (group.bytes >= kRestorationBytes) {
-        group.messages.emplace_back();
-        group.bytes = 0;
-      }
-      v1::StreamRequest& message = group.messages.back();
-      group.bytes += std::max(x.bytes.size() + (run == 0 ? track.snapshot->ByteSizeLong() : 0),
-                              kRestorationBytes / kRestorationSequences);
-      if (run == 0) {
-        v1::SequenceSnapshot& added = *message.add_imports();
-        added.set_id(id);
-        *added.mutable_snapshot() = *track.snapshot;
-      }
-      if (runs.empty()) continue;
-      v1::Chunks& chunks = *message.mutable_chunks();
-      chunks.add_ids(id);
-      chunks.add_positions(std::exchange(position, position + x.steps));
-      chunks.add_lengths(x.steps);
-      UnpackSteps(x, chunks);
-    }
+    if (track.snapshot) builder.Add(id, *track.snapshot, track.journal);
   }
-  std::vector<v1::StreamRequest> messages;
-  for (Group& group : groups | std::views::values) {
-    std::ranges::move(group.messages, std::back_inserter(messages));
-  }
-  return messages;
+  return std::move(builder).Finish();
 }
 
 void ReplayLog::Lose(SequenceId id, const Error& cause) {

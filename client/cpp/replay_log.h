@@ -9,18 +9,22 @@
 #include <vector>
 
 #include "client/cpp/journal.h"
+#include "client/cpp/restoration.h"
 #include "client/cpp/stream.h"
 
 namespace rondo {
-
-inline Error FromProto(const v1::Error& error) {
-  return {static_cast<Code>(error.code()), error.message()};
-}
 
 // Each request is planned, and later either settled or dropped, in the same order. Not thread-safe.
 class ReplayLog {
  public:
   explicit ReplayLog(const StreamOptions& options) : options_(options) {}
+
+  // Learns the size of snapshots from any response.
+  void Measure(const v1::StreamResponse& response);
+  // How many take no more bytes than that. One, until one has been measured.
+  int64_t SnapshotsWithin(int64_t bytes) const {
+    return state_bytes_ > 0 ? bytes / state_bytes_ : 1;
+  }
 
   // Gives the chunks their positions, and appends the exports that are due.
   void Plan(v1::StreamRequest& request);
@@ -32,7 +36,7 @@ class ReplayLog {
 
   void TakeHandover(v1::StreamResponse& response);
   // The messages that bring a new call to where the settled requests left off.
-  std::vector<v1::StreamRequest> Restoration() const;
+  std::vector<v1::StreamRequest> Restoration(int64_t message_bytes = kRestorationBytes) const;
   // Gives up a sequence that no server takes. Its next requests fail with that error.
   void Lose(SequenceId id, const Error& cause);
 
@@ -51,14 +55,19 @@ class ReplayLog {
   };
 
   Track& Touch(SequenceId id);
+  // Gives the chunks their positions, and adds to `due` those whose journals are long enough.
+  void PlanChunks(v1::Chunks& chunks, std::vector<SequenceId>& due);
   void Rebase(Track& track, v1::Snapshot latest) const;
-  void Record(const v1::Chunks& chunks, const StreamReply& reply);
+  void Record(const v1::Chunks& chunks, const v1::StreamResponse& response,
+              const StreamReply& reply);
   void Forget(SequenceId id);
 
   StreamOptions options_;
   std::set<Journal::Kind> kinds_;
   absl::flat_hash_map<SequenceId, Track> tracks_;
   uint64_t planned_ = 0, settled_ = 0;  // Requests.
+  // The most that the server has sent for a snapshot, and for a step's outputs.
+  int64_t state_bytes_ = 0, step_reply_bytes_ = 0;
 };
 
 }  // namespace rondo

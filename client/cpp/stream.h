@@ -24,7 +24,7 @@ using SequenceId = uint64_t;
 
 struct StreamOptions {
   // A sequence's snapshot is fetched after this many steps or bytes of input, which is what the
-  // stream keeps to replay.
+  // stream keeps to replay. A snapshot that is N times 256 KiB waits for N times the bytes.
   int64_t snapshot_steps = 1024;
   int64_t snapshot_bytes = 256 << 10;
   // How long requests wait for any replica, after theirs has gone.
@@ -62,6 +62,8 @@ struct StreamReply {
   std::map<SequenceId, Error> errors;
   v1::Execution execution;
   NamedTensors outputs;  // In place of y, where the chunks went by names.
+  // Where the model has a frame: each chunk's rows of y, one for each frame that it completed.
+  std::vector<int64_t> frames;
 };
 
 // Any number of threads may share one. Where its server goes, it connects to another, imports each

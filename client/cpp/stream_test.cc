@@ -42,7 +42,17 @@ class ClientStreamTest : public ::testing::Test {
   const Client client_{server_.address};
 };
 
-TEST_F(ClientStreamTest, EachOutputComesOnceAndInOrderWhereverCallsBreak) {
+// The bytes that a snapshot has besides its state, and how many snapshots a reply holds.
+class ClientStreamSizesTest : public ClientStreamTest,
+                              public ::testing::WithParamInterface<std::pair<int, int>> {};
+
+INSTANTIATE_TEST_SUITE_P(Snapshots, ClientStreamSizesTest,
+                         ::testing::Values(std::pair(0, 100), std::pair(0, 1),
+                                           std::pair(140'000, 2)));
+
+TEST_P(ClientStreamSizesTest, EachOutputComesOnceAndInOrderWhereverCallsBreak) {
+  server_.snapshot_padding = GetParam().first;
+  server_.most_exports = GetParam().second;
   std::mutex mutex;
   std::mt19937 faults(1), random(2);
   server_.fault = [&] {
@@ -98,6 +108,27 @@ TEST_F(ClientStreamTest, SnapshotsBoundWhatIsReplayedAndAHandoverLeavesNothingTo
       EXPECT_EQ(server_.steps, replayed);
     }
   }
+}
+
+TEST_F(ClientStreamTest, ALargerSnapshotWaitsForMoreInput) {
+  server_.snapshot_padding = 1 << 20;
+  Stream stream = client_.OpenStream("", {.snapshot_bytes = 80});
+  ASSERT_TRUE(stream.Open(0));
+  for (int step = 0; step < 100; ++step) ASSERT_TRUE(Feed(stream, 0, {step}));
+  EXPECT_EQ(server_.snapshots, 1 + 2);
+}
+
+TEST_F(ClientStreamTest, AReplayIsCutUntilTheServerTakesIt) {
+  server_.most_steps = 3;
+  Stream stream = client_.OpenStream("");
+  ASSERT_TRUE(stream.Open(0));
+  int64_t state = 0;
+  for (int step = 0; step < 20; ++step) {
+    if (step == 19) next_fault_ = Fault::kLoseReply;
+    state = FakeServer::Step(state, step);
+    EXPECT_EQ(Feed(stream, 0, {step}).value(), state);
+  }
+  EXPECT_EQ(stream.resumptions(), 1);
 }
 
 TEST_F(ClientStreamTest, AChunkThatFailsFailsThoseBehindItAndCanBeSentAgain) {

@@ -47,7 +47,8 @@ Result<Slot> Slot::Take(std::shared_ptr<LoadedModel> loaded, Quota* quota) {
     --quota->used;
     loaded->device_.RemoveSequence();
     return Fail(Code::kResourceExhausted,
-                "this caller has {} sequences (--max-caller-sequences); close some", quota->limit);
+                "this caller has {} sequences (--max-caller-sequences); close some, or retry later",
+                quota->limit);
   }
   std::unique_lock lock(loaded->mutex_);
   std::vector<int32_t>& free = loaded->free_slots_;

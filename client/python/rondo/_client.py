@@ -142,8 +142,8 @@ class _Client(Generic[StreamT, TrainerT]):
         """It connects at its first request.
 
         A sequence's snapshot is fetched after that many steps or bytes of input, which is what the
-        stream keeps to replay. Requests wait `resume_timeout` seconds for any replica, after theirs
-        has gone.
+        stream keeps to replay. A snapshot that is N times 256 KiB waits for N times the bytes.
+        Requests wait `resume_timeout` seconds for any replica, after theirs has gone.
         """
         if min(snapshot_steps, snapshot_bytes) < 1:
             raise ValueError("snapshot_steps and snapshot_bytes need to be 1 at least")

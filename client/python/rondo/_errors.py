@@ -23,6 +23,16 @@ class TooLargeError(RondoError):
     """gRPC ended the call, because a message was past the server's limit."""
 
 
+def is_busy(error: RondoError) -> bool:
+    """Whether the same message may succeed later."""
+    return error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and "retry later" in error.message
+
+
+def is_past_limit(error: RondoError) -> bool:
+    """Whether a smaller message may succeed."""
+    return error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and not is_busy(error)
+
+
 def from_message(error: rondo_pb2.Error) -> RondoError:
     return RondoError(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.message)
 

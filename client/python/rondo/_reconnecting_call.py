@@ -13,15 +13,26 @@ import grpc
 from grpc import StatusCode
 
 from rondo._connections import Connection, Connections, is_forked
-from rondo._errors import RondoError, TooLargeError, from_message, from_status
+from rondo._errors import (
+    RondoError,
+    TooLargeError,
+    from_message,
+    from_status,
+    is_busy,
+    is_past_limit,
+)
 from rondo._operations import Pause, running_future
 from rondo._replay_log import ReplayLog
+from rondo._restoration import RESTORATION_BYTES
+from rondo._snapshot_fetch import SnapshotFetch
 from rondo.v1 import rondo_pb2
 
 # A server that has never answered is most likely a wrong address.
 _FIRST_PATIENCE = 1.0
 # How many calls may refuse a sequence, as for its version, before it is given up.
 _MOST_REFUSALS = 6
+# Of the snapshots that the stream adds to a caller's request, and of those in a message of its own.
+_ADDED_BYTES, _FETCHED_BYTES = 256 << 10, 4 << 20
 
 # The response, and its sequences' errors.
 Answer: TypeAlias = tuple[rondo_pb2.StreamResponse, dict[int, RondoError]]
@@ -30,9 +41,20 @@ Answer: TypeAlias = tuple[rondo_pb2.StreamResponse, dict[int, RondoError]]
 @dataclass
 class _Pending:
     request: rondo_pb2.StreamRequest
-    wire: bytes
+    wanted: int  # How many of its exports are the caller's.
+    wire: bytes = b""
+    # The stream's own exports that follow its reply. Later requests wait for them.
+    postponed: list[int] = field(default_factory=list)
     answer: Future[Answer] = field(default_factory=running_future)
     refusal: RondoError | None = None  # An empty message then keeps its place.
+
+    def keep_exports(self, count: int) -> None:
+        """Postpones the stream's own exports, but for so many."""
+        exports, kept = self.request.exports, self.wanted + count
+        if len(exports) > kept:
+            self.postponed += exports[kept:]
+            del exports[kept:]
+        self.wire = self.request.SerializeToString()
 
 
 class _Call:
@@ -42,14 +64,16 @@ class _Call:
         self.responses: Any = connection.stream(iter(self.outbox.get, None))
         self.restored = False  # Whether it carries the pending requests.
         self.unrestored: dict[int, RondoError] = {}
-        self.refusal: RondoError | None = None  # Of a whole message of the restoration.
+        self.refusal: RondoError | None = None  # Of a whole message of the stream's own.
+        self.written = 0  # Of the pending requests.
+        self.fetch: SnapshotFetch | None = None  # For the first of them.
 
 
 class ReconnectingCall:
     """Any thread may call it. A call begins when a request needs one, on a thread of its own.
 
     It first restores the sequences, and only once that has succeeded carries the requests that have
-    no reply.
+    no reply. A request counts as answered once the snapshots that are due after it have come too.
     """
 
     def __init__(
@@ -67,6 +91,7 @@ class ReconnectingCall:
         # Since the last reply to a request.
         self._failures = self._refusals = 0
         self._first_failure = 0.0
+        self._restoration_bytes = RESTORATION_BYTES
 
     def send(self, request: rondo_pb2.StreamRequest) -> Future[Answer]:
         request.model = self._model
@@ -74,14 +99,15 @@ class ReconnectingCall:
         with self._lock:
             if self._ending:
                 raise ValueError("the stream has ended")
+            pending = _Pending(request, len(request.exports))
             self._log.plan(request)
-            pending = _Pending(request, request.SerializeToString())
+            pending.keep_exports(self._log.snapshots_within(_ADDED_BYTES))
             self._pending.append(pending)
             if self._thread is None:
                 self._thread = running_future()
                 threading.Thread(target=self._work, name="rondo stream", daemon=True).start()
             elif self._call is not None and self._call.restored:
-                self._call.outbox.put(pending.wire)
+                self._write(self._call)
             return pending.answer
 
     def end(self) -> Future[None] | None:
@@ -90,7 +116,7 @@ class ReconnectingCall:
             return None
         with self._lock:
             self._ending = True
-            if self._call is not None and self._call.restored:
+            if self._call is not None and self._call.restored and not self._pending:
                 self._call.outbox.put(None)
             return self._thread
 
@@ -125,7 +151,8 @@ class ReconnectingCall:
             answers = self._answers(call)
             if self._restore(call, answers):
                 for response in answers:
-                    self._settle(response)
+                    if not self._receive(call, response):
+                        break
         except grpc.RpcError as failure:
             error = call.connection.error_of(failure)
             self._connections.avoid(call.connection)
@@ -141,7 +168,8 @@ class ReconnectingCall:
             with self._lock:
                 self._has_had_reply = True
                 if response.handover:
-                    self._log.take_handover(response)
+                    if call.fetch is None:  # Or it is ahead, by a request that is to be sent again.
+                        self._log.take_handover(response)
                     continue
             yield response
 
@@ -150,7 +178,7 @@ class ReconnectingCall:
             if self._cancelled:
                 return False
             self._call = call
-            messages = self._log.restoration()
+            messages = self._log.restoration(self._restoration_bytes)
         for message in messages:
             message.model = self._model
             call.outbox.put(message.SerializeToString())
@@ -167,24 +195,58 @@ class ReconnectingCall:
         with self._lock:
             self.resumptions += bool(messages)
             call.restored = True
-            for pending in self._pending:
-                call.outbox.put(pending.wire)
-            if self._ending:
-                call.outbox.put(None)
+            self._write(call)
         return True
 
-    def _settle(self, response: rondo_pb2.StreamResponse) -> None:
+    def _write(self, call: _Call) -> None:
+        pending = self._pending
+        while call.written < len(pending):
+            if call.written > 0 and pending[call.written - 1].postponed:
+                return
+            call.outbox.put(pending[call.written].wire)
+            call.written += 1
+        if self._ending and not pending:
+            call.outbox.put(None)
+
+    def _receive(self, call: _Call, response: rondo_pb2.StreamResponse) -> bool:
+        """Returns False where the call has gone past what the log can make again."""
         with self._lock:
             pending = self._pending[0]
-            if response.HasField("refusal") and pending.refusal is None:
-                pending.refusal = from_message(response.refusal)
-            if pending.refusal is not None:
-                return self._fail_first(pending.refusal)
+            self._log.measure(response)
+            if call.fetch is not None:
+                call.refusal = call.fetch.take(response)
+                if call.refusal is not None:
+                    return False
+            elif pending.refusal is not None or response.HasField("refusal"):
+                return self._receive_refusal(call, from_message(response.refusal))
+            else:
+                call.fetch = SnapshotFetch(response, pending.postponed)
+            if not call.fetch.done:
+                request = call.fetch.ask(self._log.snapshots_within(_FETCHED_BYTES))
+                call.outbox.put(request.SerializeToString())
+                return True
+            response, call.fetch = call.fetch.response, None
             errors = self._log.settle(pending.request, response)
+            call.written -= 1
             self._pop().answer.set_result((response, errors))
+            self._write(call)
+            return True
+
+    def _receive_refusal(self, call: _Call, refusal: RondoError) -> bool:
+        pending = self._pending[0]
+        call.written -= 1
+        if is_past_limit(refusal) and len(pending.request.exports) > pending.wanted:
+            pending.keep_exports(0)  # It goes again, since they may have been what was too much.
+            if call.written > 0:
+                return False
+        else:
+            self._fail_first(refusal)
+        self._write(call)
+        return True
 
     def _pop(self) -> _Pending:
         self._failures = self._refusals = 0
+        self._restoration_bytes = RESTORATION_BYTES
         return self._pending.popleft()
 
     def _fail_first(self, error: Exception) -> None:
@@ -199,13 +261,16 @@ class ReconnectingCall:
             self._first_failure = time.monotonic()
         if self._cancelled or self._connections.closed:
             return RondoError(StatusCode.CANCELLED, "the stream was cancelled")
-        if call.refusal is not None:
-            return call.refusal
+        if not call.restored and self._shrink_restoration(call, error):
+            return None
+        if call.refusal is not None or (not call.restored and is_busy(error)):
+            refusal = call.refusal or error
+            return None if is_busy(refusal) and self._is_patient() else refusal
         if isinstance(error, TooLargeError) and call.restored:
             largest = max(self._pending, key=lambda pending: len(pending.wire))
             if largest.refusal is not None:
                 return error
-            largest.refusal = error
+            largest.refusal, largest.postponed = error, []
             largest.wire = rondo_pb2.StreamRequest(model=self._model).SerializeToString()
             return None
         # Slots may come free, but a replica that lacks a version is unlikely to get it.
@@ -217,12 +282,23 @@ class ReconnectingCall:
                 self._log.lose(id_, cause)
             return None
         passing = call.unrestored or error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
+        if passing and self._is_patient():
+            return None
+        return next(iter(call.unrestored.values()), error)
+
+    def _shrink_restoration(self, call: _Call, error: RondoError) -> bool:
+        """Where a message was past a limit of the server, and can be smaller."""
+        causes = [call.refusal or error, *call.unrestored.values()]
+        if self._restoration_bytes == 1 or not any(map(is_past_limit, causes)):
+            return False
+        self._restoration_bytes //= 4
+        return True
+
+    def _is_patient(self) -> bool:
         patience = self._resume_timeout
         if not self._has_had_reply:
             patience = min(patience, _FIRST_PATIENCE)
-        if passing and time.monotonic() - self._first_failure < patience:
-            return None
-        return next(iter(call.unrestored.values()), error)
+        return time.monotonic() - self._first_failure < patience
 
     def _give_up(self, error: Exception) -> None:
         while self._pending:

@@ -7,27 +7,20 @@ from itertools import chain
 import grpc
 
 from rondo._errors import RondoError, from_message
-from rondo._steps import Kind, pack, step_bytes, unpack
+from rondo._restoration import RESTORATION_BYTES, RestorationBuilder
+from rondo._steps import Kind, Run, pack, step_bytes
 from rondo.v1 import rondo_pb2
 
-# A message of a restoration ends once it has this much.
-_RESTORATION_BYTES = 1 << 20
-_RESTORATION_SEQUENCES = 1024
+# A larger snapshot takes so many times more bytes of input to fall due.
+_USUAL_SNAPSHOT_BYTES = 256 << 10
 _PHASES = 1024  # Of the limit on bytes.
-
-
-@dataclass(slots=True)
-class _Run:
-    kind: Kind
-    steps: int = 0
-    data: bytearray = field(default_factory=bytearray)
 
 
 @dataclass(slots=True)
 class _Track:
     # As settled. The journal has the steps since the snapshot.
     snapshot: rondo_pb2.Snapshot | None = None  # Absent unless the sequence is open.
-    journal: list[_Run] = field(default_factory=list)
+    journal: list[Run] = field(default_factory=list)
     position: int = 0
     lost: RondoError | None = None
 
@@ -52,6 +45,17 @@ class ReplayLog:
         self._tracks: dict[int, _Track] = {}
         self._kinds: dict[Kind, Kind] = {}
         self._planned = self._settled = 0  # Requests.
+        # The most that the server has sent for a snapshot, and for a step's outputs.
+        self._state_bytes = self._step_reply_bytes = 0
+
+    def measure(self, response: rondo_pb2.StreamResponse) -> None:
+        """Learns the size of snapshots from any response."""
+        if response.snapshots:
+            self._state_bytes = max(self._state_bytes, response.snapshots[0].ByteSize())
+
+    def snapshots_within(self, size: int) -> int:
+        """How many take no more bytes than that. One, until one has been measured."""
+        return size // self._state_bytes if self._state_bytes else 1
 
     def plan(self, request: rondo_pb2.StreamRequest) -> None:
         """Gives the chunks their positions, and appends the exports that are due."""
@@ -67,21 +71,19 @@ class ReplayLog:
         due = [*request.opens.ids, *request.forks.ids, *request.resets]
         chunks, positions, lengths = request.chunks, [], request.chunks.lengths[:]
         size = step_bytes(chunks, sum(lengths))
+        most_bytes = self._snapshot_bytes * max(self._state_bytes / _USUAL_SNAPSHOT_BYTES, 1)
         for id_, length in zip(chunks.ids[:], lengths, strict=True):
             track = self._touch(id_)
             positions.append(track.next_position)
             track.next_position += length
             track.steps_unsaved += length
             track.bytes_unsaved += length * size
-            if (
-                track.steps_unsaved >= self._snapshot_steps
-                or track.bytes_unsaved >= self._snapshot_bytes
-            ):
+            if track.steps_unsaved >= self._snapshot_steps or track.bytes_unsaved >= most_bytes:
                 due.append(id_)
                 track.steps_unsaved = track.bytes_unsaved = 0
         if positions:
             chunks.positions.extend(positions)
-        request.exports.extend(set(due).difference(request.exports))
+        request.exports.extend(set(due).difference(request.exports, request.closes))
 
     def settle(
         self, request: rondo_pb2.StreamRequest, response: rondo_pb2.StreamResponse
@@ -96,7 +98,7 @@ class ReplayLog:
         for given in request.imports:
             if given.id not in errors:
                 self._tracks[given.id].rebase(given.snapshot)
-        self._record(request.chunks, errors)
+        self._record(request.chunks, response, errors)
         for taken in response.snapshots:
             self._tracks[taken.id].rebase(taken.snapshot)
         for id_ in request.closes:
@@ -119,24 +121,13 @@ class ReplayLog:
             if track is not None and track.position == taken.snapshot.position:
                 track.rebase(taken.snapshot)
 
-    def restoration(self) -> list[rondo_pb2.StreamRequest]:
+    def restoration(self, message_bytes: int = RESTORATION_BYTES) -> list[rondo_pb2.StreamRequest]:
         """The messages that bring a new call to where the settled requests left off."""
-        # A message has one version of the model, one kind of step, and one run of each sequence.
-        groups: dict[tuple[int, str, Kind | None], list[_Restoring]] = {}
+        builder = RestorationBuilder(message_bytes, self._step_reply_bytes)
         for id_, track in self._tracks.items():
-            if (snapshot := track.snapshot) is None:
-                continue
-            position = snapshot.position
-            runs: list[_Run | None] = [*track.journal] or [None]
-            for index, run in enumerate(runs):
-                key = index, snapshot.model_hash, run.kind if run else None
-                group = groups.setdefault(key, [])
-                if not group or group[-1].is_full():
-                    group.append(_Restoring())
-                group[-1].add(id_, snapshot if index == 0 else None, run, position)
-                position += run.steps if run else 0
-        in_order = sorted(groups, key=lambda key: key[0])
-        return [part.message() for key in in_order for part in groups[key]]
+            if track.snapshot is not None:
+                builder.add(id_, track.snapshot, track.journal)
+        return builder.finish()
 
     def lose(self, id_: int, cause: RondoError) -> None:
         """Gives up a sequence that no server takes. Its next requests fail with that error."""
@@ -159,10 +150,17 @@ class ReplayLog:
         track.steps_unsaved = id_ % self._snapshot_steps
         track.bytes_unsaved = self._snapshot_bytes // _PHASES * (id_ % _PHASES)
 
-    def _record(self, chunks: rondo_pb2.Chunks, errors: dict[int, RondoError]) -> None:
+    def _record(
+        self,
+        chunks: rondo_pb2.Chunks,
+        response: rondo_pb2.StreamResponse,
+        errors: dict[int, RondoError],
+    ) -> None:
         lengths = chunks.lengths[:]
         if (steps := sum(lengths)) == 0:
             return
+        size = sum(len(tensor.data) for tensor in (response.y, *response.outputs.values()))
+        self._step_reply_bytes = max(self._step_reply_bytes, size // steps)
         kind, data = pack(chunks, steps)
         # This loop takes most of a large message's time, so equal kinds are one object.
         kind, tracks = self._kinds.setdefault(kind, kind), self._tracks
@@ -175,7 +173,7 @@ class ReplayLog:
             track.position += length
             journal = track.journal
             if not journal or (run := journal[-1]).kind is not kind:
-                journal.append(run := _Run(kind))
+                journal.append(run := Run(kind))
             run.steps += length
             run.data += data[first:end]
 
@@ -185,37 +183,3 @@ class ReplayLog:
             track = self._tracks.get(id_)
             if track is not None and track.snapshot is None and track.last_request <= self._settled:
                 del self._tracks[id_]
-
-
-class _Restoring:
-    """A message of a restoration, while it grows."""
-
-    def __init__(self) -> None:
-        self._request = rondo_pb2.StreamRequest()
-        self._runs: list[_Run] = []
-        self._bytes = 0
-
-    def is_full(self) -> bool:
-        return self._bytes >= _RESTORATION_BYTES
-
-    def add(
-        self, id_: int, snapshot: rondo_pb2.Snapshot | None, run: _Run | None, position: int
-    ) -> None:
-        size = 0
-        if snapshot is not None:
-            self._request.imports.add(id=id_, snapshot=snapshot)
-            size += snapshot.ByteSize()
-        if run is not None:
-            self._request.chunks.ids.append(id_)
-            self._request.chunks.positions.append(position)
-            self._request.chunks.lengths.append(run.steps)
-            self._runs.append(run)
-            size += len(run.data)
-        self._bytes += max(size, _RESTORATION_BYTES // _RESTORATION_SEQUENCES)
-
-    def message(self) -> rondo_pb2.StreamRequest:
-        if self._runs:
-            steps = sum(run.steps for run in self._runs)
-            data = b"".join(run.data for run in self._runs)
-            unpack(self._runs[0].kind, steps, data, self._request.chunks)
-        return self._request

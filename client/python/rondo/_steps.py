@@ -1,5 +1,6 @@
 """A message's chunks as plain bytes, step after step, which is how a replay log keeps them."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,6 +19,15 @@ class Part(NamedTuple):
 
 # What the steps of one message have in common.
 Kind: TypeAlias = tuple[Part, ...]
+
+
+@dataclass(slots=True)
+class Run:
+    """Steps of one kind, each with its parts side by side."""
+
+    kind: Kind
+    steps: int = 0
+    data: bytearray = field(default_factory=bytearray)
 
 
 def _tensors(chunks: rondo_pb2.Chunks) -> list[tuple[str | None, rondo_pb2.Tensor]]:

@@ -1,0 +1,23 @@
+// The errors in a stream's responses.
+#pragma once
+
+#include "base/result.h"
+#include "rondo/v1/rondo.pb.h"
+
+namespace rondo {
+
+inline Error FromProto(const v1::Error& error) {
+  return {static_cast<Code>(error.code()), error.message()};
+}
+
+// Whether the same message may succeed later.
+inline bool IsBusy(const Error& error) {
+  return error.code == Code::kResourceExhausted && error.message.contains("retry later");
+}
+
+// Whether a smaller message may succeed.
+inline bool IsPastLimit(const Error& error) {
+  return error.code == Code::kResourceExhausted && !IsBusy(error);
+}
+
+}  // namespace rondo

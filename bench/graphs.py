@@ -29,7 +29,6 @@ Floats = NDArray[np.float32]
 SEQUENCES, CHUNKS, CHUNK, OVERLAP = 256, 40, 512, 64
 RATE, CHECKED_STEPS = 16000, 300
 CORES = len(os.sched_getaffinity(0))
-CONFIG = Path(__file__).parent.parent / "examples/voice_activity/silero_vad.json"
 
 
 @cache
@@ -173,7 +172,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         shutil.copy(flags.silero, folder / "silero_vad.onnx")
-        shutil.copy(CONFIG, folder)
         if not flags.only_recording:
             save_twins(folder)
         with (

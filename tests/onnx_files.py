@@ -7,6 +7,13 @@ import onnx
 from onnx import helper, numpy_helper
 
 
+def copy_as_unknown(source, target):
+    """The same graph, in a file that is not well known."""
+    model = onnx.load(source)
+    model.doc_string += "A copy."
+    onnx.save(model, target)
+
+
 def save_graph(folder, name, nodes, inputs, outputs, weights=(), config=None):
     """`inputs` has the shape of each by its name, with a dtype after it where that is not f32."""
 

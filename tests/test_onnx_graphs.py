@@ -15,7 +15,7 @@ import torch
 from harness import BOUNDS, ROOT, RefusedError, Server, run, wait_until
 from inference import assert_same, infer
 from onnx.helper import make_node
-from onnx_files import save_graph
+from onnx_files import copy_as_unknown, save_graph
 from tritonclient.utils import InferenceServerException
 
 import rondo
@@ -34,7 +34,7 @@ def folder(data, tmp_path_factory):
         ("dtln_bare", "dtln_1", None),
         ("dtln", "dtln_1", {"state": [{"input": "input_3", "output": "tf_op_layer_stack_2"}]}),
     ):
-        shutil.copy(data / f"onnx/{file}.onnx", folder / f"{name}.onnx")
+        copy_as_unknown(data / f"onnx/{file}.onnx", folder / f"{name}.onnx")
         if config:
             (folder / f"{name}.json").write_text(json.dumps(config))
     return folder
@@ -402,7 +402,7 @@ def test_the_suggested_pairs_follow_the_structure_and_not_names_or_order(tmp_pat
 def test_each_real_model_is_suggested_its_own_pairs(data, tmp_path):
     configs = {path.stem: json.loads(path.read_text()) for path in data.glob("corpus/*.json")}
     for name in configs:
-        shutil.copy(data / f"corpus/{name}.onnx", tmp_path)
+        copy_as_unknown(data / f"corpus/{name}.onnx", tmp_path / f"{name}.onnx")
         (tmp_path / f"{name}.json").write_text('{"graph": true}')
     configs["wind_generator"]["state"][0]["keepOutput"] = True
     with client_of(tmp_path) as client:
@@ -527,7 +527,6 @@ def test_a_call_that_its_graph_fails_on_fails_alone(tmp_path):
 def test_the_voice_activity_example_finds_the_phrases(data, tmp_path):
     example = ROOT / "examples/voice_activity"
     shutil.copy(data / "onnx/silero_vad.onnx", tmp_path)
-    shutil.copy(example / "silero_vad.json", tmp_path)
     with Server(tmp_path, "--devices=cpu") as server:
         script = [example / "segments.py", data / "jfk.wav", "--server", server.address]
         done = run(sys.executable, *script, env={"PYTHONPATH": str(ROOT / "client/python")})

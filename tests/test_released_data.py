@@ -57,7 +57,9 @@ def assert_listed_alike(got, want):
         assert len(shape) == len(known)
         assert all(size in (-1, own) for size, own in zip(shape, known, strict=True))
     assert [port[:2] for port in got["outputs"]] == [port[:2] for port in want["outputs"]]
-    for field in want.keys() - {"outputs", "gradients"}:
+    # A well-known file that had no y has one now, without its states.
+    new_y = {"output_size"} if got.get("streamable") and not want.get("streamable") else set()
+    for field in want.keys() - {"outputs", "gradients"} - new_y:
         assert got.get(field) == want[field], field
     assert set(got["gradients"]) >= set(want["gradients"])
 

@@ -52,6 +52,7 @@ void Print(const v1::ModelInfo& model) {
     std::println("  {} -> {}", Describe(model.inputs()), Describe(model.outputs()));
     if (!model.states().empty()) std::println("  state: {}", Describe(model.states()));
     if (!model.held().empty()) std::println("  held: {}", Describe(model.held()));
+    if (model.frame() > 0) std::println("  frame: {} values", model.frame());
   }
   for (const v1::Placement& at : model.placements()) {
     std::println("  on {}: forward by {}{}{}", at.device(), at.forward_kernel(),

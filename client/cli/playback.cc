@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <thread>
 #include <utility>
 
@@ -16,13 +17,12 @@ class Replies {
  public:
   explicit Replies(Recording& recording) : recording_(recording) {}
 
-  void Take(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-            const Result<StreamReply>& reply) {
+  void Take(const std::vector<StreamRequest::Chunk>& chunks, const Result<StreamReply>& reply) {
     const std::scoped_lock lock(mutex_);
     if (!status_) return;
     status_ = reply.and_then([&](const StreamReply& got) -> Status {
       if (!got.errors.empty()) return std::unexpected(got.errors.begin()->second);
-      return recording_.Place(chunks, first, got);
+      return recording_.Place(chunks, got);
     });
   }
 
@@ -54,13 +54,33 @@ void Send(const Recording& recording, const Window& window, int64_t chunk, rondo
   StreamRequest request = RequestFor(recording.lengths(), window, chunk);
   if (request.chunks.empty()) return;
   recording.Fill(window, std::move(request), [&](const StreamRequest& whole) {
-    stream.Send(whole, [&replies, chunks = whole.chunks, window](const Result<StreamReply>& reply) {
-      replies.Take(chunks, window.first, reply);
+    stream.Send(whole, [&replies, chunks = whole.chunks](const Result<StreamReply>& reply) {
+      replies.Take(chunks, reply);
     });
   });
 }
 
 }  // namespace
+
+OutputPlaces::OutputPlaces(const v1::ModelInfo& model, int64_t rows, int64_t steps, int64_t width,
+                           bool batch_first)
+    : steps_(model.frame() > 0 ? steps * width / model.frame() : steps),
+      batch_first_(batch_first),
+      placed_(rows) {}
+
+Result<std::vector<int64_t>> OutputPlaces::Next(const std::vector<StreamRequest::Chunk>& chunks,
+                                                const StreamReply& reply) {
+  std::vector<int64_t> places;
+  for (const auto [index, chunk] : std::views::enumerate(chunks)) {
+    const auto row = static_cast<int64_t>(chunk.id);
+    const int64_t count = reply.frames.size() == chunks.size() ? reply.frames[index] : chunk.length;
+    if (count > steps_ - placed_[row]) return ShapesChanged();
+    for (int64_t step = placed_[row]; step < placed_[row] + count; ++step)
+      places.push_back(batch_first_ ? row * steps_ + step : step * std::ssize(placed_) + row);
+    placed_[row] += count;
+  }
+  return places;
+}
 
 Status Play(const Client& client, const FileCall& call, const Playback& playback,
             Recording& recording) {

@@ -15,6 +15,25 @@ struct Window {
   int64_t begin = 0, end = 0, first = 0;
 };
 
+// Where the steps of replies lie in a file's outputs, which have so many steps for each row.
+class OutputPlaces {
+ public:
+  OutputPlaces() = default;
+  // The file's inputs have so many steps, each with `width` values.
+  OutputPlaces(const v1::ModelInfo& model, int64_t rows, int64_t steps, int64_t width,
+               bool batch_first);
+
+  int64_t steps() const { return steps_; }
+  // The places of a reply's steps. A row's replies come in order.
+  Result<std::vector<int64_t>> Next(const std::vector<StreamRequest::Chunk>& chunks,
+                                    const StreamReply& reply);
+
+ private:
+  int64_t steps_ = 0;
+  bool batch_first_ = false;
+  std::vector<int64_t> placed_;  // Of each row.
+};
+
 // What a file's tensors are to a stream, and where the replies go.
 class Recording {
  public:
@@ -26,7 +45,7 @@ class Recording {
   virtual void Fill(const Window& window, StreamRequest request,
                     const std::function<void(const StreamRequest&)>& send) const = 0;
   // One thread at a time calls it, with a reply that has no errors.
-  virtual Status Place(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
+  virtual Status Place(const std::vector<StreamRequest::Chunk>& chunks,
                        const StreamReply& reply) = 0;
   // Once every reply is placed.
   virtual const NamedTensors& outputs() const = 0;

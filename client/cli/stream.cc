@@ -43,7 +43,7 @@ struct Rows {
     return Rows{std::move(inputs), steps, batch, std::move(lengths)};
   }
 
-  // Where a step of a row lies in x and y.
+  // Where a step of a row lies in x.
   int64_t Position(int64_t row, int64_t step) const {
     return inputs.batch_first ? row * steps + step : step * batch + row;
   }
@@ -108,11 +108,16 @@ Status CheckNotFeatures(const v1::ModelInfo& model, const Tensor& x, const FileC
 
 class RowsRecording final : public Recording {
  public:
-  RowsRecording(const Rows& rows, const v1::ModelInfo& model) : rows_(rows), model_(model) {
+  RowsRecording(const Rows& rows, const v1::ModelInfo& model)
+      : rows_(rows),
+        model_(model),
+        places_(model, rows.batch, rows.steps, rows.inputs.x.shape.back(),
+                rows.inputs.batch_first) {
     const DType type = IsFloat(rows.inputs.x.type) ? rows.inputs.x.type : DType::kF32;
-    const Shape& x = rows.inputs.x.shape;
-    tensors_["y"] = Tensor::Zeros(type, model.last_step() ? Shape{rows.batch, model.output_size()}
-                                                          : Shape{x[0], x[1], model.output_size()});
+    Shape y = {rows.batch, model.output_size()};
+    if (!model.last_step())
+      y.insert(y.begin() + (rows.inputs.batch_first ? 1 : 0), places_.steps());
+    tensors_["y"] = Tensor::Zeros(type, std::move(y));
     if (model.engine() == "graph") return;
     const int64_t h = model.projection_size() > 0 ? model.projection_size() : model.hidden_size();
     tensors_["hn"] = Tensor::Zeros(type, {model.layers(), rows.batch, h});
@@ -140,36 +145,33 @@ class RowsRecording final : public Recording {
     request.h0 = h0.transform(&Tensor::view);
     request.c0 = c0.transform(&Tensor::view);
     request.x = x.view();
-    request.exports = request.closes;
+    if (model_.engine() != "graph") request.exports = request.closes;  // For hn and cn.
     send(request);
   }
 
-  Status Place(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-               const StreamReply& reply) override {
-    RONDO_TRY(PlaceY(chunks, first, reply.y));
+  Status Place(const std::vector<StreamRequest::Chunk>& chunks, const StreamReply& reply) override {
+    RONDO_ASSIGN(std::vector<int64_t> places, places_.Next(chunks, reply));
+    if (model_.last_step()) {
+      places.resize(chunks.size());
+      std::ranges::transform(chunks, places.begin(), &StreamRequest::Chunk::id);
+    }
+    RONDO_TRY(PlaceY(places, reply.y));
     if (model_.engine() == "graph") return {};
     for (const auto& [id, snapshot] : reply.snapshots) RONDO_TRY(PlaceLastState(id, snapshot));
     return {};
   }
 
  private:
-  Status PlaceY(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-                const std::optional<Tensor>& given) {
+  Status PlaceY(const std::vector<int64_t>& places, const std::optional<Tensor>& given) {
     Tensor& y = tensors_["y"];
-    if (given && !std::exchange(sized_, true) && model_.engine() == "graph") {
+    if (given && !sized_ && model_.engine() == "graph" && y.shape[2] != given->shape.at(1))
       y = Tensor::Zeros(y.type, {y.shape[0], y.shape[1], given->shape.at(1)});
-    }
+    sized_ |= !places.empty();
     const size_t bytes = y.shape.back() * SizeOf(y.type);
-    std::string_view rest = given ? std::string_view(given->bytes) : "";
-    for (const auto [id, length] : chunks) {
-      const auto row = static_cast<int64_t>(id);
-      for (int64_t step = first; step < first + (model_.last_step() ? 1 : length); ++step) {
-        if (rest.size() < bytes) return ShapesChanged();
-        rest.copy(&y.bytes[(model_.last_step() ? row : rows_.Position(row, step)) * bytes], bytes);
-        rest.remove_prefix(bytes);
-      }
-    }
-    if (!rest.empty()) return ShapesChanged();
+    const std::string_view steps = given ? std::string_view(given->bytes) : "";
+    if (steps.size() != places.size() * bytes) return ShapesChanged();
+    for (const auto [index, place] : std::views::enumerate(places))
+      steps.copy(&y.bytes[place * bytes], bytes, index * bytes);
     return {};
   }
 
@@ -189,8 +191,9 @@ class RowsRecording final : public Recording {
 
   const Rows& rows_;
   const v1::ModelInfo& model_;
+  OutputPlaces places_;
   NamedTensors tensors_;
-  bool sized_ = false;  // A graph's first reply shows the width of its y.
+  bool sized_ = false;  // A graph's first step shows the width of its y.
 };
 
 }  // namespace
@@ -209,7 +212,11 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   RONDO_TRY(native);
   RONDO_TRY(model);
   RONDO_TRY(CheckNotFeatures(*model, in["x"], call, playback.chunk));
-  if (model->engine() == "graph" && IsFloat(in["x"].type)) {
+  if (Shape& shape = in["x"].shape; model->frame() > 0 && IsFloat(in["x"].type)) {
+    // Samples, of one sequence or of several.
+    if (shape.size() == 1) shape.insert(call.batch_first ? shape.begin() : shape.end(), 1);
+    if (shape.size() == 2) shape.push_back(1);
+  } else if (model->engine() == "graph" && IsFloat(in["x"].type)) {
     RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, std::exchange(playback.chunk, 1)));
   }
   RONDO_ASSIGN(const Rows rows, Rows::Of(InputsOf(in, call)));

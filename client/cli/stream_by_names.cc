@@ -74,11 +74,11 @@ class NamedRecording final : public Recording {
     send(request);
   }
 
-  Status Place(const std::vector<StreamRequest::Chunk>& chunks, int64_t first,
-               const StreamReply& reply) override {
-    const std::vector<int64_t> places = Places(chunks, first);
+  Status Place(const std::vector<StreamRequest::Chunk>& chunks, const StreamReply& reply) override {
+    RONDO_ASSIGN(const std::vector<int64_t> places, output_places_.Next(chunks, reply));
+    if (places.empty()) return {};
     for (const auto& [name, joined] : reply.outputs) {
-      if (places.empty() || joined.shape.empty()) return ShapesChanged();
+      if (joined.shape.empty()) return ShapesChanged();
       const Shape shape = WholeShape(name, joined.shape, std::ssize(places));
       if (!outputs_.contains(name)) outputs_[name] = Tensor::Zeros(joined.type, shape);
       Tensor& whole = outputs_[name];
@@ -99,8 +99,9 @@ class NamedRecording final : public Recording {
 
   // The first input shows the steps and the sequences.
   Status ReadAxes(const NamedTensors& file) {
-    const auto port = std::ranges::find_if(
-        model_.inputs(), [&](const v1::TensorInfo& input) { return file.contains(input.name()); });
+    const auto port = std::ranges::find_if(model_.inputs(), [&](const v1::TensorInfo& input) {
+      return file.contains(input.name()) && FindPort(model_.states(), input.name()) == nullptr;
+    });
     if (port == model_.inputs().end()) {
       return Invalid("{} has no input with steps; model {} takes {}",
                      JsonString(call_.input.native()), Quoted(call_.model),
@@ -118,6 +119,10 @@ class NamedRecording final : public Recording {
     steps_ = step_axes_[call_.batch_first ? axes - 1 : 0];
     rows_ = Elements(step_axes_) / steps_;
     if (axes == 2) row_axes_ = {rows_};
+    output_places_ = OutputPlaces(model_, rows_, steps_, Elements(tensor.shape) / (steps_ * rows_),
+                                  call_.batch_first);
+    output_axes_ = step_axes_;
+    output_axes_[call_.batch_first ? axes - 1 : 0] = output_places_.steps();
     return {};
   }
 
@@ -179,16 +184,17 @@ class NamedRecording final : public Recording {
   Shape WholeShape(const std::string& name, Shape joined, int64_t steps) const {
     joined[0] /= steps;
     const v1::TensorInfo* port = FindPort(model_.outputs(), name);
-    if (port != nullptr && port->shape().empty() && joined == Shape{1}) return step_axes_;
-    joined.insert(joined.begin(), step_axes_.begin(), step_axes_.end());
+    if (port != nullptr && port->shape().empty() && joined == Shape{1}) return output_axes_;
+    joined.insert(joined.begin(), output_axes_.begin(), output_axes_.end());
     return joined;
   }
 
   const v1::ModelInfo& model_;
   const FileCall& call_;
   const Playback& playback_;
-  // What stands before the model's own shape, for each step and for each sequence.
-  Shape step_axes_, row_axes_;
+  // What stands before the model's own shape, for each step, each sequence and each output.
+  Shape step_axes_, row_axes_, output_axes_;
+  OutputPlaces output_places_;
   int64_t steps_ = 0, rows_ = 0;
   std::vector<int64_t> lengths_;
   std::string_view resets_;

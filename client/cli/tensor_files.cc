@@ -93,9 +93,9 @@ Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors) {
 }
 
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors) {
-  if (model.inputs_size() != 1 || !tensors.contains("x") ||
-      tensors.contains(model.inputs(0).name()))
-    return;
+  // A well-known file lists its states and constants too, after the input that it streams.
+  const bool alone = model.inputs_size() == 1 || (model.engine() == "graph" && model.streamable());
+  if (!alone || !tensors.contains("x") || tensors.contains(model.inputs(0).name())) return;
   tensors[model.inputs(0).name()] = std::move(tensors.extract("x").mapped());
 }
 

@@ -1,8 +1,9 @@
 """Prints when someone speaks in a WAV file, by streaming it through stock Silero VAD.
 
 The model is src/silero_vad/data/silero_vad.onnx in the repository snakers4/silero-vad (MIT), and is
-also in its Python package, silero-vad. Put it in this folder, beside its config. The WAV
-file has 16 bits at 16 kHz. Start the server, and once it is listening, this program:
+also in its Python package, silero-vad. Put it in this folder. The config there is for releases of
+the file that the server does not know. The WAV file has 16 bits at 16 kHz. Start the server, and
+once it is listening, this program:
 
     rondo-server --models examples/voice_activity &
     python examples/voice_activity/segments.py speech.wav
@@ -17,19 +18,19 @@ import numpy as np
 import rondo
 
 RATE = 16000
-CHUNK = 512
+CHUNK = 320  # 20 ms, as calls carry it. Any size works.
+FRAME = 512  # The samples that the model gives one probability for.
 # Speech begins above the first probability, and ends below the second.
 BEGINS, ENDS = 0.5, 0.35
 
 
 def probabilities(client: rondo.Client, sound: wave.Wave_read) -> Iterator[float]:
-    """One for each chunk, as it is read."""
+    """One for each frame, as soon as it is complete."""
     with client.stream("silero_vad") as stream:
         stream.open(0)
         while frames := sound.readframes(CHUNK):
             samples = np.frombuffer(frames, "<i2").reshape(-1, sound.getnchannels()).mean(1) / 32768
-            chunk = np.pad(samples, (0, CHUNK - len(samples))).astype(np.float32)
-            yield stream.feed(0, chunk[None]).item()
+            yield from stream.feed(0, samples[None]).ravel()
 
 
 def segments(chances: Iterable[float]) -> Iterator[tuple[float, float]]:
@@ -41,7 +42,7 @@ def segments(chances: Iterable[float]) -> Iterator[tuple[float, float]]:
         elif began is not None and chance < ENDS:
             yield began, now
             began = None
-        now += CHUNK / RATE
+        now += FRAME / RATE
     if began is not None:
         yield began, now
 

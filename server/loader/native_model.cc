@@ -123,9 +123,9 @@ Status RefuseScales(const StateDict& dict) {
 Result<Model> BuildModel(NamedTensors tensors, std::string_view json, const Metadata& metadata) {
   RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
   if (!config.state().empty() || !config.constants().empty() || config.batch_axis() > 0 ||
-      config.overlap() > 0 || config.graph() || !config.held().empty()) {
+      config.overlap() > 0 || config.graph() || !config.held().empty() || config.frame() > 0) {
     return Invalid(
-        R"(the config's "state", "held", "constants", "batchAxis", "overlap" and "graph" are for ONNX files)");
+        R"(the config's "state", "held", "constants", "batchAxis", "overlap", "frame" and "graph" are for ONNX files)");
   }
   RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config, metadata));
   Model model = ModelOfStack(std::move(stack), config);

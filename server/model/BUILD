@@ -31,6 +31,8 @@ cc_library(
         "named_layout.cc",
         "snapshot.cc",
         "step_outputs.cc",
+        "widths.cc",
+        "widths.h",
         "xy_layout.cc",
     ],
     hdrs = [

@@ -51,6 +51,8 @@ struct Model {
   const BareStack& stack() const { return std::get<BareStack>(computation); }
   // Of one sequence's state, as it is stored.
   int64_t state_bytes() const { return BytesOf(identity.snapshot); }
+  // What its own files describe, and so what is listed.
+  const Model& as_stored() const { return stateless ? *stateless : *this; }
 
   std::string name;
   int64_t version = 1;
@@ -66,6 +68,9 @@ struct Model {
   std::string engine_reason;       // Why an ONNX file has that kind of computation.
   std::vector<std::string> notes;  // What an operator should know.
   bool expects_sequences = false;
+  // Of a well-known file whose config is not stored: the model without that config, for calls that
+  // bring their own state.
+  std::shared_ptr<const Model> stateless;
 };
 
 }  // namespace rondo

@@ -7,6 +7,7 @@
 #include "server/model/bindings.h"
 #include "server/model/call.h"
 #include "server/model/first_states.h"
+#include "server/model/widths.h"
 
 namespace rondo {
 namespace {
@@ -68,7 +69,7 @@ Status AddGraphInputs(const Model& model, const NamedViews& inputs, Call& call) 
     call.bytes += std::ssize(tensor.bytes);
     call.inputs[port.name] = tensor;
   }
-  return {};
+  return CheckWidth(model, call, inputs);
 }
 
 void AddGraphOutputs(const Model& model, Call& call) {

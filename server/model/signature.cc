@@ -1,5 +1,7 @@
 #include "server/model/signature.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 
 namespace rondo {
@@ -17,6 +19,15 @@ std::vector<Port> Signature::StoredStates(int64_t batch) const {
     if (state.batch_axis) stored.back().shape[*state.batch_axis] *= batch;
   }
   return stored;
+}
+
+std::optional<Shape> Signature::StepShape(int64_t width) const {
+  Shape shape = inputs[0].shape;
+  if (batch_axis) shape[batch_axis->axis] = 1;
+  const auto open = std::ranges::find_last(shape, kAnySize).begin();
+  std::ranges::replace(shape, kAnySize, 1);
+  if (open != shape.end() && Elements(shape) > 0) *open = width / Elements(shape);
+  return Elements(shape) == width && width > 0 ? std::optional(shape) : std::nullopt;
 }
 
 Result<Shape> OverlapShape(const Signature& signature, Shape input, int64_t batch) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,17 @@ struct StatePort : Port {
   std::vector<double> first;         // Its leading values before the first step. The rest are zero.
 };
 
+// The widths of its first input, with any overlap, that a well-known file was trained for.
+struct TrainedWidths {
+  struct Width {
+    int64_t values = 0;
+    std::map<std::string, double> inputs;  // The values that other inputs have with it.
+  };
+
+  std::vector<Width> widths;
+  std::string explanation;  // Ends an error: what the file is, what it needs, and the remedy.
+};
+
 // A graph's file takes the inputs and then the carried and held states. It gives the outputs and
 // then the next carried states.
 struct Signature {
@@ -36,6 +48,8 @@ struct Signature {
   int64_t overlap() const;
   // The states as a server stores them, floats in f32 and integers in i64, for such a batch.
   std::vector<Port> StoredStates(int64_t batch = 1) const;
+  // The shape in which a graph's first input has so many values. Its last open size makes them up.
+  std::optional<Shape> StepShape(int64_t width) const;
 
   // As callers send and get them by name: without the states and the overlap.
   std::vector<Port> inputs, outputs;
@@ -46,6 +60,11 @@ struct Signature {
   // The widths of a floating-point x, and of y. Zero where a graph leaves them open.
   int64_t input_size = 0, output_size = 0;
   bool last_step = false;  // Whether y has one row for a sequence, and not one for each step.
+
+  // The values of the only input in each step, where a sequence's chunks are cut and joined to
+  // that.
+  int64_t frame = 0;
+  std::optional<TrainedWidths> trained;
 };
 
 // What snapshots rely on. It follows from a model's files alone, and so never changes.

@@ -9,18 +9,30 @@
 
 namespace rondo {
 
-Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view state) {
+Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view state,
+                      std::string_view remainder) {
   Snapshot snapshot{kFormat, model.name, model.version, model.identity.hash, position};
   for (const Port& port : model.identity.snapshot) {
     snapshot.state.push_back({port.type, port.shape, state.substr(0, BytesOf(port))});
     state.remove_prefix(BytesOf(port));
   }
+  if (remainder.empty()) return snapshot;
+  snapshot.format = kFormatWithRemainder;
+  snapshot.remainder = {DType::kF32, {std::ssize(remainder) / SizeOf(DType::kF32)}, remainder};
   return snapshot;
 }
 
 Status Snapshot::Check() const {
-  if (format != kFormat) {
-    return Invalid("the snapshot has format {}; this server reads format {}", format, kFormat);
+  if (format != (remainder ? kFormatWithRemainder : kFormat)) {
+    return Invalid(
+        "the snapshot has format {} and {} remainder; this server reads format {} without one, and "
+        "format {} with one",
+        format, remainder ? "a" : "no", kFormat, kFormatWithRemainder);
+  }
+  if (remainder && (remainder->type != DType::kF32 || remainder->shape.size() != 1 ||
+                    remainder->bytes.empty())) {
+    return Invalid("the snapshot's remainder is {} {}; it needs to be f32 [values], one at least",
+                   Name(remainder->type), ShapeText(remainder->shape));
   }
   // Far enough from the end that no chunk overflows it.
   if (position < 0 || position > int64_t{1} << 62) {
@@ -40,6 +52,12 @@ Result<std::string> Snapshot::StateFor(const Model& model) const {
     });
     return Invalid("the snapshot's state is {}; model {} needs {}", Abridged(state | describe),
                    Quoted(model.name), Abridged(layout | describe));
+  }
+  if (remainder && remainder->shape[0] >= model.signature.frame) {
+    return Fail(Code::kFailedPrecondition,
+                "the snapshot has {} values of an incomplete frame; model {} needs a larger "
+                R"("frame" than that in its config)",
+                remainder->shape[0], Quoted(model.name));
   }
   std::string bytes;
   bytes.reserve(model.state_bytes());

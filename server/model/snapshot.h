@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,10 +15,11 @@ namespace rondo {
 
 // It owns no bytes or names.
 struct Snapshot {
-  static constexpr uint32_t kFormat = 1;
+  static constexpr uint32_t kFormat = 1, kFormatWithRemainder = 2;
 
-  // `state` has `model.state_bytes()`.
-  static Snapshot Of(const Model& model, int64_t position, std::string_view state);
+  // `state` has `model.state_bytes()`, and `remainder` any number of values in f32.
+  static Snapshot Of(const Model& model, int64_t position, std::string_view state,
+                     std::string_view remainder);
 
   // What holds for a snapshot of any model.
   Status Check() const;
@@ -30,6 +32,7 @@ struct Snapshot {
   std::string_view model_hash;
   int64_t position = 0;
   std::vector<TensorView> state;
+  std::optional<TensorView> remainder;  // The values after the last complete frame.
 };
 
 }  // namespace rondo

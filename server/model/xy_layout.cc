@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "server/model/call.h"
+#include "server/model/widths.h"
 
 namespace rondo {
 namespace {
@@ -15,16 +16,6 @@ using Axes = std::span<const std::string_view>;
 
 constexpr std::string_view kScaleRemedy =
     "convert them as in its training, which for int16 audio is usually x / 32768";
-
-// The shape in which a graph takes so many values. Its last open size makes up the count.
-std::optional<Shape> StepShape(const Signature& signature, int64_t width) {
-  Shape shape = signature.inputs[0].shape;
-  if (signature.batch_axis) shape[signature.batch_axis->axis] = 1;
-  const auto open = std::ranges::find_last(shape, kAnySize).begin();
-  std::ranges::replace(shape, kAnySize, 1);
-  if (open != shape.end() && Elements(shape) > 0) *open = width / Elements(shape);
-  return Elements(shape) == width && width > 0 ? std::optional(shape) : std::nullopt;
-}
 
 // Ends the error for an x that is one sequence, with no axis for the batch.
 std::string BatchAxisRemedy(const TensorView& x, Axes axes) {
@@ -50,7 +41,7 @@ Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call)
   const bool has_values = floats || x.shape.size() > axes.size();
   const bool fits = IsFloat(x.type) == floats && x.shape.size() == axes.size() + has_values;
   const auto shape =
-      fits ? StepShape(model.signature, has_values ? x.shape.back() : 1) : std::nullopt;
+      fits ? model.signature.StepShape(has_values ? x.shape.back() : 1) : std::nullopt;
   if (!shape) {
     return Invalid(
         "x is {} {}; model {} needs {} [{}, values], where a step is one row of its input {} {}{}",
@@ -60,7 +51,7 @@ Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call)
   }
   call.inputs[input.name] = x;
   call.step_shapes = {*shape};
-  return {};
+  return CheckWidth(model, call, {});
 }
 
 Status AddStackX(const Model& model, const TensorView& x, Axes axes, Call& call) {

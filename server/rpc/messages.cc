@@ -64,6 +64,8 @@ Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
 Result<Snapshot> ReadSnapshot(const v1::Snapshot& message) {
   Snapshot snapshot{message.format(), message.model(), message.model_version(),
                     message.model_hash(), message.position()};
+  RONDO_ASSIGN(snapshot.remainder,
+               ReadIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
   RONDO_TRY(snapshot.Check());
   for (const v1::Tensor& tensor : message.state()) {
     RONDO_ASSIGN(snapshot.state.emplace_back(), ViewOf("the snapshot's state", tensor));
@@ -78,6 +80,7 @@ void WriteSnapshot(const Snapshot& snapshot, v1::Snapshot& message) {
   message.set_model_hash(snapshot.model_hash);
   message.set_position(snapshot.position);
   for (const TensorView& tensor : snapshot.state) *message.add_state() = CopyToProto(tensor);
+  if (snapshot.remainder) *message.mutable_remainder() = CopyToProto(*snapshot.remainder);
 }
 
 void WriteError(const Error& error, v1::Error& message) {
@@ -186,6 +189,7 @@ void WriteResponse(StreamReply& reply, v1::StreamResponse& message) {
   if (!reply.accepted) WriteError(reply.accepted.error(), *message.mutable_refusal());
   if (reply.y) *message.mutable_y() = ToProto(*std::move(reply.y));
   if (!reply.outputs.empty()) ToProto(std::move(reply.outputs), *message.mutable_outputs());
+  message.mutable_frames()->Assign(reply.frames.begin(), reply.frames.end());
   for (const auto& [id, snapshot] : reply.snapshots) {
     v1::SequenceSnapshot& written = *message.add_snapshots();
     written.set_id(id);

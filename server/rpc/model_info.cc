@@ -36,7 +36,8 @@ void DescribeStates(const Model& model, v1::ModelInfo& info) {
 
 void Describe(const Version& version, v1::ModelInfo& info) {
   const Model& model = *version.model;
-  info.set_hash(model.identity.hash);
+  const Model& stored = model.as_stored();
+  info.set_hash(stored.identity.hash);
   info.set_sequences(version.sequences());
   info.set_version(model.version);
   info.set_format(model.from_onnx ? "onnx" : "safetensors");
@@ -49,9 +50,10 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_precision(Name(model.precision));
   info.set_input_size(model.signature.input_size);
   info.set_output_size(model.signature.output_size);
+  info.set_frame(model.signature.frame);
   info.set_last_step(model.signature.last_step);
-  for (const Port& port : model.signature.inputs) Describe(port, *info.add_inputs());
-  for (const Port& port : model.signature.outputs) Describe(port, *info.add_outputs());
+  for (const Port& port : stored.signature.inputs) Describe(port, *info.add_inputs());
+  for (const Port& port : stored.signature.outputs) Describe(port, *info.add_outputs());
   if (CheckHasSequences(model)) DescribeStates(model, info);
   for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
     v1::Placement& message = *info.add_placements();
@@ -78,7 +80,7 @@ void DescribeModels(const Runtime& runtime,
     for (const std::shared_ptr<const Version>& version : runtime.Retired(name)) {
       v1::RetiredVersion& retired = *info.add_retired();
       retired.set_version(version->model->version);
-      retired.set_hash(version->model->identity.hash);
+      retired.set_hash(version->model->as_stored().identity.hash);
       retired.set_sequences(version->sequences());
     }
   }

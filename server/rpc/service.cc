@@ -80,8 +80,9 @@ class RondoService final : public v1::RondoService::CallbackService {
                                   const v1::InferRequest* request,
                                   v1::InferResponse* response) override {
     const auto begin = [&](UnaryCall& call) -> Status {
-      RONDO_ASSIGN(const auto version, server_.runtime.Find(request->model()));
+      RONDO_ASSIGN(const auto served, server_.runtime.Find(request->model()));
       RONDO_ASSIGN(NamedViews inputs, ViewsOf("input", request->inputs()));
+      const Version* version = &served->For(inputs);
       const auto converted = std::make_shared<NamedTensors>();
       RONDO_TRY(ConvertToPortTypes(*version->model, server_.limits, inputs, *converted));
       RONDO_ASSIGN(const Call named, Call::CheckNamed(*version->model, inputs, {},

@@ -21,6 +21,14 @@ int64_t Version::sequences() const {
                                 std::plus());
 }
 
+const Version& Version::For(const NamedViews& inputs) const {
+  const auto is_input = [&](const std::string& name) {
+    return std::ranges::contains(model->signature.inputs, name, &Port::name);
+  };
+  return !stateless || std::ranges::all_of(inputs | std::views::keys, is_input) ? *this
+                                                                                : *stateless;
+}
+
 std::vector<std::shared_ptr<const Version>> CatalogEntry::versions() const {
   std::vector<std::shared_ptr<const Version>> all = older;
   if (served) all.insert(all.begin(), served);
@@ -39,6 +47,12 @@ Runtime::~Runtime() {
 Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   auto version = std::make_shared<Version>();
   version->lease = lease_;
+  if (model.stateless) {
+    Model stateless = *model.stateless;
+    stateless.name = model.name;
+    stateless.version = model.version;
+    RONDO_ASSIGN(version->stateless, Place(std::move(stateless)));
+  }
   version->model = std::make_shared<const Model>(std::move(model));
   version->notes = version->model->notes;
   // A graph can fail to fit a GPU in more ways than a stack, and the CPU takes it then.

@@ -23,11 +23,14 @@ struct Version : std::enable_shared_from_this<Version> {
   // The loaded model whose device has the least of that load.
   std::shared_ptr<LoadedModel> Least(int64_t (Device::*load)() const) const;
   int64_t sequences() const;
+  // The version that takes a call by names which is in no sequence.
+  const Version& For(const NamedViews& inputs) const;
 
   std::shared_ptr<void> lease;  // On the runtime's devices. It goes after the loaded models.
   std::shared_ptr<const Model> model;
   std::vector<std::unique_ptr<LoadedModel>> loaded;  // One at least.
-  std::vector<std::string> notes;  // The model's, and of the devices that lack it.
+  std::vector<std::string> notes;            // The model's, and of the devices that lack it.
+  std::shared_ptr<const Version> stateless;  // Of the model's, where it has one.
 };
 
 // A model that the server found, served or not.

@@ -22,6 +22,8 @@ class StreamReply:
     errors: dict[int, RondoError]
     execution: Execution
     outputs: dict[str, Array]  # In place of y, where the chunks went by names.
+    # Where the model has a frame: each chunk's rows of y, one for each frame that it completed.
+    frames: list[int]
 
 
 class SequenceError(RondoError):
@@ -134,7 +136,7 @@ class _Stream:
         snapshots = {one.id: one.snapshot for one in response.snapshots if one.id in wanted}
         decoder = Decoder.like_any(x) if isinstance(x, Mapping) else Decoder.like(x)
         y, outputs = decoder.decode(response.y), decoder.decode_named(response.outputs)
-        return StreamReply(y, snapshots, errors, response.execution, outputs)
+        return StreamReply(y, snapshots, errors, response.execution, outputs, response.frames[:])
 
     send = operation(_send)
 
@@ -165,6 +167,9 @@ class _Stream:
 
         Or x is a dict with one step's inputs by name, in the model's own shapes, and the result is
         a dict too. With `reset`, the sequence first goes back to the model's first state.
+
+        A model with a frame takes any number of values, as [values] or [rows, values], and gives a
+        row for each frame that they complete.
         """
         steps = 1 if isinstance(x, Mapping) else len(x)
         return (yield from self._feed(x, ids=[id], lengths=[steps], resets=[id] if reset else ()))
@@ -182,7 +187,8 @@ class _Stream:
 
         x holds their chunks one after another with no padding, and so does the result. Where x is a
         dict by names, the steps of each tensor are joined along its first axis. The sequences in
-        `resets` first go back to the model's first state.
+        `resets` first go back to the model's first state. For a model with a frame, `send` also
+        tells how many rows of the result each chunk has.
         """
         return (yield from self._feed(x, ids=ids, lengths=lengths, resets=resets))
 

@@ -96,8 +96,12 @@ class GraphModelBuilder {
   }
 
   Result<rondo::Model> OnEngine(TriedSource tried, std::string hash) {
-    RONDO_TRY(SetOutputs(declared_, InferOutputShapes(std::move(tried.output_shapes)), config_,
-                         signature_));
+    RONDO_TRY(SetOutputs(declared_, InferOutputShapes(tried.output_shapes), config_, signature_));
+    if (signature_.frame > 0) {  // Every step then has the shapes that were tried.
+      const auto shown = tried.output_shapes | std::views::take(signature_.outputs.size());
+      signature_.output_size =
+          std::ranges::fold_left(shown | std::views::transform(Elements), int64_t{0}, std::plus());
+    }
     // Its program starts with the first call that needs it.
     tried.source.fallback.run =
         std::bind_front(&fallback::Process::Run,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/format.h"
@@ -12,6 +14,7 @@
 #include "server/loader/onnx/graph_model.h"
 #include "server/loader/onnx/rewrite.h"
 #include "server/loader/onnx/stack/recogniser.h"
+#include "server/loader/onnx/well_known.h"
 
 namespace rondo {
 namespace {
@@ -77,6 +80,10 @@ Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::Mo
                      std::string graph_hash, const LoadLimits& limits) {
   Result<BareStack> stack = FindStack(file, config, limits);
   if (stack) {
+    if (config.frame() > 0) {
+      return Invalid(R"(the file is a native model, which takes no "frame"; remove that from the )"
+                     R"(config, or add "graph": true)");
+    }
     Model model = ModelOfStack(*std::move(stack), config);
     model.engine_reason = "its nodes are proven to be a bare stack";
     return model;
@@ -87,11 +94,8 @@ Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::Mo
   return model;
 }
 
-}  // namespace
-
-Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path& folder,
-                             std::string_view json, const LoadLimits& limits) {
-  RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
+Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
+                    const v1::ModelConfig& config, const LoadLimits& limits) {
   if (!config.before().empty() || !config.after().empty() || config.has_recurrent() ||
       !config.ignore().empty()) {
     return Invalid(
@@ -131,6 +135,27 @@ Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path
         "the exporter is likely at fault; {}",
         kUseSafetensors));
   }
+  return model;
+}
+
+}  // namespace
+
+Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path& folder,
+                             std::string_view json, const LoadLimits& limits) {
+  RONDO_ASSIGN(v1::ModelConfig stored, ParseConfig(json));
+  const std::optional<onnx::WellKnown> known = onnx::WellKnown::Find(bytes);
+  if (!known) return Build(bytes, folder, stored, limits);
+  const std::optional<v1::ModelConfig> completed = known->Complete(stored);
+  const v1::ModelConfig config = completed.value_or(stored);
+  RONDO_ASSIGN(Model model, Build(bytes, folder, config, limits));
+  model.signature.trained = known->WidthsUnder(config);
+  if (!completed) return model;
+  stored.clear_frame();
+  RONDO_ASSIGN(Model stateless, Build(bytes, folder, stored, limits));
+  model.stateless = std::make_shared<const Model>(std::move(stateless));
+  model.notes.push_back(
+      Format("the file is {}, so a call that does not bring the state has the config {}",
+             known->title(), ConfigText(config)));
   return model;
 }
 

@@ -18,7 +18,7 @@ using Values = google::protobuf::RepeatedPtrField<Value>;
 using Sizes = google::protobuf::RepeatedField<uint32_t>;
 using Kind = StatePort::Kind;
 
-constexpr int64_t kMaxOverlap = 1 << 20;
+constexpr int64_t kMaxOverlap = 1 << 20, kMaxFrame = 1 << 20;
 constexpr double kMaxStateValues = 1 << 26;  // Of a sequence.
 
 // That axis where its size is open. The first stands in where there are too few, as with lengths.
@@ -199,6 +199,21 @@ std::optional<Signature::Axis> FindBatch(const Values& inputs, const Values& sta
   return std::nullopt;
 }
 
+Status SetFrame(const v1::ModelConfig& config, Signature& signature) {
+  signature.frame = config.frame();
+  if (signature.frame == 0) return {};
+  const Port& input = signature.inputs[0];
+  if (signature.states.empty() || signature.inputs.size() != 1 || !IsFloat(input.type) ||
+      input.shape.empty()) {
+    return Invalid(R"("frame" needs a "state" or an "overlap", and the graph to have one input )"
+                   "left, an array of floats");
+  }
+  if (signature.frame <= kMaxFrame && signature.StepShape(signature.frame)) return {};
+  return Invalid(R"(the config's "frame" is {}; it needs to be the values of one caller's {} {}, )"
+                 "and {} at most",
+                 signature.frame, Quoted(input.name), ShapeText(input.shape), kMaxFrame);
+}
+
 // The values in one row of a port, whose only open size is then its batch. Otherwise zero.
 int64_t RowSize(const Port& port, bool batched) {
   const int64_t open = std::ranges::count(port.shape, kAnySize);
@@ -208,6 +223,7 @@ int64_t RowSize(const Port& port, bool batched) {
 void SetWidths(const v1::ModelConfig& config, Signature& signature) {
   const bool batched = OpenAxis(signature.inputs[0].shape, config.batch_axis()).has_value();
   if (signature.inputs.size() == 1) signature.input_size = RowSize(signature.inputs[0], batched);
+  if (signature.frame > 0) signature.input_size = signature.frame;
   const auto sizes = signature.outputs | std::views::transform(std::bind_back(RowSize, batched));
   if (!std::ranges::contains(sizes, 0))
     signature.output_size = std::ranges::fold_left(sizes, int64_t{0}, std::plus());
@@ -234,6 +250,7 @@ Result<Signature> ReadSignature(Model& file, const v1::ModelConfig& config) {
   }
   RONDO_TRY(AddOverlap(config, signature));
   signature.batch_axis = FindBatch(graph.input(), states.inputs(), config, signature);
+  RONDO_TRY(SetFrame(config, signature));
   signature.first_state = ConfiguredFirstState(signature);
   states.PutBack();
   return signature;

@@ -203,8 +203,10 @@ std::string SuggestState(const Graph& graph, const Signature& signature, v1::Mod
     if (inputs[input].shape.empty() && !std::ranges::contains(pairs, input, &Pair::input))
       scalars.push_back(Quoted(inputs[input].name));
   }
-  return Format("to have its state held, check this guess and save it as the config{}: {}",
+  const bool open = !inputs[0].shape.empty() && inputs[0].shape.back() == kAnySize;
+  return Format("to have its state held, check this guess and save it as the config{}{}: {}",
                 scalars.empty() ? "" : Format(R"(, with "constants" for {})", Join(scalars)),
+                open ? R"(, with any "frame" and "overlap" that it was trained for)" : "",
                 ConfigText(config));
 }
 

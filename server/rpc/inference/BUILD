@@ -19,5 +19,6 @@ cc_library(
         "//proto:inference",
         "//proto:inference_types",
         "//server/rpc:common",
+        "//server/runtime/streams",
     ],
 )

@@ -68,9 +68,9 @@ Status Describe(const ServerContext& /*server*/,
 Status Describe(const ServerContext& server, const inference::ModelMetadataRequest& request,
                 inference::ModelMetadataResponse& response) {
   RONDO_ASSIGN(const auto version, server.runtime.Find(request.name(), request.version()));
-  const Model& model = *version->model;
-  response.set_name(model.name);
-  const std::vector served = server.runtime.EntryOf(model.name).versions();
+  const Model& model = version->model->as_stored();
+  response.set_name(version->model->name);
+  const std::vector served = server.runtime.EntryOf(version->model->name).versions();
   for (const std::shared_ptr<const Version>& one : served | std::views::reverse)
     response.add_versions(std::to_string(one->model->version));
   response.set_platform(PlatformOf(model));
@@ -82,9 +82,9 @@ Status Describe(const ServerContext& server, const inference::ModelMetadataReque
 Status Describe(const ServerContext& server, const inference::ModelConfigRequest& request,
                 inference::ModelConfigResponse& response) {
   RONDO_ASSIGN(const auto version, server.runtime.Find(request.name(), request.version()));
-  const Model& model = *version->model;
+  const Model& model = version->model->as_stored();
   inference::ModelConfig& config = *response.mutable_config();
-  config.set_name(model.name);
+  config.set_name(version->model->name);
   config.set_platform(PlatformOf(model));
   for (const Port& port : model.signature.inputs) WriteConfig(port, *config.add_input());
   for (const Port& port : model.signature.outputs) WriteConfig(port, *config.add_output());

@@ -11,6 +11,8 @@
 #include "server/model/call.h"
 #include "server/model/first_states.h"
 #include "server/model/rearrange.h"
+#include "server/runtime/streams/frames.h"
+#include "server/runtime/streams/joined_tensors.h"
 
 namespace rondo {
 namespace {
@@ -141,19 +143,25 @@ class Inference {
     return {};
   }
 
-  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, Call::Place place,
+  const NamedViews& inputs() const { return inputs_; }
+
+  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, Call::Place place, Remainder& remainder,
                       const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
     DropPaddingAxes(loaded->model(), inputs_);
-    RONDO_ASSIGN(call_,
-                 Call::CheckNamed(loaded->model(), inputs_, std::move(wanted_), place, limits));
     model_ = &loaded->model();
+    framed_ = model_->signature.frame > 0 && place != Call::Place::kAlone;
+    RONDO_ASSIGN(
+        call_,
+        framed_ ? CheckFramedRequest(*model_, inputs_, std::move(wanted_), place, remainder, limits)
+                : Call::CheckNamed(*model_, inputs_, std::move(wanted_), place, limits));
     response_.set_model_version(std::to_string(loaded->model().version));
     return Job{.call = call_, .abandoned = std::move(abandoned_), .loaded = std::move(loaded)};
   }
 
   // While the job still holds the model.
   void Write(Outcome& outcome) {
+    if (framed_) JoinOutputs(*model_, outcome.tensors);
     for (auto& [name, tensor] : call_.ReadOutputs(*model_, std::move(outcome.tensors))) {
       auto& output = *response_.add_outputs();
       output.set_name(name);
@@ -197,6 +205,7 @@ class Inference {
   std::deque<Tensor> narrowed_;
   std::vector<std::string> wanted_;
   const Model* model_ = nullptr;
+  bool framed_ = false;
   Call call_;
 };
 
@@ -215,9 +224,9 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
   const auto begin = [&]() -> Status {
     RONDO_TRY(inference->Read());
     RONDO_ASSIGN(Membership sequence, ReadMembership(request.parameters()));
-    const auto make = [inference, &server,
-                       place = sequence.place()](std::shared_ptr<LoadedModel> loaded) {
-      return inference->MakeJob(std::move(loaded), place, server.limits);
+    const auto make = [inference, &server, place = sequence.place()](
+                          std::shared_ptr<LoadedModel> loaded, Remainder& remainder) {
+      return inference->MakeJob(std::move(loaded), place, remainder, server.limits);
     };
     if (!sequence.id.empty()) {
       server.sequences.Submit({caller, request.model_name(), std::move(sequence.id)},
@@ -227,7 +236,8 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
     }
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
                  server.runtime.Find(request.model_name(), request.model_version()));
-    RONDO_ASSIGN(Job job, make(version->Least(&Device::jobs)));
+    Remainder none;
+    RONDO_ASSIGN(Job job, make(version->For(inference->inputs()).Least(&Device::jobs), none));
     job.done = finish;
     return Device::Submit(std::move(job));
   };

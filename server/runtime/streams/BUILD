@@ -2,9 +2,9 @@ cc_library(
     name = "streams",
     srcs = [
         "duplex_call.cc",
+        "frames.cc",
         "imported_versions.cc",
         "joined_tensors.cc",
-        "joined_tensors.h",
         "message.cc",
         "pending_message.cc",
         "sequence_queues.cc",
@@ -14,7 +14,9 @@ cc_library(
     ],
     hdrs = [
         "duplex_call.h",
+        "frames.h",
         "imported_versions.h",
+        "joined_tensors.h",
         "message.h",
         "pending_message.h",
         "sequence_queues.h",
@@ -24,7 +26,7 @@ cc_library(
     ],
     visibility = [
         "//server:__pkg__",
-        "//server/rpc:__pkg__",
+        "//server/rpc:__subpackages__",
     ],
     deps = [
         "//base:text",

@@ -62,6 +62,7 @@ struct StreamReply {
   Status accepted;  // Of the whole message.
   std::optional<Tensor> y;
   NamedTensors outputs;
+  std::vector<int64_t> frames;  // Each chunk's steps in the outputs, where the model has a frame.
   std::vector<std::pair<SequenceId, Snapshot>> snapshots;  // They view the jobs' outcomes.
   std::vector<std::pair<SequenceId, Error>> errors;
   bool handover = false;

@@ -48,7 +48,8 @@ void CopyRows(const Tensor& from, int64_t first, int64_t count, Tensor& to) {
 }  // namespace
 
 int64_t PendingMessage::SnapshotBytes(const Model& model) {
-  return model.state_bytes() + std::ssize(model.name) + kItemBytes;
+  return model.state_bytes() + model.signature.frame * SizeOf(DType::kF32) +
+         std::ssize(model.name) + kItemBytes;
 }
 
 bool PendingMessage::MustWait() const {
@@ -65,7 +66,10 @@ void PendingMessage::Refuse(SequenceId id, Error error) {
 PendingMessage::Entry& PendingMessage::EntryOf(SequenceId id, Sequence& sequence) {
   if (sequence.entry == Sequence::kIdle) {
     sequence.entry = static_cast<int32_t>(entries_.size());
-    entries_.push_back({.id = id, .sequence = &sequence, .row = {.from = sequence.slot.index()}});
+    entries_.push_back({.id = id,
+                        .sequence = &sequence,
+                        .row = {.from = sequence.slot.index()},
+                        .remainder = sequence.remainder});
   }
   return entries_[sequence.entry];
 }
@@ -133,6 +137,8 @@ void PendingMessage::Import() {
     if (Result<std::string> state = snapshot->StateFor(entry->sequence->slot.model())) {
       Give(given_.emplace_front(*std::move(state)), *entry);
       entry->sequence->position = snapshot->position;
+      if (const std::optional<TensorView>& remainder = snapshot->remainder)
+        entry->remainder = std::make_shared<const std::string>(remainder->bytes);
     } else {
       Refuse(id, state.error());
     }
@@ -151,6 +157,7 @@ void PendingMessage::Fork() {
     });
     if (entry == nullptr) continue;
     entry->row = parent->row;
+    entry->remainder = parent->remainder;
     entry->sequence->position = parent->sequence->position;
     entry->sequence->after_reset = parent->sequence->after_reset;
   }
@@ -162,18 +169,30 @@ void PendingMessage::Reset() {
     if (entry == nullptr) continue;
     const std::shared_ptr<const std::string>& state = entry->sequence->after_reset;
     entry->resets = true;
+    entry->remainder = nullptr;
     entry->row = {.given = state ? std::string_view(*state) : std::string_view()};
   }
+}
+
+Result<Call> PendingMessage::CheckChunks(const Model& model) const {
+  const int64_t count = std::ssize(message_.chunks);
+  const CallLimits& limits = context_.limits;
+  if (const std::optional<TensorView>& x = message_.x) {
+    RONDO_ASSIGN(Call call,
+                 Call::CheckChunks(model, frames_ ? frames_->view() : *x, count, limits));
+    if (frames_) call.reply_type = x->type;
+    return call;
+  }
+  NamedViews inputs = message_.inputs.value_or(NamedViews());
+  if (!frames_) return CheckJoinedChunks(model, inputs, message_.steps(), count, limits);
+  inputs.begin()->second = frames_->view();
+  return Call::CheckChunks(model, inputs, message_.steps(), count, limits);
 }
 
 const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
   const auto found = std::ranges::find(chunks_, &model, &Chunks::model);
   if (found != chunks_.end()) return found->call;
-  const int64_t count = std::ssize(message_.chunks);
-  Chunks& chunks = chunks_.emplace_front(
-      &model, message_.x ? Call::CheckChunks(model, *message_.x, count, context_.limits)
-                         : CheckJoinedChunks(model, message_.inputs.value_or(NamedViews()),
-                                             message_.steps(), count, context_.limits));
+  Chunks& chunks = chunks_.emplace_front(&model, CheckChunks(model));
   if (!chunks.call) return chunks.call;
   if (fed_ == nullptr) {
     fed_ = &chunks;
@@ -185,33 +204,93 @@ const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
   return chunks.call;
 }
 
-Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
-  const Model& model = entry.sequence->slot.model();
-  if (entry.fed) return Invalid("sequence {} has two chunks in one message; join them", entry.id);
-  if (const int64_t at = entry.sequence->position; message_.positions[chunk] != at) {
+Result<PendingMessage::Entry*> PendingMessage::Claim(size_t chunk) {
+  const SequenceId id = message_.chunks[chunk];
+  Sequence* sequence = context_.sequences.Find(id, began_);
+  if (sequence == nullptr) return std::unexpected(context_.sequences.Missing(id));
+  Entry& entry = EntryOf(id, *sequence);
+  if (std::exchange(entry.fed, true))
+    return Invalid("sequence {} has two chunks in one message; join them", id);
+  if (const int64_t at = sequence->position; message_.positions[chunk] != at) {
     return Fail(Code::kFailedPrecondition,
-                "sequence {} is at position {}, so a chunk at {} is a {}", entry.id, at,
+                "sequence {} is at position {}, so a chunk at {} is a {}", id, at,
                 message_.positions[chunk], message_.positions[chunk] > at ? "gap" : "repeat");
   }
+  entry.sent = message_.lengths[chunk];
+  return entry.failed ? nullptr : &entry;
+}
+
+void PendingMessage::RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame,
+                                       const Result<int64_t>& width) {
+  for (const Entry* entry : fed) {
+    if (entry == nullptr) continue;
+    const int64_t own = entry->sequence->slot.model().signature.frame;
+    if (!width) {
+      if (own > 0) Refuse(entry->id, width.error());
+    } else if ((own > 0 ? own : *width) != frame) {
+      Refuse(entry->id, {Code::kInvalidArgument,
+                         "the sequence is on a version of the model whose frame differs from "
+                         "another chunk's; send it in a message of its own"});
+    }
+  }
+}
+
+Status PendingMessage::CutFrames(std::span<Entry* const> fed) {
+  const auto framed = std::ranges::find_if(fed, [](const Entry* entry) {
+    return entry != nullptr && entry->sequence->slot.model().signature.frame > 0;
+  });
+  if (framed == fed.end()) return {};
+  const Model& model = (*framed)->sequence->slot.model();
+  const Result<int64_t> width = RowWidth(model, message_);
+  RefuseOtherFrames(fed, model.signature.frame, width);
+  if (!width) return {};
+  std::vector<Remainder> remainders(fed.size());
+  for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
+    if (entry != nullptr) remainder = entry->remainder;
+  }
+  // Whole frames need no copy.
+  if (*width == model.signature.frame && *width > 1 &&
+      std::ranges::all_of(remainders, std::logical_not())) {
+    reply_.frames.assign(message_.lengths.begin(), message_.lengths.end());
+    return {};
+  }
+  RONDO_ASSIGN(Frames frames, CutChunks(model, message_, remainders, context_.limits));
+  for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
+    if (entry != nullptr) entry->remainder = std::move(remainder);
+  }
+  frames_ = std::move(frames.values);
+  reply_.frames = std::move(frames.counts);
+  message_.lengths = reply_.frames;
+  return {};
+}
+
+Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
+  const Model& model = entry.sequence->slot.model();
   const Result<Call>& call = ChunksFor(model);
   if (!call) return std::unexpected(call.error());
   return call->CheckTokenIds(model, static_cast<int64_t>(chunk), first, 1, message_.lengths[chunk]);
 }
 
-void PendingMessage::Feed() {
+Status PendingMessage::Feed() {
+  std::vector<Entry*> fed(message_.chunks.size());
+  std::vector<Status> claimed(fed.size());  // So that errors come in the order of the chunks.
+  for (size_t chunk = 0; chunk < fed.size(); ++chunk)
+    claimed[chunk] = Claim(chunk).transform([&](Entry* entry) { fed[chunk] = entry; });
+  RONDO_TRY(CutFrames(fed));
   int64_t first = 0;
-  for (size_t chunk = 0; chunk < message_.chunks.size(); first += message_.lengths[chunk++]) {
-    Entry* entry = Find(message_.chunks[chunk]);
-    if (entry == nullptr) continue;
+  for (size_t chunk = 0; chunk < fed.size(); first += message_.lengths[chunk++]) {
+    if (!claimed[chunk]) Refuse(message_.chunks[chunk], claimed[chunk].error());
+    Entry* entry = fed[chunk];
+    if (entry == nullptr || entry->failed) continue;
     if (const Status sound = CheckChunk(*entry, chunk, first); !sound) {
       Refuse(entry->id, sound.error());
       continue;
     }
-    entry->fed = true;
     entry->length = message_.lengths[chunk];
     entry->row.chunk = static_cast<int64_t>(chunk);
     entry->row.first = first;
   }
+  return {};
 }
 
 void PendingMessage::MakeGroups() {
@@ -240,7 +319,7 @@ Status PendingMessage::Plan() {
   Import();
   Fork();
   Reset();
-  Feed();
+  RONDO_TRY(Feed());
   for (const SequenceId id : message_.exports) {
     if (Entry* entry = Find(id)) entry->row.exported = true;
   }
@@ -261,7 +340,7 @@ Job PendingMessage::MakeJob(const Group& group) {
   call.lengths.reserve(group.entries.size());
   call.stream_rows.reserve(group.entries.size());
   for (const Entry* entry : group.entries) call.AddRow(entry->row, entry->length);
-  call.bytes = message_.bytes + reply_bytes_;
+  call.bytes = message_.bytes + (frames_ ? std::ssize(frames_->bytes) : 0) + reply_bytes_;
   return job;
 }
 
@@ -344,15 +423,16 @@ void PendingMessage::CollectSnapshots(const Group& group) {
   for (const Entry* entry : group.entries) {
     if (!entry->row.exported) continue;
     if (!entry->failed) {
-      const int64_t position = entry->sequence->position + entry->length;
-      reply_.snapshots.emplace_back(entry->id, Snapshot::Of(model, position, states));
+      const int64_t position = entry->sequence->position + entry->sent;
+      const std::string_view remainder = entry->remainder ? *entry->remainder : std::string_view();
+      reply_.snapshots.emplace_back(entry->id, Snapshot::Of(model, position, states, remainder));
     }
     states.remove_prefix(bytes);
   }
 }
 
 void PendingMessage::ShapeOutputs() {
-  if (reply_.outputs.empty()) return;
+  if (reply_.outputs.empty()) return reply_.frames.clear();
   if (message_.inputs) return JoinOutputs(*fed_->model, reply_.outputs);
   reply_.y = std::move(reply_.outputs.extract("y").mapped());
 }
@@ -360,7 +440,8 @@ void PendingMessage::ShapeOutputs() {
 void PendingMessage::SettleEntry(const Entry& entry, Clock::time_point now) {
   entry.sequence->Release(now);
   if (!entry.failed) {
-    entry.sequence->position += entry.length;
+    entry.sequence->position += entry.sent;
+    entry.sequence->remainder = entry.remainder;
     reply_.chunks += entry.fed;
     if (entry.origin != nullptr) ++(reply_.*entry.origin);
   }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <forward_list>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -67,7 +68,8 @@ class PendingMessage {
     Sequence* sequence = nullptr;
     int64_t StreamReply::* origin = nullptr;  // Where the message made it: the count it adds to.
     StreamRow row;
-    int64_t length = 0;
+    Remainder remainder;           // As the message leaves it.
+    int64_t sent = 0, length = 0;  // Its chunk's rows, and the steps that those make.
     bool resets = false, fed = false, closes = false, failed = false, lost = false;
   };
 
@@ -89,10 +91,17 @@ class PendingMessage {
   void Import();
   void Fork();
   void Reset();
-  void Feed();
+  Status Feed();
+  // The entry that a chunk is for, or null where that has an error already.
+  Result<Entry*> Claim(size_t chunk);
+  // Where the model has a frame, makes the message's chunks those of whole frames. `fed` has each
+  // chunk's entry, or null.
+  Status CutFrames(std::span<Entry* const> fed);
+  void RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame, const Result<int64_t>& width);
   void MakeGroups();
   Status CheckChunk(const Entry& entry, size_t chunk, int64_t first);
   const Result<Call>& ChunksFor(const Model& model);
+  Result<Call> CheckChunks(const Model& model) const;
   Job MakeJob(const Group& group);
 
   void Collect(Group& group);
@@ -118,6 +127,7 @@ class PendingMessage {
   std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
   std::unordered_set<SequenceId, SequenceHash> failed_;
   std::forward_list<std::string> given_;  // The states that came in the message.
+  std::optional<Tensor> frames_;          // In place of the message's tensor, where that is cut.
   std::forward_list<Chunks> chunks_;
   const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
   std::vector<Group> groups_;

@@ -86,7 +86,8 @@ Status SequenceQueues::Begin(Position at, Turn& turn) try {
   const Key& key = at->first;
   RONDO_ASSIGN(const Sequence* sequence, Claim(at, turn));
   const Slot* slot = &sequence->slot;
-  RONDO_ASSIGN(Job job, turn.make(slot->loaded()));
+  at->second.remainder = sequence->remainder;
+  RONDO_ASSIGN(Job job, turn.make(slot->loaded(), at->second.remainder));
   if (job.call.batch() != 1) {
     return Invalid("a request of a sequence needs a batch of 1; this one has {}", job.call.batch());
   }
@@ -112,7 +113,10 @@ void SequenceQueues::Settle(Position at, const Turn& turn, bool succeeded) {
   sequences_.Remove(std::exchange(queue.starting, kNone));
   if (succeeded && turn.end) sequences_.Remove(std::exchange(queue.id, kNone));
   const Clock::time_point now = options_.now();
-  if (Sequence* sequence = sequences_.Find(queue.id, now)) sequence->Release(now);
+  Sequence* sequence = sequences_.Find(queue.id, now);
+  if (sequence == nullptr) return;
+  if (succeeded) sequence->remainder = std::move(queue.remainder);
+  sequence->Release(now);
 }
 
 bool SequenceQueues::End(Position at, Result<Outcome> outcome) {

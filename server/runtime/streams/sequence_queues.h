@@ -40,8 +40,9 @@ class SequenceQueues {
   struct Turn {
     bool start = false, end = false;  // A start replaces any sequence of that name.
     Quota* quota = nullptr;
-    // A job of one row on that loaded model, without its `done`.
-    std::move_only_function<Result<Job>(std::shared_ptr<LoadedModel>)> make;
+    // A job of one row on that loaded model, without its `done`. It is given the sequence's
+    // remainder, and leaves there the one that follows the job.
+    std::move_only_function<Result<Job>(std::shared_ptr<LoadedModel>, Remainder&)> make;
     std::move_only_function<void(Result<Outcome>)> done;
     std::string version;  // That a start asks for. Empty for the newest.
   };
@@ -63,6 +64,7 @@ class SequenceQueues {
     SequenceId id = kNone;
     SequenceId starting = kNone;  // It takes the place of `id` if the first turn succeeds.
     std::deque<Turn> turns;       // The first is running.
+    Remainder remainder;  // The sequence's if the first turn succeeds. Only that turn touches it.
   };
   using Position = std::map<Key, Queue>::iterator;
 

@@ -11,6 +11,7 @@
 #include "base/result.h"
 #include "server/runtime/job.h"
 #include "server/runtime/loaded_model.h"
+#include "server/runtime/streams/frames.h"
 #include "server/runtime/streams/message.h"
 
 namespace rondo {
@@ -34,6 +35,7 @@ struct Sequence {
   int32_t entry = kIdle;  // Its place in the message that is running on it.
   // What a reset gives it, where that has held inputs. Otherwise null.
   std::shared_ptr<const std::string> after_reset;
+  Remainder remainder;
 };
 
 // Not thread-safe. A sequence stays where it is until it is removed.

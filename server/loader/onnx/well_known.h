@@ -1,0 +1,31 @@
+// Public ONNX files whose configs are known, by the SHA-256 of the file.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "rondo/v1/config.pb.h"
+#include "server/model/signature.h"
+
+namespace rondo::onnx {
+
+class WellKnown {
+ public:
+  static std::optional<WellKnown> Find(std::string_view file);
+
+  std::string_view title() const { return title_; }
+
+  // A stored config with what it leaves out. Nothing where it has the server hold anything itself,
+  // or has constants for which no config is known.
+  std::optional<v1::ModelConfig> Complete(const v1::ModelConfig& stored) const;
+
+  // Nothing where any width that runs is right, or where callers keep the state themselves.
+  std::optional<TrainedWidths> WidthsUnder(const v1::ModelConfig& config) const;
+
+ private:
+  std::string_view title_;
+  std::vector<v1::ModelConfig> configs_;  // They differ in their constants. The first is usual.
+};
+
+}  // namespace rondo::onnx

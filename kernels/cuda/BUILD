@@ -159,3 +159,12 @@ cc_test(
         "@env//:gtest",
     ],
 )
+
+cc_library(
+    name = "wgmma",
+    hdrs = [
+        "ptx.cuh",
+        "wgmma.cuh",
+    ],
+    visibility = ["//engine/cuda:__pkg__"],
+)

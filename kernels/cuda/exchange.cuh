@@ -54,6 +54,7 @@ class Channel {
   // Product warps wait for the operand and announce the sums, for which working cell warps wait.
   __device__ void AwaitOperand(int tile, int turn) const {
     if (kKind == Exchange::kCluster) return ptx::WaitForPhase(Arrived(tile, turn), turn >> 1 & 1);
+    if (kKind == Exchange::kGrid && ahead_) return ptx::WaitForPhase(Arrived(tile, turn), turn & 1);
     ptx::Sync(kOperandBarriers + tile, at_operand_);
   }
   __device__ void AnnounceSums(int tile) const { ptx::Arrive(kSumsBarriers + tile, at_sums_); }
@@ -63,8 +64,8 @@ class Channel {
   __device__ void Send(int tile, int turn, bool working = true) const {
     if (kKind == Exchange::kBlock) return ptx::Arrive(kOperandBarriers + tile, at_operand_);
     const ptx::Shared slice = Operand(tile, turn) + block_ * slice_bytes_;
-    kKind == Exchange::kCluster ? SendToCluster(slice, tile, turn, working)
-                                : SendToMailbox(slice, tile, turn);
+    if (kKind == Exchange::kCluster) return SendToCluster(slice, tile, turn, working);
+    ahead_ ? SendAndCount(slice, tile, turn, working) : SendToMailbox(slice, tile, turn);
   }
 
   // Cell threads call this after each Send. It collects from the mailbox what the product needs
@@ -73,9 +74,8 @@ class Channel {
   __device__ void Collect(int tile, int turn, int turns) const {
     if (kKind != Exchange::kGrid) return;
     if (ahead_) {
-      if (turn == turns) ptx::Sync(kSliceBarrier, kCellThreads);  // For the Send that is left out.
       const int next = tile - (tiles() - 3);
-      next < 0 ? FetchAhead(next + tiles(), turn - 1, turns) : FetchAhead(next, turn, turns);
+      return FetchAhead(next < 0 ? next + tiles() : next, turn - (next < 0), turns);
     }
     tile -= max(tiles() - 2, 0);
     if (tile < 0) tile += tiles(), --turn;
@@ -86,8 +86,7 @@ class Channel {
     // Loads that come before the stores only hold those up.
     while (tiles() <= 2 && uint32_t(clock() - sent_at_) < kFlightCycles) {
     }
-    if (ahead_) ptx::WaitForPhase(Arrived(tile, turn), turn & 1);
-    if (left > 0 && !(ahead_ && Accept(to, left, turn))) PollAll(from, to, left, turn);
+    if (left > 0) PollAll(from, to, left, turn);
     __syncwarp();
     ptx::Arrive(kOperandBarriers + tile, at_operand_);
   }
@@ -149,7 +148,11 @@ class Channel {
   __device__ static uint32_t Tag(int turn) { return turn >> 1 & 1; }
   __device__ int packets() const { return blocks_ * (slice_bytes_ >> 4); }
   __device__ uint4* Mailbox(int tile, int turn) const {
-    return mailbox_ + (tile * 2 + (turn & 1)) * packets();
+    return mailbox_ + tiles() * kCounterPackets + (tile * 2 + (turn & 1)) * packets();
+  }
+  // The slices of the tile that have been sent, less one.
+  __device__ int* Counter(int tile) const {
+    return reinterpret_cast<int*>(mailbox_ + tile * kCounterPackets);
   }
 
   __device__ void SendToMailbox(ptx::Shared slice, int tile, int turn) const {
@@ -166,12 +169,36 @@ class Channel {
     sent_at_ = clock();
   }
 
-  // This assumes that the copy engine tears no packet. PTX does not promise so, but the cache that
-  // it reads from hands out whole sectors of 32 bytes.
+  // A bulk copy is a weak read in the async proxy, so by PTX's memory model it may not race with a
+  // store, and tags cannot stand in for an order. These two give it one. Each block stores its
+  // slice, and adds to the counter with release semantics at the scope of the GPU. The thread that
+  // fetches reads the full count with acquire semantics, and so synchronises with every addition,
+  // since those form release sequences. Its proxy fence then orders the copy after the stores.
+  // A copy is over before its place in the mailbox is written again: that takes this block's count
+  // for the next turn, which comes after its product has waited for the copy.
+  //
+  // The last warp sends and the one before it fetches, so that each waits for one trip to memory.
+  __device__ void SendAndCount(ptx::Shared slice, int tile, int turn, bool working) const {
+    const bool sends = CellIndex() >= kCellThreads - kWarp;
+    const int barrier = kOperandBarriers + tile, threads = min(working_ + kWarp, kCellThreads);
+    if (!sends) return working ? ptx::Arrive(barrier, threads) : void();
+    const int own = slice_bytes_ >> 4;
+    uint4* to = Mailbox(tile, turn) + block_ * own;
+    ptx::Sync(barrier, threads);
+#pragma unroll 1
+    for (int i = CellIndex() % kWarp; i < own; i += kWarp)
+      to[i] = ptx::At<uint4>(slice + i * kPacketBytes);
+    __syncwarp();
+    if (ptx::IsElected()) ptx::CountAndRelease(Counter(tile));
+    __syncwarp();
+  }
+
   __device__ void FetchAhead(int tile, int turn, int turns) const {
-    if (turn < 0 || turn >= turns || sender_ != 0) return;
-    ptx::FenceForBulkCopy();
+    if (turn < 0 || turn >= turns || CellIndex() / kWarp != kCellThreads / kWarp - 2) return;
     if (ptx::IsElected()) {
+      while (ptx::LoadAndAcquire(Counter(tile)) + 1 < (turn + 1) * blocks_) {
+      }
+      ptx::FenceForBulkLoad();
       const int bytes = packets() * kPacketBytes;
       ptx::ExpectBytes(Arrived(tile, turn), bytes);
       ptx::BulkLoad(Operand(tile, turn), Mailbox(tile, turn), bytes, Arrived(tile, turn));
@@ -179,30 +206,11 @@ class Channel {
     __syncwarp();
   }
 
-  // These leave a thread's packets in the operand, without their tags. The packets lie
+  // This leaves a thread's packets in the operand, without their tags. The packets lie
   // kCellThreads apart, and `left` counts from the thread's first to the end.
   //
-  // For those that were fetched. Returns whether all had come by then, as they nearly always have.
-  __device__ static bool Accept(ptx::Shared to, int left, int turn) {
-    uint32_t stale = 0;
-#pragma unroll 1
-    for (; left > 0; left -= 4 * kCellThreads, to += 4 * kCellThreads * kPacketBytes) {
-      uint4* packets = &ptx::At<uint4>(to);
-      uint32_t words[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        words[i] = i * kCellThreads < left ? packets[i * kCellThreads].x : Tag(turn);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        stale |= words[i] ^ Tag(turn);
-        if (Tag(turn) != 0 && i * kCellThreads < left) packets[i * kCellThreads].x = words[i] & ~1U;
-      }
-    }
-    return (stale & 1) == 0;
-  }
-
-  // Loads all again until all have come. Loading only the missing ones would make each wait for the
-  // one before. Those past the end are loaded too, and not looked at.
+  // It loads all again until all have come. Loading only the missing ones would make each wait for
+  // the one before. Those past the end are loaded too, and not looked at.
   template <int kCount>
   __device__ static void Poll(const uint4* from, ptx::Shared to, int left, int turn) {
     uint4 got[kCount];

@@ -164,6 +164,17 @@ __device__ inline uint4 LoadPacket(const uint4* from) {
   return v;
 }
 
+// A thread that reads the new count sees all writes that this one has made or waited for.
+__device__ inline void CountAndRelease(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ inline int LoadAndAcquire(const int* counter) {
+  int count;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // The rest do nothing on other GPUs than Hopper.
 
 // Each of four neighbouring warps changes its registers for each thread to this many.
@@ -196,9 +207,14 @@ __device__ inline void SyncCluster() {
   RONDO_ON_HOPPER("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");
 }
 
-// A barrier whose phase ends when one thread has announced some bytes and they have all arrived.
-__device__ inline void InitBarrier(Shared barrier) {
-  RONDO_ON_HOPPER("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+// A barrier whose phase ends when that many threads have arrived, and so have any bytes that they
+// announced.
+__device__ inline void InitBarrier(Shared barrier, int threads = 1) {
+  RONDO_ON_HOPPER("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void ArriveAt(Shared barrier) {
+  RONDO_ON_HOPPER("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ inline void ExpectBytes(Shared barrier, int bytes) {
@@ -218,6 +234,9 @@ __device__ inline void WaitForPhase(Shared barrier, int parity) {
 __device__ inline void FenceForBulkCopy() {
   RONDO_ON_HOPPER("fence.proxy.async.shared::cta;" :: : "memory");
 }
+
+// The same for global memory too.
+__device__ inline void FenceForBulkLoad() { RONDO_ON_HOPPER("fence.proxy.async;" :: : "memory"); }
 
 // From this block to another of the cluster, whose `barrier` counts the bytes.
 __device__ inline void BulkCopy(Shared to, Shared from, int bytes, Shared barrier) {

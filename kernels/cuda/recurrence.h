@@ -52,8 +52,11 @@ struct PersistentArguments {
 // In packets. The mailbox has this much to spare at its end.
 inline constexpr int kWidestPoll = 8 * kCellThreads;
 
+// In packets: a cache line for each tile's counter, before its two copies of each operand.
+inline constexpr int kCounterPackets = 8;
+
 constexpr int64_t MailboxBytes(const Geometry& at) {
-  return int64_t{2} * at.tiles * at.blocks * at.slice_bytes;
+  return at.tiles * (int64_t{2} * at.blocks * at.slice_bytes + kCounterPackets * kPacketBytes);
 }
 
 // It takes PersistentArguments, on a grid of (teams * blocks, directions) blocks.

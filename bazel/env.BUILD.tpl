@@ -76,7 +76,7 @@ cc_library(
 
 cc_library(name = "dnnl", linkopts = ["-ldnnl", "-lgomp"])
 
-cc_library(name = "grpc", linkopts = ["-lgrpc++_reflection"] + %{grpc})
+cc_library(name = "grpc", linkopts = %{grpc})
 
 cc_library(name = "gtest", testonly = True, linkopts = ["-lgtest_main", "-lgmock", "-lgtest"])
 

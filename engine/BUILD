@@ -16,6 +16,7 @@ cc_library(
     deps = [
         "//graph",
         "//kernels:backend",
+        "//kernels:resumable",
     ],
 )
 
@@ -30,10 +31,7 @@ cc_library(
         ":__subpackages__",
         "//server/model/stack:__pkg__",
     ],
-    deps = [
-        ":plan",
-        "//kernels:resumable",
-    ],
+    deps = [":plan"],
 )
 
 cc_library(

@@ -56,8 +56,9 @@ class LoadedGraph final : public Executable {
     std::vector rows(std::clamp<int64_t>(streams, 1, compiled_->step.window_tokens),
                      Row{1, inputs});
     StateTable states(backend_, compiled_->state_ports);
-    Time(rows, states, 3, nullptr);
-    const double seconds = Time(rows, states, 1, nullptr);
+    // The first runs of a size also capture a GPU's graph.
+    double seconds = Time(rows, states, 1, nullptr);
+    for (int run = 0; run < 5; ++run) seconds = std::min(seconds, Time(rows, states, 1, nullptr));
     std::vector<KernelReport> reports;
     Time(rows, states, 1, &reports);
     std::string text = compiled_->listing;

@@ -11,6 +11,7 @@
 #include "graph/interpreter.h"
 #include "graph/schedule.h"
 #include "kernels/testing/backends.h"
+#include "kernels/turn.h"
 
 namespace rondo::engine {
 namespace {
@@ -113,6 +114,23 @@ class Served {
     return backend_.Finish();
   }
 
+  // Runs each row as a batch of its own, and changes to the next at each chance. Returns how often.
+  int RunInTurns(std::span<Row> rows) {
+    const Turn over(Turn::Clock::now());
+    std::deque<Resumable> runs;
+    std::deque<std::ranges::iterator_t<Resumable>> paused;
+    for (Row& row : rows)
+      paused.push_back(runs.emplace_back(executable_->Run({&row, 1}, table_)).begin());
+    int pauses = 0;
+    for (; !paused.empty(); paused.pop_front()) {
+      if (paused.front() == std::default_sentinel) continue;
+      ++pauses;
+      paused.push_back(std::move(++paused.front()));
+    }
+    EXPECT_TRUE(backend_.Finish());
+    return pauses;
+  }
+
   void ExpectRight(const Caller& caller, double bound = 1e-5) const {
     std::vector<Scalars> inputs, wanted(graph_.outputs.size());
     for (const graph::Port& port : graph_.inputs) inputs.emplace_back(Elements(port.shape));
@@ -186,16 +204,20 @@ class ExecutableTest : public testing::BackendTest,
  protected:
   void SetUp() override { Open(GetParam()); }
 
-  // relu(x w + b), with that many places.
-  static Graph Dense(int64_t places, int64_t depth, int64_t outputs) {
-    graph::Builder builder;
-    std::vector<float> weights(outputs * depth);
+  static Value Weights(graph::Builder& builder, const Shape& shape, int64_t depth) {
+    std::vector<float> weights(Elements(shape));
     std::mt19937 random(1);
     for (float& weight : weights)
       weight = std::normal_distribution<float>(0, 2 / std::sqrt(depth))(random);
+    return builder.Floats(shape, weights);
+  }
+
+  // relu(x w + b), with that many places.
+  static Graph Dense(int64_t places, int64_t depth, int64_t outputs) {
+    graph::Builder builder;
     const Value x = builder.AddInput({"x", DType::kF32, {places, 1, depth}});
     const Value sums =
-        builder.Contract(x, builder.Floats({outputs, depth}, weights), std::array<int64_t, 1>{2});
+        builder.Contract(x, Weights(builder, {outputs, depth}, depth), std::array<int64_t, 1>{2});
     builder.AddOutput("y", DType::kF32,
                       builder.Apply(Op::kRelu, builder.Apply(Op::kAdd, sums, builder.Float(0.5))));
     return std::move(builder).Finish();
@@ -250,8 +272,50 @@ TEST_P(ExecutableTest, ProductsHoldTheirBoundAtEveryBatchAndDepth) {
     SCOPED_TRACE(Format("{} x {} -> {}", places, depth, outputs));
     const Graph graph = Dense(places, depth, outputs);
     Served served(backend(), graph);
-    for (const int rows : {1, 7, 70, 300, 1100})
-      served.ExpectAllRight(std::vector<int64_t>(rows, 1), 2e-6);
+    for (const int rows : {1, 7, 70, 300, 1100, 4200})
+      served.ExpectAllRight(std::vector<int64_t>(rows, 1), 1e-6);
+  }
+}
+
+TEST_P(ExecutableTest, AGroupedConvolutionWithASecondOperandIsRightForManyRows) {
+  for (const auto [width, outputs] : {std::array{44, 130}, {45, 64}, {48, 250}}) {
+    graph::Builder builder;
+    const Value x = builder.AddInput({"x", DType::kF32, {7, 2, 1, width}});
+    const Value h = builder.AddInput({"h", DType::kF32, {3, 2, 1, 70}});
+    const Value sums = builder.Apply(
+        Op::kAdd,
+        builder.Contract(builder.Windows(x, 0, 3, 2, 3, 1),
+                         Weights(builder, {3, 2, outputs, width}, 200),
+                         std::array<int64_t, 2>{1, 4}),
+        builder.Contract(h, Weights(builder, {2, outputs, 70}, 200), std::array<int64_t, 1>{3}));
+    builder.AddOutput("y", DType::kF32, builder.Apply(Op::kTanh, sums));
+    const Graph graph = std::move(builder).Finish();
+    Served(backend(), graph).ExpectAllRight(std::vector<int64_t>(3001, 1), 1e-6);
+  }
+}
+
+TEST_P(ExecutableTest, RunsThatPauseWhereverTheyCanLeaveEachOtherRight) {
+  graph::Builder builder;
+  const Value x = builder.Apply(Op::kSigmoid, builder.AddInput({"x", DType::kF32, {9001, 1, 100}}));
+  const Value y = builder.Contract(x, Weights(builder, {30, 100}, 100), std::array<int64_t, 1>{2});
+  builder.AddOutput("y", DType::kF32, builder.Apply(Op::kRelu, y));
+  const Value wide = builder.Apply(Op::kMul, builder.Apply(Op::kAdd, x, builder.Float(2)),
+                                   builder.Floats({3, 1}, {1, 2, 3}));
+  for (const int64_t axis : {0, 2}) {
+    builder.AddOutput("sum", DType::kF32,
+                      builder.Reduce(graph::Reduction::kSum, wide, std::array{axis}));
+  }
+  std::vector graphs = {std::move(builder).Finish()};
+  for (uint32_t seed = 0; seed < 8; ++seed) graphs.push_back(testing::RandomGraph(seed));
+  for (const Graph& graph : graphs) {
+    Served served(backend(), graph);
+    const int64_t steps = &graph == graphs.data() ? 1 : 20;
+    Caller &one = served.AddCaller(steps), &other = served.AddCaller(steps);
+    std::vector rows = {Served::RowOf(one, 0, 0, steps), Served::RowOf(other, 500, 0, steps)};
+    const int pauses = served.RunInTurns(rows);
+    EXPECT_TRUE(pauses > 0 || graph.states.empty());
+    served.ExpectRight(one);
+    served.ExpectRight(other);
   }
 }
 
@@ -375,7 +439,7 @@ TEST(ScheduleTest, SomeRandomGraphsAreLiftedAndSomeAreNot) {
 }
 
 std::vector<std::string> Backends() {
-  std::vector<std::string> names = {"cpu", "cuda"};
+  std::vector<std::string> names = {"cpu", "cuda", "cuda_portable"};
   std::ranges::copy(testing::LesserCpuBackends(), std::back_inserter(names));
   return names;
 }

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "graph/ports.h"
+#include "kernels/turn.h"
 
 namespace rondo::engine {
 namespace {
@@ -12,6 +13,8 @@ namespace {
 using std::ranges::elements_of;
 
 constexpr int64_t kPieceBytes = 1 << 20;
+// A GPU runs behind its thread, which waits for it this often to see whether the turn is over.
+constexpr int64_t kStepsInFlight = 8;
 
 // Eight sizes to each doubling, so that batches of nearly one size replay one CUDA graph.
 int64_t RoundedUp(int64_t rows) {
@@ -58,9 +61,9 @@ Resumable Execution::Run() {
   for (const Window& window : packing_.Windows(packing_.steps(), schedule_.window_tokens)) {
     if (step > 0) co_yield {};
     Allocate(window);
-    Upload(window, step);
+    co_yield elements_of(Upload(window, step));
     co_yield elements_of(Compute(window, step));
-    Download(window, step);
+    co_yield elements_of(Download(window, step));
     if (!backend_.ok()) co_return;
     step += window.steps();
   }
@@ -71,7 +74,7 @@ double Execution::Time(int64_t calls, std::vector<KernelReport>* reports) {
   const Window window = packing_.Windows(packing_.steps(), schedule_.window_tokens).front();
   Begin();
   Allocate(window);
-  Upload(window, 0);
+  RunToEnd(Upload(window, 0));
   backend_.Wait();
   reports_ = reports;
   const auto began = std::chrono::steady_clock::now();
@@ -143,6 +146,8 @@ StageArguments Execution::ArgumentsAt(int64_t first, int64_t tokens, int64_t ste
 Resumable Execution::Compute(const Window& window, int64_t first_step) {
   const bool at_once = compiled_.states.empty() || schedule_.opening;
   for (int64_t step = 0; step < (at_once ? 1 : window.steps()) && backend_.ok(); ++step) {
+    if (step > 0 && step % kStepsInFlight == 0 && Turn::IsLimited()) backend_.Wait();
+    if (step > 0 && Turn::IsOver()) co_yield {};
     const int64_t tokens = packing_.steps() == 1 ? padded_
                            : at_once             ? window.tokens()
                                                  : window.batch(step);
@@ -166,7 +171,7 @@ void Execution::ForTokens(const Window& window, int64_t first_step, const Matrix
   }
 }
 
-void Execution::Upload(const Window& window, int64_t first_step) {
+Resumable Execution::Upload(const Window& window, int64_t first_step) {
   for (size_t port = 0; port < compiled_.inputs.size(); ++port) {
     const graph::Schedule::Tensor& tensor = schedule_.tensors[compiled_.inputs[port]];
     const Matrix all = buffers_[compiled_.inputs[port]].Rows(0, window.tokens());
@@ -176,6 +181,7 @@ void Execution::Upload(const Window& window, int64_t first_step) {
     };
     for (int64_t first = 0; !all.empty() && first < all.rows && backend_.ok();
          first += PieceRows(all)) {
+      if (first > 0 && Turn::IsOver()) co_yield {};
       const Matrix to = all.Rows(first, std::min(PieceRows(all), all.rows - first));
       const Staged piece =
           compiled_.on_host ? Staged{to} : backend_.Stage(to.type, {to.rows, to.columns});
@@ -185,34 +191,38 @@ void Execution::Upload(const Window& window, int64_t first_step) {
   }
 }
 
-void Execution::Download(const Window& window, int64_t first_step, const Matrix& from,
+void Execution::Download(const Window& window, int64_t first_step, const Matrix& all, int64_t first,
                          const auto& visit) {
-  const Matrix all = from.Rows(0, window.tokens());
-  for (int64_t first = 0; !all.empty() && first < all.rows; first += PieceRows(all)) {
-    const Matrix part = all.Rows(first, std::min(PieceRows(all), all.rows - first));
-    const Staged piece =
-        compiled_.on_host ? Staged{part} : backend_.Stage(part.type, {part.rows, part.columns});
-    if (!compiled_.on_host) backend_.Download(part, piece.data);
-    if (!backend_.ok()) return;
-    ForTokens(window, first_step, piece, first, visit);
-  }
+  const Matrix part = all.Rows(first, std::min(PieceRows(all), window.tokens() - first));
+  const Staged piece =
+      compiled_.on_host ? Staged{part} : backend_.Stage(part.type, {part.rows, part.columns});
+  if (!compiled_.on_host) backend_.Download(part, piece.data);
+  if (backend_.ok()) ForTokens(window, first_step, piece, first, visit);
 }
 
-void Execution::Download(const Window& window, int64_t first_step) {
+Resumable Execution::Download(const Window& window, int64_t first_step) {
   for (size_t port = 0; port < compiled_.outputs.size(); ++port) {
     const graph::Schedule::Tensor& tensor = schedule_.tensors[compiled_.outputs[port]];
-    Download(window, first_step, buffers_[compiled_.outputs[port]],
-             [&](const Row& row, int64_t step, const float* from) {
-               const Steps<char>& to = row.outputs[port];
-               if (to.data == nullptr) return;
-               graph::WritePort(from, tensor.type, to.data + step * to.stride, to.type,
-                                tensor.size);
-             });
+    const Matrix all = buffers_[compiled_.outputs[port]];
+    const auto write = [&](const Row& row, int64_t step, const float* from) {
+      const Steps<char>& to = row.outputs[port];
+      if (to.data == nullptr) return;
+      graph::WritePort(from, tensor.type, to.data + step * to.stride, to.type, tensor.size);
+    };
+    for (int64_t first = 0; !all.empty() && first < window.tokens() && backend_.ok();
+         first += PieceRows(all)) {
+      if (first > 0 && Turn::IsOver()) co_yield {};
+      Download(window, first_step, all, first, write);
+    }
   }
-  Download(window, first_step, faults_, [&](Row& row, int64_t /*step*/, const float* from) {
+  const auto note = [&](Row& row, int64_t /*step*/, const float* from) {
     const auto fault = std::bit_cast<int32_t>(*from);
     if (fault != 0 && row.status) row.status = std::unexpected(compiled_.faults[fault - 1]);
-  });
+  };
+  for (int64_t first = 0; !faults_.empty() && first < window.tokens() && backend_.ok();
+       first += PieceRows(faults_)) {
+    Download(window, first_step, faults_, first, note);
+  }
 }
 
 }  // namespace rondo::engine

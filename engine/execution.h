@@ -37,9 +37,11 @@ class Execution {
   // Calls visit(row, step, the token's words) for each token, a piece at a time.
   void ForTokens(const Window& window, int64_t first_step, const Matrix& piece, int64_t first_token,
                  const auto& visit) const;
-  void Upload(const Window& window, int64_t first_step);
-  void Download(const Window& window, int64_t first_step);
-  void Download(const Window& window, int64_t first_step, const Matrix& from, const auto& visit);
+  Resumable Upload(const Window& window, int64_t first_step);
+  Resumable Download(const Window& window, int64_t first_step);
+  // The piece that begins at the token `first`.
+  void Download(const Window& window, int64_t first_step, const Matrix& all, int64_t first,
+                const auto& visit);
   Resumable Compute(const Window& window, int64_t first_step);
   void End();
   // For the tokens from `first` on, at a step that reads and writes those states.

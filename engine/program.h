@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/resumable.h"
 
 namespace rondo::engine {
 
@@ -37,8 +38,9 @@ class Program {
  public:
   virtual ~Program() = default;
 
-  // An operation of the back end.
-  virtual void Run(const Launch& launch) = 0;
+  // An operation of the back end, which pauses once its turn is over. Other runs may go on in a
+  // pause, and the launch's ports may move.
+  virtual Resumable Run(const Launch& launch) = 0;
 };
 
 // A program before it is on a device. Immutable.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "kernels/turn.h"
 
 namespace rondo::engine {
 namespace {
@@ -96,9 +97,10 @@ Resumable Stages::Load() {
 
 Resumable Stages::Run(const StageArguments& arguments) {
   for (size_t index = 0; index < loaded_.size() && backend_.ok(); ++index) {
+    if (index > 0 && Turn::IsOver()) co_yield {};
     const CompiledStage& stage = schedule_.stages[index];
     if (const auto* program = std::get_if<std::unique_ptr<Program>>(&loaded_[index])) {
-      RunProgram(stage, **program, arguments);
+      co_yield elements_of(RunProgram(stage, **program, arguments));
     } else if (const auto* stack = std::get_if<Stack>(&loaded_[index])) {
       const auto began = std::chrono::steady_clock::now();
       co_yield elements_of(RunLayer(stage, *stack, arguments));
@@ -115,14 +117,21 @@ Resumable Stages::Run(const StageArguments& arguments) {
   }
 }
 
-void Stages::RunProgram(const CompiledStage& stage, Program& program,
-                        const StageArguments& arguments) {
-  if (!backend_.ok()) return;
-  ports_.clear();
-  for (const auto* tensors : {&stage.reads, &stage.writes}) {
-    for (const int32_t tensor : *tensors) ports_.push_back(arguments.tensors[tensor]);
+Resumable Stages::RunProgram(const CompiledStage& stage, Program& program,
+                             const StageArguments& arguments) {
+  if (!backend_.ok()) co_return;
+  const auto ports = [&] {
+    ports_.clear();
+    for (const auto* tensors : {&stage.reads, &stage.writes}) {
+      for (const int32_t tensor : *tensors) ports_.push_back(arguments.tensors[tensor]);
+    }
+    return std::span(ports_);
+  };
+  Launch launch{arguments.tokens, ports(), arguments.faults, arguments.recurs, arguments.reports};
+  for (const Pause pause : program.Run(launch)) {
+    co_yield pause;
+    launch.ports = ports();
   }
-  program.Run({arguments.tokens, ports_, arguments.faults, arguments.recurs, arguments.reports});
 }
 
 // A packing keeps sequences of falling lengths in their order, so their ranks are their numbers.

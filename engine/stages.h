@@ -33,14 +33,15 @@ class Stages {
   // Comes first.
   Resumable Load();
 
+  // The arguments' tensors may move in a pause.
   Resumable Run(const StageArguments& arguments);
   // Where states are carried, these come before the first Run and after the last. Their tokens
   // are the sequences.
   void Open(const StageArguments& arguments) {
-    if (schedule_.opening) RunProgram(*schedule_.opening, *opening_, arguments);
+    if (schedule_.opening) RunToEnd(RunProgram(*schedule_.opening, *opening_, arguments));
   }
   void Close(const StageArguments& arguments) {
-    if (schedule_.closing) RunProgram(*schedule_.closing, *closing_, arguments);
+    if (schedule_.closing) RunToEnd(RunProgram(*schedule_.closing, *closing_, arguments));
   }
 
  private:
@@ -48,7 +49,8 @@ class Stages {
   using Loaded = std::variant<std::monostate, std::unique_ptr<Program>, Stack>;
 
   std::unique_ptr<Program> LoadProgram(const CompiledStage& stage);
-  void RunProgram(const CompiledStage& stage, Program& program, const StageArguments& arguments);
+  Resumable RunProgram(const CompiledStage& stage, Program& program,
+                       const StageArguments& arguments);
   Resumable RunLayer(const CompiledStage& stage, const Stack& stack,
                      const StageArguments& arguments);
   void RunDelay(const CompiledStage& stage, const StageArguments& arguments);

@@ -85,7 +85,10 @@ cc_library(
 
 cc_library(
     name = "resumable",
-    hdrs = ["resumable.h"],
+    hdrs = [
+        "resumable.h",
+        "turn.h",
+    ],
 )
 
 cc_library(

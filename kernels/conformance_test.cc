@@ -11,6 +11,7 @@
 #include "kernels/accuracy.h"
 #include "kernels/testing/backends.h"
 #include "kernels/testing/runner.h"
+#include "kernels/turn.h"
 
 namespace rondo::testing {
 namespace {
@@ -115,6 +116,12 @@ TEST_P(Conformance, TheSizesOfRealModelsAtEveryBatch) {
 
 TEST_P(Conformance, WindowsChangeNothing) {
   Check(Spec(48, 24, 2, 2), Ragged(5, 22), {.window_steps = 5});
+}
+
+TEST_P(Conformance, AStepOfALargeBatchIsCutWhereOthersWaitForTheirTurn) {
+  const Turn turn(Turn::Clock::now());
+  Check(Spec(8, 12, 2, 2), Ragged(150, 3), {.window_tokens = 70});
+  Check(Spec(8, 12), Lengths(130, 2), {.window_tokens = 1, .tape_bytes = 0});
 }
 
 TEST_P(Conformance, WindowsWithoutATapeAreComputedAgain) {

@@ -30,8 +30,9 @@ Result<Pool::Block> Pool::Take(int64_t bytes) {
   if (block == nullptr) {
     return Fail(Code::kResourceExhausted,
                 "out of device memory: {} MiB more are needed, with {} MiB in use and a limit of "
-                "{} MiB",
-                (bytes + kMiB - 1) / kMiB, in_use_ / kMiB, limit() / kMiB);
+                "{} MiB{}",
+                (bytes + kMiB - 1) / kMiB, in_use_ / kMiB, limit() / kMiB,
+                reserved_ + bytes <= limit() ? ", but other work holds the rest" : "");
   }
   peak_ = std::max(peak_, in_use_ += bytes);
   recent_peak_ = std::max<int64_t>(recent_peak_, in_use_);

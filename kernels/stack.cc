@@ -6,14 +6,16 @@
 #include <utility>
 
 #include "kernels/layer_packer.h"
+#include "kernels/turn.h"
 
 namespace rondo {
 namespace {
 
 using std::ranges::elements_of;
 
-// Bounds a layer's scratch memory where its weights are too few to do so.
-constexpr int64_t kMaxWindowTokens = 1 << 16;
+// These two keep the windows short where other work waits for its turn. A step reads all the
+// weights, and so takes as long as that many tokens do, however few it has.
+constexpr int64_t kTokensPerStep = 8, kLeastCutBatch = 64;
 
 Matrix RowsOf(const Matrix& tokens, const Window& window) {
   return tokens.Rows(window.first_token(), window.tokens());
@@ -98,11 +100,31 @@ StackPass::StackPass(const Stack& stack, const Packing& packing, const Options& 
       backend_(stack.backend()),
       packing_(packing),
       options_(options),
-      windows_(packing.Windows(
-          std::min(options.window_steps, Layer::kMaxSteps),
-          std::min(kMaxWindowTokens, backend_.traits().window_work / spec_.parameters()))),
       outputs_(spec_.layers),
-      runs_(spec_.count()) {}
+      runs_(spec_.count()) {
+  CutIntoParts();
+}
+
+void StackPass::CutIntoParts() {
+  const int64_t by_work = backend_.traits().window_work / spec_.parameters();
+  const int64_t tokens = std::min(options_.window_tokens, by_work);
+  int64_t steps = std::min(options_.window_steps, Layer::kMaxSteps), batch = packing_.batch();
+  if (Turn::IsLimited()) {
+    steps = std::min(steps, by_work / kTokensPerStep);
+    batch = std::max(tokens, kLeastCutBatch);
+  }
+  for (const Window& window : packing_.Windows(steps, tokens)) {
+    if (window.batch() <= batch) {
+      parts_.push_back({window});
+      continue;
+    }
+    for (int64_t rank = 0; rank < window.batch(); rank += batch) {
+      const int64_t first = window.first_token(), end = std::min(rank + batch, window.batch());
+      cuts_.push_back({static_cast<int32_t>(first + rank), static_cast<int32_t>(first + end)});
+      parts_.push_back({Window(cuts_.back()), rank});
+    }
+  }
+}
 
 Resumable StackPass::Forward(Matrix x, State state) {
   const DType type = backend_.ActivationType(spec_.precision);
@@ -127,9 +149,9 @@ Resumable StackPass::ForwardLayer(int64_t layer, Matrix x, State state) {
     runs[1].x = runs[1].own_x = Reversed(x);
     for (Run& run : runs) run.y = run.own_y = backend_.Allocate(y.type, {y.rows, spec_.h_size()});
   }
-  for (const Window& window : windows_) {
-    const ForwardArguments own = BeginWindow(first, window, state);
-    const ForwardArguments other = both ? BeginWindow(first + 1, window, state) : own;
+  for (const Part& part : parts_) {
+    const ForwardArguments own = BeginWindow(first, part, state);
+    const ForwardArguments other = both ? BeginWindow(first + 1, part, state) : own;
     if (!backend_.ok()) co_return;
     both ? stack_.layer(first).ForwardBeside(own, stack_.layer(first + 1), other)
          : stack_.layer(first).Forward(own);
@@ -142,10 +164,11 @@ Resumable StackPass::ForwardLayer(int64_t layer, Matrix x, State state) {
   if (options_.pass == Pass::kForward) std::ranges::generate(runs, [] { return Run(); });
 }
 
-ForwardArguments StackPass::BeginWindow(int64_t index, const Window& window, const State& state) {
+ForwardArguments StackPass::BeginWindow(int64_t index, const Part& part, const State& state) {
+  const Window& window = part.window;
   Run& run = runs_[index];
   ForwardArguments arguments{window, RowsOf(run.x, window), RowsOf(run.y, window),
-                             StateOf(state, index, window)};
+                             StateOf(state, index, part)};
   if (options_.pass == Pass::kForward) return arguments;
   Checkpoint& kept = run.checkpoints.emplace_back(backend_.CopyOf(arguments.state.h, DType::kF32),
                                                   backend_.CopyOf(arguments.state.c, DType::kF32));
@@ -185,10 +208,11 @@ Resumable StackPass::BackwardLayer(int64_t layer, Matrix dy, Matrix dx, State ds
       used += extent.size();
     }
   }
-  for (const Window& window : windows_ | std::views::reverse) {
+  for (const Part& part : parts_ | std::views::reverse) {
+    const Window& window = part.window;
     const auto arguments = [&](int64_t index, const Matrix& from, const Matrix& to) {
       return BackwardArguments{RestoreWindow(index, window), RowsOf(from, window),
-                               RowsOf(to, window), StateOf(dstate, index, window),
+                               RowsOf(to, window), StateOf(dstate, index, part),
                                options_.weight_gradients ? &runs_[index].gradients : nullptr};
     };
     const BackwardArguments own = arguments(first, own_dy, dx);
@@ -217,8 +241,8 @@ ForwardArguments StackPass::RestoreWindow(int64_t index, const Window& window) {
   return {window, x, y, {kept.h, kept.c}, kept.tape.data};
 }
 
-State StackPass::StateOf(const State& all, int64_t index, const Window& window) const {
-  return all.Rows(index * packing_.batch(), window.batch());
+State StackPass::StateOf(const State& all, int64_t index, const Part& part) const {
+  return all.Rows(index * packing_.batch() + part.first_rank, part.window.batch());
 }
 
 Buffer StackPass::Reversed(const Matrix& from) {

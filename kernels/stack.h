@@ -1,7 +1,9 @@
 // A recurrent stack on a back end, and a pass through it.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <list>
 #include <memory>
 #include <string_view>
 #include <utility>
@@ -55,6 +57,8 @@ class StackPass {
     Pass pass = Pass::kForward;  // The last that will run.
     bool weight_gradients = true;
     int64_t window_steps = Layer::kMaxSteps;
+    // It bounds a layer's scratch memory where its weights are too few to do so.
+    int64_t window_tokens = 1 << 16;
     // Windows beyond this much tape keep only their first state, and are computed again.
     int64_t tape_bytes = int64_t{2} << 30;
   };
@@ -82,6 +86,12 @@ class StackPass {
     Buffer h, c, tape;
   };
 
+  // A window, or some consecutive sequences of a window that has one step.
+  struct Part {
+    Window window;
+    int64_t first_rank = 0;
+  };
+
   // One layer in one direction. The second direction runs forward on reversed tokens.
   struct Run {
     Matrix x, y;
@@ -91,13 +101,14 @@ class StackPass {
     Buffer own_gradients;
   };
 
+  void CutIntoParts();
   // Both take one layer, in its directions side by side.
   Resumable ForwardLayer(int64_t layer, Matrix x, State state);
   Resumable BackwardLayer(int64_t layer, Matrix dy, Matrix dx, State dstate);
   // These give a run's arguments for a window, and keep or restore its checkpoint.
-  ForwardArguments BeginWindow(int64_t index, const Window& window, const State& state);
+  ForwardArguments BeginWindow(int64_t index, const Part& part, const State& state);
   ForwardArguments RestoreWindow(int64_t index, const Window& window);
-  State StateOf(const State& all, int64_t index, const Window& window) const;
+  State StateOf(const State& all, int64_t index, const Part& part) const;
   Buffer Reversed(const Matrix& from);
 
   const Stack& stack_;
@@ -105,7 +116,8 @@ class StackPass {
   Backend& backend_;
   const Packing& packing_;
   Options options_;
-  std::vector<Window> windows_;
+  std::vector<Part> parts_;
+  std::list<std::array<int32_t, 2>> cuts_;  // The offsets of those that are no whole window.
   Buffer reversal_, input_, dx_;
   std::vector<Buffer> outputs_;
   std::vector<Run> runs_;

@@ -50,7 +50,7 @@ class CpuProgram final : public Program {
   CpuProgram(rondo::cpu::Backend& backend, const CpuCode& code)
       : backend_(backend), code_(code), values_(code.threads * ValuesPerThread()) {}
 
-  void Run(const Launch& launch) override {
+  Resumable Run(const Launch& launch) override {
     const int64_t wanted =
         std::clamp<int64_t>(launch.rows * code_.work / kWorkPerThread, 1, code_.threads);
     int64_t share = DivideUp(launch.rows, wanted);
@@ -61,29 +61,49 @@ class CpuProgram final : public Program {
     const Buffer memory = backend_.Allocate(
         DType::kF32,
         {tasks, rondo::cpu::OddLines(registers + code_.routines.scratch_words * width)});
-    if (!backend_.ok()) return;
+    if (!backend_.ok()) co_return;
     std::vector<double> seconds(launch.reports ? code_.reports.size() : 0);
-    const rondo::cpu::FlushDenormals flush;
-    backend_.workers().Run(static_cast<int>(tasks), [&](int index) {
-      RunShare({code_.routines, launch, index * share, std::min(share, launch.rows - index * share),
-                memory.row(index), values_.data() + index * ValuesPerThread(),
-                memory.row(index) + registers,
-                index == 0 && launch.reports ? seconds.data() : nullptr});
-    });
+    std::vector<Share> shares;
+    shares.reserve(tasks);
+    for (int64_t index = 0; index < tasks; ++index) {
+      shares.push_back({{code_.routines, launch, index * share, 0, memory.row(index),
+                         values_.data() + index * ValuesPerThread(), memory.row(index) + registers,
+                         index == 0 && launch.reports ? seconds.data() : nullptr},
+                        std::min((index + 1) * share, launch.rows)});
+    }
+    while (!Resume(shares)) co_yield {};
     for (size_t index = 0; index < seconds.size(); ++index) {
       launch.reports->emplace_back(code_.reports[index]).seconds = seconds[index];
     }
   }
 
  private:
+  // One thread's rows: from its task's first up to `end`.
+  struct alignas(rondo::cpu::kCacheLine) Share {
+    bool done() const { return task.first >= end; }
+
+    Task task;
+    int64_t end = 0;
+    Cursor cursor;
+  };
+
   // With a gap, so that no two threads write one cache line.
   int64_t ValuesPerThread() const { return code_.routines.most_operations + 16; }
 
-  void RunShare(Task task) const {
-    for (const int64_t end = task.first + task.count; task.first < end; task.first += task.count) {
-      const bool tile = code_.PrefersTile(end - task.first);
-      task.count = tile ? std::min(code_.kernels.width, end - task.first) : 1;
-      (tile ? code_.kernels.run_tile : code_.kernels.run_row)(task);
+  // Until the turn's end. Returns whether all are done.
+  bool Resume(std::span<Share> shares) const {
+    const rondo::cpu::FlushDenormals flush;
+    for (Share& share : shares) share.task.turn_end = Turn::end();
+    backend_.workers().Run(static_cast<int>(shares.size()),
+                           [&](int index) { Resume(shares[index]); });
+    return std::ranges::all_of(shares, &Share::done);
+  }
+
+  void Resume(Share& share) const {
+    for (Task& task = share.task; !share.done(); task.first += task.count) {
+      const bool tile = code_.PrefersTile(share.end - task.first);
+      task.count = tile ? std::min(code_.kernels.width, share.end - task.first) : 1;
+      if (!(tile ? code_.kernels.run_tile : code_.kernels.run_row)(task, share.cursor)) return;
     }
   }
 

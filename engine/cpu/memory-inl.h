@@ -16,8 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace rondo::engine::cpu::HWY_NAMESPACE {
 
-using Passes = std::array<int64_t, Plan::kMostLoopDepth>;
-
 // In registers and scratch memory, each element is `Rows` values side by side. A tile with fewer
 // rows repeats its last.
 template <int Rows>

@@ -19,16 +19,17 @@ namespace rondo::engine::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kTileRows = 2 * kLanes;
 
-// Where each operand and the result begin.
+// Where each operand begins, and the result of the places that are wanted.
 struct ProductMemory {
   std::array<const float*, graph::Product::kMostOperands> operands{};
   float* out = nullptr;
+  int64_t first_place = 0, places = 0;
 };
 
 template <int Outputs>
 HWY_NOINLINE void MultiplyTile(const PartialProduct& product, const ProductMemory& memory) {
   float* out = memory.out;
-  for (int64_t place = 0; place < product.places; ++place) {
+  for (int64_t place = memory.first_place; place < memory.first_place + memory.places; ++place) {
     const float* weights = product.for_tiles.values.get();
     for (int64_t group = 0; group < product.groups; ++group) {
       for (int64_t left = product.outputs; left > 0; left -= Outputs) {
@@ -94,7 +95,8 @@ HWY_NOINLINE void MultiplyBlock(const PartialProduct& product, const ProductMemo
     const PartialProduct::Operand& operand = product.operands[index];
     const float* first[Places];
     HWY_UNROLL(6) for (int row = 0; row < Places; ++row) {
-      first[row] = memory.operands[index] + operand.groups[group] + operand.places[place + row];
+      first[row] = memory.operands[index] + operand.groups[group] +
+                   operand.places[memory.first_place + place + row];
     }
     for (const int64_t offset : operand.depth) {
       weights += kTileRows;
@@ -134,7 +136,7 @@ void MultiplyPanels(const PartialProduct& product, const ProductMemory& memory, 
 
 inline void MultiplyRow(const PartialProduct& product, const ProductMemory& memory) {
   constexpr int64_t kStrip = 48;  // The places that meet a panel while it is in the nearest cache.
-  const int64_t rest = product.places % 6, whole = product.places - rest;
+  const int64_t rest = memory.places % 6, whole = memory.places - rest;
   for (int64_t group = 0; group < product.groups; ++group) {
     for (int64_t first = 0; first < whole; first += kStrip) {
       for (int64_t panel = 0; panel < product.for_rows.panels; ++panel) {
@@ -146,7 +148,7 @@ inline void MultiplyRow(const PartialProduct& product, const ProductMemory& memo
     if (rest >= 4) MultiplyPanels<4, 1>(product, memory, group, whole);
     if (rest == 3) MultiplyPanels<3, 2>(product, memory, group, whole);
     if (rest == 2) MultiplyPanels<2, 2>(product, memory, group, whole);
-    if (rest % 4 == 1) MultiplyPanels<1, 6>(product, memory, group, product.places - 1);
+    if (rest % 4 == 1) MultiplyPanels<1, 6>(product, memory, group, memory.places - 1);
   }
 }
 

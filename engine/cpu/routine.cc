@@ -38,7 +38,11 @@ double WalkingCost(const Layout& axis) {
 PackedWeights Pack(const graph::Product& product, int64_t first, int64_t depth, int64_t width) {
   const int64_t panels = DivideUp(product.outputs, width);
   const int64_t size = product.groups * panels * (depth + 1) * width;
-  PackedWeights packed{width, panels, hwy::AllocateAligned<float>(size)};
+  // By way of operator new, which a Meter can refuse.
+  const auto allocate = [](void* /*context*/, size_t bytes) { return operator new(bytes); };
+  const auto release = [](void* /*context*/, void* block) { operator delete(block); };
+  PackedWeights packed{width, panels,
+                       hwy::AllocateAligned<float>(size, allocate, release, nullptr)};
   if (!packed.values) throw std::bad_alloc();
   std::fill_n(packed.values.get(), size, 0.0F);
   for (int64_t row = 0; row < product.groups * product.outputs; ++row) {
@@ -52,6 +56,38 @@ PackedWeights Pack(const graph::Product& product, int64_t first, int64_t depth, 
   }
   return packed;
 }
+
+// An operation on integers, or a gather, takes about as long as this many on floats.
+constexpr int64_t kScalarCost = 32;
+
+Routine WithUnits(MapRoutine map) {
+  int64_t cost = 1;
+  for (const Operation& at : map.code) {
+    const bool on_floats = at.type == graph::Type::kFloat && at.operand_type == at.type;
+    cost += on_floats && at.kind != Kind::kGather ? 1 : kScalarCost;
+  }
+  const int64_t size = map.size;
+  return {std::move(map), size, kRegisterValues, cost};
+}
+
+Routine WithUnits(ReduceRoutine reduce) {
+  const bool scalars = reduce.out.type == graph::Type::kInteger;
+  const int64_t size = reduce.size, grain = scalars || reduce.walks_terms ? 1 : 64,
+                cost = 1 + reduce.terms * (scalars ? kScalarCost : 1);
+  return {std::move(reduce), size, grain, cost};
+}
+
+Routine WithUnits(ProductRoutine product) {
+  constexpr int64_t kMultiplyAddsPerOperation = 8, kPlacesInBlock = 6;
+  int64_t places = 0, work = 0;
+  for (const PartialProduct& part : product.parts) {
+    places = part.places;
+    work += part.groups * part.outputs * part.depth;
+  }
+  return {std::move(product), places, kPlacesInBlock, 1 + work / kMultiplyAddsPerOperation};
+}
+
+Routine WithUnits(LoopRoutine loop) { return {std::move(loop)}; }
 
 class Maker {
  public:
@@ -76,7 +112,7 @@ class Maker {
   std::vector<Routine> Make(const std::vector<Step>& steps) {
     std::vector<Routine> routines(steps.size());
     for (size_t at = 0; at < steps.size(); ++at) {
-      std::visit([&](const auto& work) { routines[at].work = Make(work); }, steps[at].work);
+      std::visit([&](const auto& work) { routines[at] = WithUnits(Make(work)); }, steps[at].work);
     }
     return routines;
   }

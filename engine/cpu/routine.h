@@ -98,6 +98,10 @@ struct LoopRoutine {
 
 struct Routine {
   std::variant<MapRoutine, ReduceRoutine, ProductRoutine, LoopRoutine> work;
+  // Unless it is a loop, it can stop between its units: a map's elements, a reduction's outputs or
+  // a product's places. It runs best on a multiple of `grain` of them.
+  int64_t units = 0, grain = 1;
+  int64_t unit_cost = 1;  // For one row, in operations on floats, roughly.
 };
 
 // Immutable. The plan that it was made from outlives it.

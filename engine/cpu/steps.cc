@@ -27,6 +27,13 @@ using Kind = Instruction::Kind;
 
 // Sums are taken in blocks of this many terms, so that a long one stays accurate.
 constexpr int64_t kBlockTerms = 64;
+// In a routine's costs: what runs without a stop, and what runs between two looks at the clock.
+constexpr int64_t kPieceCost = 1 << 21, kCostPerLook = 1 << 16, kCostOfCall = 64;
+
+// Some consecutive units of a routine.
+struct Piece {
+  int64_t first = 0, end = 0;
+};
 
 Scalar ScalarAt(const void* values, Type type, int64_t index) {
   if (type == Type::kFloat) return {.real = static_cast<const float*>(values)[index]};
@@ -44,32 +51,59 @@ void SetScalar(Scalar value, void* values, Type type, int64_t index) {
 template <int Rows>
 class Runner {
  public:
-  Runner(const Task& task, Passes& passes) : task_(task), passes_(passes), memory_(task, passes) {}
+  Runner(const Task& task, Cursor& cursor)
+      : task_(task), cursor_(cursor), memory_(task, cursor.passes) {}
 
-  void Run(const Routine& routine, size_t depth) {
-    if (const auto* map = std::get_if<MapRoutine>(&routine.work)) return Run(*map);
-    if (const auto* product = std::get_if<ProductRoutine>(&routine.work)) return Run(*product);
-    if (const auto* reduce = std::get_if<ReduceRoutine>(&routine.work)) return Run(*reduce);
-    const auto& loop = std::get<LoopRoutine>(routine.work);
-    for (passes_[depth] = 0; passes_[depth] < loop.count; ++passes_[depth]) {
-      for (const Routine& step : loop.body) Run(step, depth + 1);
+  // These two go on from the cursor, and return whether they have come to the end.
+  bool Resume(const Routine& routine, size_t depth) {
+    const auto* loop = std::get_if<LoopRoutine>(&routine.work);
+    if (loop == nullptr) return ResumeUnits(routine);
+    for (int64_t& pass = cursor_.passes[depth]; pass < loop->count && !loop->body.empty(); ++pass) {
+      size_t& at = cursor_.routines[depth + 1];
+      for (; at < loop->body.size(); ++at) {
+        if (!Resume(loop->body[at], depth + 1)) return false;
+      }
+      at = 0;
     }
+    cursor_.passes[depth] = 0;
+    return true;
   }
 
-  void Run(const MapRoutine& map) {
+  HWY_INLINE bool ResumeUnits(const Routine& routine) {
+    const int64_t cost = routine.unit_cost * Rows;
+    const int64_t most = routine.units * cost <= kPieceCost
+                             ? routine.units
+                             : (kPieceCost / cost / routine.grain + 1) * routine.grain;
+    while (cursor_.unit < routine.units) {
+      if (cursor_.cost >= kCostPerLook) {
+        cursor_.cost = 0;
+        if (Turn::Clock::now() >= task_.turn_end) return false;
+      }
+      const Piece piece{cursor_.unit, std::min(cursor_.unit + most, routine.units)};
+      if (const auto* map = std::get_if<MapRoutine>(&routine.work)) Run(*map, piece);
+      if (const auto* product = std::get_if<ProductRoutine>(&routine.work)) Run(*product, piece);
+      if (const auto* reduce = std::get_if<ReduceRoutine>(&routine.work)) Run(*reduce, piece);
+      cursor_.cost += kCostOfCall + (piece.end - piece.first) * cost;
+      cursor_.unit = piece.end;
+    }
+    cursor_.unit = 0;
+    return true;
+  }
+
+  void Run(const MapRoutine& map, Piece piece) {
     if (Rows > 1 && !map.touches_scratch) {
       Task one = task_;
       for (one.count = 1; one.first < task_.first + task_.count; ++one.first)
-        Runner<1>(one, passes_).Run(map);
+        Runner<1>(one, cursor_).Run(map, piece);
       return;
     }
-    if (map.code.size() == 2 && map.code[0].kind == Kind::kLoad &&
-        map.code[0].type == Type::kFloat &&
+    if (piece.end - piece.first == map.size && map.code.size() == 2 &&
+        map.code[0].kind == Kind::kLoad && map.code[0].type == Type::kFloat &&
         memory_.template Copy<float>(map.code[0].walk, map.code[1].walk)) {
       return;
     }
-    for (int64_t first = 0; first < map.size; first += kElements) {
-      const int64_t count = std::min(kElements, map.size - first);
+    for (int64_t first = piece.first; first < piece.end; first += kElements) {
+      const int64_t count = std::min(kElements, piece.end - first);
       const void** value = task_.values;
       for (const Operation& operation : map.code) {
         *value++ = operation.type == Type::kFloat ? Execute<float>(map, operation, first, count)
@@ -93,7 +127,7 @@ class Runner {
     const auto operand = [&](int index) { return task_.values[operation.operands[index]]; };
     switch (operation.kind) {
       case Kind::kNumber:
-        if (first > 0) return out;
+        if (first > cursor_.unit) return out;
         SetScalar(operation.number, out, operation.type, 0);
         Memory<Rows>::Fill(out[0], out, count * Rows);
         return out;
@@ -166,15 +200,17 @@ class Runner {
     }
   }
 
-  void Run(const ProductRoutine& product) {
-    ProductMemory memory{.out = memory_.template Begin<float>(product.out)};
-    int64_t size = 0;
+  void Run(const ProductRoutine& product, Piece piece) {
+    const int64_t width = product.parts[0].groups * product.parts[0].outputs * Rows,
+                  size = (piece.end - piece.first) * width;
+    ProductMemory memory{.out = memory_.template Begin<float>(product.out) + piece.first * width,
+                         .first_place = piece.first,
+                         .places = piece.end - piece.first};
     for (const PartialProduct& part : product.parts) {
       for (size_t index = 0; index < part.operands.size(); ++index) {
         memory.operands[index] = memory_.template Begin<float>(part.operands[index]);
       }
       Rows == 1 ? MultiplyRow(part, memory) : MultiplyTile(part, memory);
-      size = part.places * part.groups * part.outputs * Rows;
     }
     if (product.activation == Op::kCopy) return;
     float* parameter = Register<float>(0);
@@ -186,13 +222,14 @@ class Runner {
     }
   }
 
-  void Run(const ReduceRoutine& reduce) {
-    if (reduce.out.type == Type::kInteger) return ReduceScalars(reduce);
+  void Run(const ReduceRoutine& reduce, Piece piece) {
+    if (reduce.out.type == Type::kInteger) return ReduceScalars(reduce, piece);
     float* out = memory_.template Begin<float>(reduce.out);
-    for (int64_t first = 0; !reduce.walks_terms && first < reduce.size; first += kElements) {
-      ReduceOutputs(reduce, first, std::min(kElements, reduce.size - first), out + first * Rows);
+    for (int64_t first = piece.first; !reduce.walks_terms && first < piece.end;
+         first += kElements) {
+      ReduceOutputs(reduce, first, std::min(kElements, piece.end - first), out + first * Rows);
     }
-    for (int64_t index = 0; reduce.walks_terms && index < reduce.size; ++index) {
+    for (int64_t index = piece.first; reduce.walks_terms && index < piece.end; ++index) {
       ReduceTerms(reduce, index, out + index * Rows);
     }
   }
@@ -238,13 +275,13 @@ class Runner {
   }
 
   // For integers, and for the places of extremes.
-  HWY_NOINLINE void ReduceScalars(const ReduceRoutine& reduce) const {
+  HWY_NOINLINE void ReduceScalars(const ReduceRoutine& reduce, Piece piece) const {
     const Type type = reduce.operands[0].type;
     const auto apply = [&](Op op, Scalar a, Scalar b) {
       return Apply(op, type, a, b).value_or(Scalar{});
     };
     auto* out = memory_.template Begin<int64_t>(reduce.out);
-    for (int64_t at = 0; at < reduce.size * Rows; ++at) {
+    for (int64_t at = piece.first * Rows; at < piece.end * Rows; ++at) {
       const auto read = [&](size_t index, int64_t term) HWY_ATTR {
         const Walk& walk = reduce.operands[index];
         const int64_t offset = reduce.looped[index][reduce.walks_terms ? at / Rows : term] +
@@ -273,21 +310,23 @@ class Runner {
   }
 
   const Task& task_;
-  Passes& passes_;
+  Cursor& cursor_;
   Memory<Rows> memory_;
 };
 
 template <int Rows>
-void RunSteps(const Task& task) {
+bool RunSteps(const Task& task, Cursor& cursor) {
   using Clock = std::chrono::steady_clock;
-  Passes passes{};
-  Runner<Rows> runner(task, passes);
-  for (size_t index = 0; index < task.routines.steps.size(); ++index) {
+  Runner<Rows> runner(task, cursor);
+  for (size_t& index = cursor.routines[0]; index < task.routines.steps.size(); ++index) {
     const Clock::time_point began = task.seconds ? Clock::now() : Clock::time_point();
-    runner.Run(task.routines.steps[index], 0);
+    const bool done = runner.Resume(task.routines.steps[index], 0);
     if (task.seconds)
       task.seconds[index] += std::chrono::duration<double>(Clock::now() - began).count();
+    if (!done) return false;
   }
+  cursor.routines[0] = 0;
+  return true;
 }
 
 }  // namespace

@@ -3,7 +3,11 @@ load("//bazel:cuda.bzl", "NEEDS_CUDA", "cuda_library")
 
 cc_library(
     name = "cuda",
-    srcs = ["program.cc" if HAS_CUDA else "absent.cc"],
+    srcs = [
+        "product_choice.cc",
+        "product_choice.h",
+        "program.cc",
+    ] if HAS_CUDA else ["absent.cc"],
     hdrs = ["compile.h"],
     visibility = ["//engine:__pkg__"],
     deps = ["//engine:interface"] + ([
@@ -32,6 +36,8 @@ cc_library(
     ],
     target_compatible_with = NEEDS_CUDA,
     deps = [
+        ":product",
+        "//base:host_memory",
         "//base:library",
         "//engine:interface",
         "@env//:cudart",
@@ -40,9 +46,19 @@ cc_library(
 
 cuda_library(
     name = "product",
-    srcs = ["product.cu"],
-    hdrs = ["product.h"],
-    deps = ["//graph"],
+    srcs = [
+        "hopper_product.cu",
+        "product.cu",
+    ],
+    hdrs = [
+        "hopper_product.h",
+        "product.h",
+    ],
+    device_hdrs = ["product_parts.cuh"],
+    deps = [
+        "//graph",
+        "//kernels/cuda:wgmma",
+    ],
 )
 
 cc_test(

@@ -1,8 +1,10 @@
 #include "engine/cuda/code.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
+#include "engine/cuda/hopper_product.h"
 #include "engine/cuda/prelude.h"
 #include "engine/cuda/writer.h"
 
@@ -28,10 +30,33 @@ bool InFours(const std::vector<Layout>& axes) {
          AllMultiplesOfFour(axes[1].modes());
 }
 
+std::vector<float> SplitWeights(const ProductStep& step) {
+  const graph::Product& product = step.product;
+  int64_t halves = 0;
+  for (const Access& operand : step.operands) halves += SplitLayout::Halves(operand.axes[2].size());
+  const int64_t slices = DivideUp(halves, 2),
+                words =
+                    int64_t{SplitLayout::Padded(product.outputs)} * SplitLayout::kWordsPerOutput;
+  std::vector<float> split(product.groups * slices * words + kHopperSpareWords);
+  const float* from = product.weights->data();
+  for (int64_t row = 0; row < product.groups * product.outputs; ++row) {
+    int64_t term = 0;
+    for (const Access& operand : step.operands) {
+      for (const int64_t end = term + operand.axes[2].size(); term < end; ++term) {
+        float* to = &split[(row / product.outputs * slices + term / SplitLayout::kSlice) * words +
+                           SplitLayout::WordOf(row % product.outputs, term % SplitLayout::kSlice)];
+        std::tie(to[0], to[SplitLayout::kRestWords]) = SplitWeight(*from++);
+      }
+      term = int64_t{SplitLayout::Halves(term)} * SplitLayout::kHalf;
+    }
+  }
+  return split;
+}
+
 class Maker {
  public:
-  Maker(const Plan& plan, const CompileOptions& options)
-      : plan_(plan), options_(options), partition_(MakePartition(plan)) {}
+  Maker(const Plan& plan, const CompileOptions& options, bool hopper)
+      : plan_(plan), options_(options), hopper_(hopper), partition_(MakePartition(plan)) {}
 
   Result<GpuCode> Make() && {
     code_.launches = Make(partition_.kernels, 0, 1);
@@ -138,12 +163,17 @@ class Maker {
       }
     }
     launch.weights = code_.constants.Add(weights);
+    if (hopper_ && options_.precision == DType::kF32 && product.outputs >= kHopperColumns[0] / 2 &&
+        product.depth() >= SplitLayout::kSlice) {
+      launch.split_weights = code_.constants.Add(SplitWeights(step));
+    }
     launch.bias = code_.constants.Add(product.bias);
     return launch;
   }
 
   const Plan& plan_;
   const CompileOptions& options_;
+  bool hopper_;
   Partition partition_;
   GpuCode code_;
   std::map<std::string, size_t> functions_;  // By their text.
@@ -152,10 +182,10 @@ class Maker {
 
 }  // namespace
 
-Result<GpuCode> MakeGpuCode(const graph::Graph& graph, const CompileOptions& options,
+Result<GpuCode> MakeGpuCode(const graph::Graph& graph, const CompileOptions& options, bool hopper,
                             std::vector<Error>& faults) {
   RONDO_ASSIGN(const Plan plan, MakePlan(graph, {}, faults));
-  return Maker(plan, options).Make();
+  return Maker(plan, options, hopper).Make();
 }
 
 }  // namespace rondo::engine::cuda

@@ -38,6 +38,7 @@ struct ProductLaunch {
 
   std::vector<Operand> operands;
   int64_t weights = 0, bias = 0;
+  std::optional<int64_t> split_weights;  // As SplitLayout.
   Address out;
   int32_t groups = 1, places = 1, outputs = 1, weight_stride = 0;
   graph::Op activation = graph::Op::kCopy;
@@ -68,8 +69,8 @@ struct GpuCode {
   DType precision = DType::kF32;
 };
 
-// It adds the plan's faults.
-Result<GpuCode> MakeGpuCode(const graph::Graph& graph, const CompileOptions& options,
+// It adds the plan's faults. Code for Hopper may use that GPU's own products.
+Result<GpuCode> MakeGpuCode(const graph::Graph& graph, const CompileOptions& options, bool hopper,
                             std::vector<Error>& faults);
 
 }  // namespace rondo::engine::cuda

@@ -16,7 +16,7 @@ using testing::ValueOf;
 
 GpuCode CodeOf(const graph::Graph& graph, bool sizes_vary = false) {
   std::vector<Error> faults;
-  return ValueOf(MakeGpuCode(graph, {.sizes_vary = sizes_vary}, faults));
+  return ValueOf(MakeGpuCode(graph, {.sizes_vary = sizes_vary}, /*hopper=*/true, faults));
 }
 
 void ExpectCompiles(const GpuCode& code, int capability) {

@@ -1,16 +1,28 @@
 // All that a program's kernels read and never write, in one piece of memory.
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "engine/arena.h"
 #include "engine/plan.h"
 
 namespace rondo::engine::cuda {
+
+// The nearest TF32, and the nearest to what that leaves.
+inline std::pair<float, float> SplitWeight(float weight) {
+  const auto round = [](float value) {
+    return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000) & 0xffffe000);
+  };
+  if (!(std::abs(weight) < 0x1p127F)) return {weight, 0};
+  return {round(weight), round(weight - round(weight))};
+}
 
 class Constants {
  public:

@@ -7,6 +7,7 @@
 #include <list>
 #include <mutex>
 
+#include "base/host_memory.h"
 #include "base/library.h"
 #include "base/text.h"
 
@@ -32,6 +33,7 @@ namespace rondo::engine::cuda {
 namespace {
 
 constexpr size_t kMostKept = 64;
+constexpr int64_t kCompilerBytes = int64_t{256} << 20;
 
 Status Check(const Result<int>& status, std::string_view what) {
   if (!status)
@@ -55,6 +57,16 @@ Result<std::string> MachineCode(void* program, int capability) {
               JsonString(bytes.substr(0, 500)));
 }
 
+Result<std::string> Compile(const std::string& text, int capability) {
+  RONDO_ASSIGN(const Reservation room, Reservation::Take(kCompilerBytes));
+  void* program = nullptr;
+  RONDO_TRY(
+      RONDO_NVRTC(nvrtcCreateProgram, &program, text.c_str(), "graph.cu", 0, nullptr, nullptr));
+  Result<std::string> code = MachineCode(program, capability);
+  RONDO_TRY(RONDO_NVRTC(nvrtcDestroyProgram, &program));
+  return code;
+}
+
 }  // namespace
 
 Result<std::shared_ptr<const std::string>> CompileSource(const std::string& text, int capability) {
@@ -73,11 +85,7 @@ Result<std::shared_ptr<const std::string>> CompileSource(const std::string& text
     return found->code;
   }
   lock.unlock();
-  void* program = nullptr;
-  RONDO_TRY(
-      RONDO_NVRTC(nvrtcCreateProgram, &program, text.c_str(), "graph.cu", 0, nullptr, nullptr));
-  const Result<std::string> code = MachineCode(program, capability);
-  RONDO_TRY(RONDO_NVRTC(nvrtcDestroyProgram, &program));
+  const Result<std::string> code = Meter::Suspended([&] { return Compile(text, capability); });
   RONDO_TRY(code);
   lock.lock();
   kept.emplace_front(text, capability, std::make_shared<const std::string>(*code));

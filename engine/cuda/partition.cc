@@ -13,6 +13,9 @@ constexpr int64_t kMostBlocksPerRow = 2048;
 constexpr size_t kMostSteps =
     320;  // Of one kernel. Compiling takes more than its share of time past that.
 
+// A kernel cannot be stopped, so the host repeats a longer loop.
+constexpr double kMostStepsInLoop = 1 << 16;
+
 // How many threads a step can use for one row.
 int64_t Parallelism(const Step& step) {
   if (const auto* map = std::get_if<MapStep>(&step.work)) return map->size;
@@ -63,9 +66,19 @@ bool DeservesTensorCores(const Step& step, bool in_loop, bool saves_launches) {
   return each > most || weights > 1 << 16 || IsLarge(step);
 }
 
+// With each pass of its loops.
+double StepsInTurn(const Step& step) {
+  const auto* loop = std::get_if<LoopStep>(&step.work);
+  if (loop == nullptr) return 1;
+  double steps = 0;
+  for (const Step& inner : loop->body) steps += StepsInTurn(inner);
+  return steps * static_cast<double>(loop->count);
+}
+
 bool FitsBlock(const Step& step, bool in_loop, bool saves_launches) {
   if (const auto* loop = std::get_if<LoopStep>(&step.work)) {
-    return std::ranges::all_of(loop->body,
+    return StepsInTurn(step) <= kMostStepsInLoop &&
+           std::ranges::all_of(loop->body,
                                [](const Step& inner) { return FitsBlock(inner, true, true); });
   }
   return !IsLarge(step) && !DeservesTensorCores(step, in_loop, saves_launches);

@@ -34,7 +34,7 @@ struct Multiplied {
 
 struct Kernel;
 
-// A loop whose body needs several kernels.
+// A loop whose body needs several kernels, or that is too long for one.
 struct Repeated {
   const Step* step = nullptr;
   std::vector<Kernel> body;

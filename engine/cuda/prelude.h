@@ -92,13 +92,12 @@ template <class T> DEVICE T op_select(float a, T b, T c) { return a != 0 ? b : c
 
 template <class T> DEVICE T FromLane(T own, int apart) { return __shfl_xor_sync(~0u, own, apart); }
 
-// A warp's 16 places by 8 terms, each as a TF32 and as the bf16 of itself and of what that leaves.
+// A warp's 16 places by 8 terms, each as a TF32 and a rest. An infinity or a NaN lies in the rest.
 struct Inputs {
   unsigned high[4], low[4];
   __device__ __forceinline__ void Set(int at, float x) {
-    high[at] = __float_as_uint(x) + 0x1000 & 0xffffe000;
-    low[at] = PackBF16(x, x - __uint_as_float(high[at]));
-    if (fabsf(x) >= 0x1p127f) high[at] = __float_as_uint(x), low[at] = 0;  // An infinity has no rest.
+    high[at] = __float_as_uint(fminf(fmaxf(x, -0x1p127f), 0x1p127f)) + 0x1000 & 0xffffe000;
+    low[at] = __float_as_uint(x - __uint_as_float(high[at]));
   }
 };
 
@@ -106,12 +105,14 @@ struct Inputs {
 // towards zero, so the running sum stays outside them.
 DEVICE void MultiplyAdd(float (&sums)[4], const Inputs& x, uint4 weights) {
   float own[4] = {};
-#define MMA(shape, a, b0, b1)                                                              \
-  asm("mma.sync.aligned." shape ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])                             \
+#define MMA(a, b0, b1)                                                             \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, "         \
+      "{%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                     \
+      : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  MMA("m16n8k16.row.col.f32.bf16.bf16", x.low, weights.z, weights.w);
-  MMA("m16n8k8.row.col.f32.tf32.tf32", x.high, weights.x, weights.y);
+  MMA(x.low, weights.x, weights.y);
+  MMA(x.high, weights.z, weights.w);
+  MMA(x.high, weights.x, weights.y);
   for (int at = 0; at < 4; ++at) sums[at] += own[at];
 }
 )cuda";

@@ -2,10 +2,7 @@
 // small tile, its depth. Slices of the inputs and the weights pass through a ring in shared memory:
 // the barrier in the main loop waits for the next slice to arrive, and for the last one to be done
 // with. The sums then meet in the same memory, and leave it along their rows.
-//
-// In f32 each value is a TF32 plus a rest. The TF32s meet in one instruction, and each rest meets
-// the other value in a second, in bf16, which is exact enough for so small a term.
-#include "engine/cuda/product.h"
+#include "engine/cuda/product_parts.cuh"
 
 namespace rondo::engine::cuda {
 namespace {
@@ -73,19 +70,6 @@ __device__ __forceinline__ void Mma(float (&c)[4], const uint32_t (&a)[4], uint3
 #undef RONDO_MMA
 }
 
-// An input's rest meets a weight, and a weight's rest an input, so they lie in opposite halves.
-template <bool IsWeight>
-__device__ __forceinline__ void Split(float value, uint32_t& high, uint32_t& low) {
-  high = (__float_as_uint(value) + 0x1000) & 0xffffe000;
-  const float rest = value - __uint_as_float(high);
-  low = IsWeight ? Pack<DType::kBF16>(rest, value) : Pack<DType::kBF16>(value, rest);
-  // An infinity has no rest, and rounding could make one of a number. A NaN stays in the rest.
-  if (!IsWeight && fabsf(value) >= 0x1p127f) {
-    high = __float_as_uint(value);
-    low = 0;
-  }
-}
-
 // Where four terms of a row lie in a slice. Odd rows swap halves of each 32, to spread the banks.
 template <int Depth>
 __device__ __forceinline__ int Place(int row, int four) {
@@ -108,10 +92,10 @@ __device__ __forceinline__ void Multiply(const float* inputs, const float* weigh
     for (int half = 0; half < 2; ++half) {
       const float4 x = read(inputs, down * 16 + half * 8);
       if constexpr (Precision == DType::kF32) {
-        Split<false>(x.x, high[down][0][half], low[down][0][half]);
-        Split<false>(x.y, high[down][0][half + 2], low[down][0][half + 2]);
-        Split<false>(x.z, high[down][1][half], low[down][1][half]);
-        Split<false>(x.w, high[down][1][half + 2], low[down][1][half + 2]);
+        Split(x.x, high[down][0][half], low[down][0][half]);
+        Split(x.y, high[down][0][half + 2], low[down][0][half + 2]);
+        Split(x.z, high[down][1][half], low[down][1][half]);
+        Split(x.w, high[down][1][half + 2], low[down][1][half + 2]);
       } else {
         high[down][0][half] = Pack<Precision>(x.x, x.y);
         high[down][0][half + 2] = Pack<Precision>(x.z, x.w);
@@ -122,17 +106,19 @@ __device__ __forceinline__ void Multiply(const float* inputs, const float* weigh
   for (int across = 0; across < S::kAcross; ++across) {
     const float4 w = read(weights, across * 8);
     uint32_t w_high[4], w_low[4];
-    Split<true>(w.x, w_high[0], w_low[0]);
-    Split<true>(w.y, w_high[1], w_low[1]);
-    Split<true>(w.z, w_high[2], w_low[2]);
-    Split<true>(w.w, w_high[3], w_low[3]);
+    Split(w.x, w_high[0], w_low[0]);
+    Split(w.y, w_high[1], w_low[1]);
+    Split(w.z, w_high[2], w_low[2]);
+    Split(w.w, w_high[3], w_low[3]);
 #pragma unroll
     for (int down = 0; down < S::kDown; ++down) {
       if constexpr (Precision == DType::kF32) {
         float own[4] =
             {};  // The tensor cores round towards zero, so the running sum stays outside.
-        Mma<DType::kBF16>(own, low[down][0], w_low[0], w_low[1]);
-        Mma<DType::kBF16>(own, low[down][1], w_low[2], w_low[3]);
+        Mma<DType::kF32>(own, low[down][0], w_high[0], w_high[1]);
+        Mma<DType::kF32>(own, low[down][1], w_high[2], w_high[3]);
+        Mma<DType::kF32>(own, high[down][0], w_low[0], w_low[1]);
+        Mma<DType::kF32>(own, high[down][1], w_low[2], w_low[3]);
         Mma<DType::kF32>(own, high[down][0], w_high[0], w_high[1]);
         Mma<DType::kF32>(own, high[down][1], w_high[2], w_high[3]);
 #pragma unroll
@@ -143,18 +129,6 @@ __device__ __forceinline__ void Multiply(const float* inputs, const float* weigh
       }
     }
   }
-}
-
-__device__ __forceinline__ float Activated(graph::Op op, float x, float parameter) {
-  using graph::Op;
-  if (op == Op::kCopy) return x;
-  if (op == Op::kSigmoid) return __fdividef(1, 1 + __expf(-x));
-  if (op == Op::kTanh) return tanhf(x);
-  return x >= 0 || x != x ? x : op == Op::kRelu ? 0 : parameter * (op == Op::kElu ? expm1f(x) : x);
-}
-
-__device__ __forceinline__ float* RowOf(const Rows& memory, int row) {
-  return memory.data + (memory.rows ? memory.rows[row] : row) * memory.stride;
 }
 
 template <typename S>
@@ -172,22 +146,12 @@ class Block {
   __device__ int depth() const { return depth_; }
   __device__ float* Slice(int slice) const { return ring_ + slice % S::kSlices * S::kSliceWords; }
 
-  // Where each row of the tile begins, in each operand and in the result. Past the end the last
-  // row stands in.
+  // Where each row of the tile begins, in each operand and in the result.
   __device__ void FindRows() const {
-    const int group = blockIdx.y;
     for (int at = threadIdx.x; at < 3 * S::kRows; at += kThreads) {
-      const int index = min(first_row_ + at % S::kRows, arguments_.rows * arguments_.places - 1);
-      const int row = index / arguments_.places, place = index % arguments_.places;
-      float*& found = rows_[at / S::kRows][at % S::kRows];
-      if (at < 2 * S::kRows) {
-        const ProductOperand& operand = arguments_.operands[at / S::kRows];
-        found = RowOf(operand.memory, row) + (operand.groups ? operand.groups[group] : 0) +
-                (operand.places ? operand.places[place] : 0);
-      } else {
-        found =
-            RowOf(arguments_.out, row) + (place * arguments_.groups + group) * arguments_.outputs;
-      }
+      const int which = at / S::kRows, index = first_row_ + at % S::kRows;
+      rows_[which][at % S::kRows] = which < 2 ? InputAt(arguments_, which, blockIdx.y, index)
+                                              : OutputAt(arguments_, blockIdx.y, index);
     }
   }
 
@@ -297,17 +261,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   extern __shared__ __align__(128) float ring[];
   __shared__ float* rows[3][S::kRows];
   const Block<S> block(arguments, ring, rows);
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  LetNextKernelBegin();
   for (int slice = 0; slice < S::kSlices - 1; ++slice) block.FetchWeights(slice);
   block.FindRows();
   const float bias = block.Bias();
   __syncthreads();
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::
-                   : "memory");  // For the kernel before, which writes the inputs.
-#endif
+  AwaitLastKernel();  // It writes the inputs.
   for (int slice = 0; slice < S::kSlices - 1; ++slice) {
     block.FetchInputs(slice);
     CommitCopies();

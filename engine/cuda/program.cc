@@ -6,34 +6,20 @@
 #include "engine/cuda/code.h"
 #include "engine/cuda/compile.h"
 #include "engine/cuda/nvrtc.h"
-#include "engine/cuda/product.h"
+#include "engine/cuda/product_choice.h"
 #include "engine/cuda/writer.h"
 #include "kernels/cuda/graph.h"
+#include "kernels/turn.h"
 
 namespace rondo::engine::cuda {
 namespace {
 
 using rondo::cuda::Context;
+using std::ranges::elements_of;
 
 constexpr double kMostReplayedLaunches = 4096;
-constexpr int kTiles = std::size(kProductTiles);
-
-int64_t BlocksOf(const ProductArguments& product, const ProductTile& tile) {
-  return DivideUp(int64_t{product.rows} * product.places, tile.rows) *
-         DivideUp(product.outputs, tile.columns);
-}
-
-// By an estimate of the busiest multiprocessor's cycles.
-int ChooseTile(const ProductArguments& product, int multiprocessors) {
-  const auto cycles = [&](const ProductTile& tile) {
-    constexpr double kSumsPerCycle = 300, kValuesPerCycle = 12, kCyclesPerBlock = 500;
-    const double per_term =
-        tile.rows * tile.columns / kSumsPerCycle + (tile.rows + tile.columns) / kValuesPerCycle / 2;
-    const int64_t turns = DivideUp(BlocksOf(product, tile) * product.groups, multiprocessors);
-    return static_cast<double>(turns) * (kCyclesPerBlock + per_term * product.weight_stride);
-  };
-  return static_cast<int>(std::ranges::min_element(kProductTiles, {}, cycles) - kProductTiles);
-}
+// A GPU runs behind its thread, which waits for it this often to see whether the turn is over.
+constexpr int64_t kLaunchesInFlight = 256;
 
 struct CompiledCode final : ProgramCode {
   Needs needs() const override {
@@ -51,19 +37,23 @@ class GpuProgram final : public Program {
       : context_(context),
         code_(compiled.code),
         constants_(
-            context.Upload(code_.constants.words(), {1, std::ssize(code_.constants.words())})) {
+            context.Upload(code_.constants.words(), {1, std::ssize(code_.constants.words())})),
+        products_(code_.precision, context.uses_hopper(),
+                  context.properties().multiProcessorCount) {
     if (context.ok()) context.Record(LoadKernels(compiled));
   }
 
-  void Run(const Launch& launch) override {
+  Resumable Run(const Launch& launch) override {
     const Buffer scratch = context_.Allocate(DType::kF32, {launch.rows, code_.scratch_words});
-    if (!context_.ok()) return;
+    if (!context_.ok()) co_return;
     launch_ = &launch;
     header_ = {scratch.row(), constants_.row(), launch.faults};
     follows_ = false;
-    if (launch.reports != nullptr) return Report(*launch.reports);
+    in_flight_ = 0;
+    if (launch.reports != nullptr) co_return Report(*launch.reports);
     if (!launch.recurs || code_.launch_count <= 1 || code_.launch_count > kMostReplayedLaunches) {
-      return Issue(code_.launches, 0);
+      co_yield elements_of(Issue(code_.launches, 0, Turn::IsLimited()));
+      co_return;
     }
     rondo::cuda::GraphCache::Key key{{scratch.data, launch.faults},
                                      {static_cast<int>(launch.rows)}};
@@ -71,14 +61,14 @@ class GpuProgram final : public Program {
       key.addresses.insert(key.addresses.end(), {port.data, port.rows});
       key.numbers.push_back(static_cast<int>(port.stride));
     }
-    graphs_.Run(context_, std::move(key), [&] { Issue(code_.launches, 0); });
+    graphs_.Run(context_, std::move(key),
+                [&] { RunToEnd(Issue(code_.launches, 0, /*pauses=*/false)); });
   }
 
  private:
   // Setting a kernel's attribute also loads it, so that no request waits for that.
   Status LoadKernels(const CompiledCode& compiled) {
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const ProductKernel kernel = products_[tile] = ProductKernelFor(tile, code_.precision);
+    for (const ProductKernel& kernel : products_.all()) {
       RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernel.function,
                            cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes));
     }
@@ -97,20 +87,34 @@ class GpuProgram final : public Program {
 
   void Report(std::vector<KernelReport>& reports) {
     for (const KernelLaunch& launch : code_.launches) {
-      const Result<double> time = context_.Time([&] { Issue({&launch, 1}, 0); });
+      const Result<double> time =
+          context_.Time([&] { RunToEnd(Issue({&launch, 1}, 0, /*pauses=*/false)); });
       if (!context_.Record(time.transform([](double) {}))) return;
       reports.emplace_back(launch.report).seconds = *time / 1e6;
     }
   }
 
-  void Issue(std::span<const KernelLaunch> launches, size_t depth) {
+  Resumable PauseIfTurnIsOver() {
+    context_.Wait();
+    const Launch* launch = launch_;
+    const KernelHeader header = header_;
+    if (Turn::IsOver()) co_yield {};
+    launch_ = launch;
+    header_ = header;
+    follows_ = false;
+    in_flight_ = 0;
+  }
+
+  Resumable Issue(std::span<const KernelLaunch> launches, size_t depth, bool pauses) {
     for (const KernelLaunch& launch : launches) {
+      if (pauses && in_flight_ >= kLaunchesInFlight) co_yield elements_of(PauseIfTurnIsOver());
+      ++in_flight_;
       if (const auto* generated = std::get_if<GeneratedLaunch>(&launch.work)) Issue(*generated);
       if (const auto* product = std::get_if<ProductLaunch>(&launch.work)) Issue(*product);
       const auto* loop = std::get_if<RepeatedLaunches>(&launch.work);
       for (int32_t pass = 0; loop != nullptr && pass < loop->count && context_.ok(); ++pass) {
         header_.passes[depth] = pass;
-        Issue(loop->body, depth + 1);
+        co_yield elements_of(Issue(loop->body, depth + 1, pauses));
       }
     }
   }
@@ -167,9 +171,11 @@ class GpuProgram final : public Program {
           rows,          table(operand.groups),      table(operand.places), table(operand.terms),
           operand.depth, operand.in_fours && aligned};
     }
-    const int tile = ChooseTile(arguments, context_.properties().multiProcessorCount);
-    Issue(products_[tile].function, dim3(BlocksOf(arguments, kProductTiles[tile]), product.groups),
-          ProductKernel::kThreads, products_[tile].shared_bytes, &arguments);
+    const ProductChoice best = products_.Best(arguments, product.split_weights.has_value());
+    if (best.takes_split_weights)
+      arguments.weights = constants_.row() + product.split_weights.value_or(0);
+    Issue(best.kernel.function, best.grid, ProductKernel::kThreads, best.kernel.shared_bytes,
+          &arguments);
   }
 
   // From Hopper on, a kernel may begin before the one before it has ended, and waits for that
@@ -189,15 +195,16 @@ class GpuProgram final : public Program {
   Context& context_;
   const GpuCode& code_;
   Buffer constants_;
+  ProductKernels products_;
   rondo::cuda::Owned<cudaLibrary_t, cudaLibraryUnload> library_;
   std::vector<cudaKernel_t> functions_;
-  std::array<ProductKernel, kTiles> products_;
   rondo::cuda::GraphCache graphs_;
 
   // Of the run that is being issued.
   const Launch* launch_ = nullptr;
   KernelHeader header_;
   bool follows_ = false;  // Whether one of its kernels has been.
+  int64_t in_flight_ = 0;
 };
 
 std::unique_ptr<Program> CompiledCode::Load(Backend& backend) const {
@@ -215,7 +222,7 @@ Result<std::unique_ptr<const ProgramCode>> Compile(const graph::Graph& graph,
     return Fail(Code::kUnimplemented, "graphs need the CPU, or a GPU from sm_80 on");
   }
   auto compiled = std::make_unique<CompiledCode>();
-  RONDO_ASSIGN(compiled->code, MakeGpuCode(graph, options, faults));
+  RONDO_ASSIGN(compiled->code, MakeGpuCode(graph, options, context->uses_hopper(), faults));
   if (const std::string source = std::exchange(compiled->code.source, {}); !source.empty()) {
     const cudaDeviceProp& gpu = context->properties();
     RONDO_ASSIGN(compiled->machine_code, CompileSource(source, 10 * gpu.major + gpu.minor));

@@ -1,6 +1,6 @@
 // The products that a kernel does for one row.
 #include <algorithm>
-#include <bit>
+#include <tuple>
 
 #include "engine/cuda/writer.h"
 
@@ -25,22 +25,19 @@ std::vector<float> PackByDepth(const graph::Product& product, int64_t width) {
 }
 
 // For one operand, the registers of each lane: [groups, depth / 8, outputs / 8, lanes, 4]. They
-// are two weights as TF32, and then each as the bf16 of what that leaves and of itself.
-std::vector<uint32_t> PackForWarps(const graph::Product& product, int64_t first, int64_t depth,
-                                   int64_t tiles) {
+// are two weights as TF32, and then their rests.
+std::vector<float> PackForWarps(const graph::Product& product, int64_t first, int64_t depth,
+                                int64_t tiles) {
   const int64_t steps = DivideUp(depth, 8);
-  std::vector<uint32_t> packed(product.groups * steps * tiles * 128);
+  std::vector<float> packed(product.groups * steps * tiles * 128);
   for (int64_t row = 0; row < product.groups * product.outputs; ++row) {
     const int64_t group = row / product.outputs, output = row % product.outputs;
     for (int64_t at = 0; at < depth; ++at) {
       const float weight = (*product.weights)[row * product.depth() + first + at];
-      const uint32_t high = (std::bit_cast<uint32_t>(weight) + 0x1000) & 0xffffe000;
-      const std::array parts = {weight - std::bit_cast<float>(high), std::bit_cast<float>(high)};
       const int64_t lane = output % 8 * 4 + at % 4;
-      uint32_t* own =
+      float* own =
           &packed[(((group * steps + at / 8) * tiles + output / 8) * 32 + lane) * 4 + at % 8 / 4];
-      own[0] = high;
-      Convert(parts.data(), DType::kF32, own + 2, DType::kBF16, 2);
+      std::tie(own[0], own[2]) = SplitWeight(weight);
     }
   }
   return packed;

@@ -19,6 +19,7 @@ cc_library(
         ":learning",
         ":processors",
         ":workers",
+        "//base:host_memory",
         "//kernels:backend",
         "//kernels:layer_packer",
         "@env//:dnnl",
@@ -66,8 +67,14 @@ cc_library(
 
 cc_library(
     name = "processors",
-    srcs = ["processors.cc"],
-    hdrs = ["processors.h"],
+    srcs = [
+        "cgroup.cc",
+        "processors.cc",
+    ],
+    hdrs = [
+        "cgroup.h",
+        "processors.h",
+    ],
 )
 
 cc_library(

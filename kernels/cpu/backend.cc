@@ -1,5 +1,6 @@
 #include "kernels/cpu/backend.h"
 
+#include <malloc.h>
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 #include <sys/mman.h>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "base/format.h"
+#include "base/host_memory.h"
 #include "kernels/cpu/learning.h"
 #include "kernels/cpu/passes.h"
 
@@ -22,10 +24,17 @@ namespace {
 void* AllocateOnHost(int64_t bytes) {
   constexpr int64_t kHugePage = 2 << 20;
   void* block = nullptr;
-  if (posix_memalign(&block, bytes < kHugePage ? kCacheLine : kHugePage, bytes) != 0)
+  if (!HostMemory::HasRoom(bytes) ||
+      posix_memalign(&block, bytes < kHugePage ? kCacheLine : kHugePage, bytes) != 0)
     return nullptr;
   if (bytes >= kHugePage) madvise(block, bytes, MADV_HUGEPAGE);
+  HostMemory::Count(static_cast<int64_t>(malloc_usable_size(block)));
   return block;
+}
+
+void ReleaseOnHost(void* block) {
+  HostMemory::Count(-static_cast<int64_t>(malloc_usable_size(block)));
+  std::free(block);
 }
 
 int64_t RowAt(const Matrix& indices, int64_t i) {
@@ -74,7 +83,7 @@ Backend::Backend(const Options& options)
           {.name = "cpu",
            .description = Format("{} x {}", options.threads, options.instruction_set->name),
            .window_work = int64_t{options.threads} << 28},
-          {AllocateOnHost, std::free, options.memory_limit}),
+          {AllocateOnHost, ReleaseOnHost, options.memory_limit}),
       kernels_(*options.instruction_set),
       workers_(options.threads) {}
 

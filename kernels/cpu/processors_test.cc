@@ -7,6 +7,8 @@
 #include <string_view>
 #include <thread>
 
+#include "kernels/cpu/cgroup.h"
+
 namespace rondo::cpu {
 namespace {
 
@@ -55,6 +57,18 @@ TEST_F(Processors, AContainerOfVersionOneSeesItsGroupAsTheTop) {
   EXPECT_EQ(CgroupQuota(root), std::nullopt);
   Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000");
   EXPECT_EQ(CgroupQuota(root), 2);
+}
+
+TEST_F(Processors, TheTightestMemoryLimitCountsUnderEitherVersion) {
+  JoinUnifiedGroup();
+  Write("sys/fs/cgroup/pod/server/memory.max", "max");
+  EXPECT_EQ(CgroupMemory(root), std::nullopt);
+  Write("sys/fs/cgroup/pod/memory.max", "2147483648");
+  EXPECT_EQ(CgroupMemory(root), 2147483648.0);
+  Write("proc/self/mountinfo", "32 23 0:28 /box /sys/fs/cgroup/memory rw - cgroup none rw,memory");
+  Write("proc/self/cgroup", "4:memory:/box");
+  Write("sys/fs/cgroup/memory/memory.limit_in_bytes", "1048576");
+  EXPECT_EQ(CgroupMemory(root), 1048576);
 }
 
 TEST_F(Processors, ThreadsAreTheWholeProcessorsInTheQuotaButOneAtLeast) {

@@ -21,7 +21,7 @@ constexpr int64_t kLargestFolded = 1024;
 class Gpu final : public Context {
  public:
   Gpu(Resources resources, const Capacity& capacity, const Options& options)
-      : Context(std::move(resources), options.memory_limit),
+      : Context(std::move(resources), options.memory_limit, capacity.hopper),
         launcher_(*this, capacity, options),
         multiprocessors_(capacity.multiprocessors),
         cudnn_only_(options.kernels == Kernels::kCudnn || properties().major < 8) {}

@@ -39,13 +39,14 @@ Result<Context::Resources> Context::Acquire(int ordinal) {
   return all;
 }
 
-Context::Context(Resources resources, int64_t memory_limit)
+Context::Context(Resources resources, int64_t memory_limit, bool hopper)
     : Backend({.name = Format("cuda:{}", resources.ordinal),
                .description = resources.properties.name,
                .narrow_activations = true,
                .window_work = int64_t{1} << 39},
               {AllocateOnDevice, cudaFree, memory_limit}),
-      resources_(std::move(resources)) {}
+      resources_(std::move(resources)),
+      hopper_(hopper) {}
 
 Result<double> Context::Time(const std::function<void()>& work) {
   Record(RONDO_CUDA(cudaEventRecord, resources_.start.get(), stream()));

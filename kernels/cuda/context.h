@@ -31,10 +31,12 @@ class Context : public Backend {
   // Makes the GPU the calling thread's current one.
   static Result<Resources> Acquire(int ordinal);
 
-  Context(Resources resources, int64_t memory_limit);
+  Context(Resources resources, int64_t memory_limit, bool hopper);
 
   cudaStream_t stream() const { return resources_.stream.get(); }
   const cudaDeviceProp& properties() const { return resources_.properties; }
+  // Whether kernels may use what only Hopper has.
+  bool uses_hopper() const { return hopper_; }
 
   // The device's time for the operations that `work` issues, in microseconds. Finishes them.
   Result<double> Time(const std::function<void()>& work);
@@ -67,6 +69,7 @@ class Context : public Backend {
  private:
   Resources resources_;
   SplitProduct split_;
+  bool hopper_;
   bool broken_ = false;
   int64_t half_ = 0, staged_ = 0;  // The half of the pinned memory in use, and its bytes so far.
 };

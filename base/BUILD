@@ -2,6 +2,14 @@ load("//bazel:variants.bzl", "variants_header")
 
 package(default_visibility = ["//visibility:public"])
 
+# For a program, which then counts all that it allocates.
+cc_library(
+    name = "counted_new",
+    srcs = ["counted_new.cc"],
+    deps = [":host_memory"],
+    alwayslink = True,
+)
+
 cc_library(
     name = "driver",
     srcs = ["driver.cc"],
@@ -18,6 +26,13 @@ cc_library(
     srcs = ["dtype.cc"],
     hdrs = ["dtype.h"],
     deps = ["@env//:hwy"],
+)
+
+cc_library(
+    name = "host_memory",
+    srcs = ["host_memory.cc"],
+    hdrs = ["host_memory.h"],
+    deps = [":result"],
 )
 
 cc_library(
@@ -68,6 +83,15 @@ cc_library(
     ],
     hdrs = ["version.h"],
     deps = [":result"],
+)
+
+cc_test(
+    name = "host_memory_test",
+    srcs = ["host_memory_test.cc"],
+    deps = [
+        ":counted_new",
+        "@env//:gtest",
+    ],
 )
 
 cc_test(

@@ -2,14 +2,20 @@
 
 The capacity is what it answers in a second while it always has work waiting. The loop is open, and
 a call's latency runs from when it was due. The server has its default limits.
+
+Then a live stream of another model sends a chunk every 20 ms: alone, beside three times the
+capacity, and beside one long call.
 """
 
 import argparse
 import functools
+import multiprocessing
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +30,8 @@ from rondo.v1 import rondo_pb2
 
 CALLERS = 32
 SETTLING_SECONDS = 3  # The start of a load counts as a burst, which is admitted whole.
+CHUNK_SECONDS = 0.02
+WORST_CHUNK_MS = 50
 
 
 def guess_capacity(forward: Any, seconds: float) -> float:  # noqa: ANN401
@@ -65,9 +73,56 @@ def offer(forward: Any, rate: float, seconds: float) -> tuple[list[float], list[
     return answered, refused
 
 
+def stream_until_told(address: str, pipe: Connection) -> None:
+    """Says when it has begun, and at the end sends each chunk's latency from when it was due."""
+    x, latencies = np.zeros((1, 80), "f"), []
+    with rondo.Client(address) as client, client.stream("live") as stream:
+        stream.open(1)
+        stream.feed(1, x)
+        pipe.send(None)
+        due = time.perf_counter()
+        while not pipe.poll():
+            due += CHUNK_SECONDS
+            time.sleep(max(due - time.perf_counter(), 0))
+            stream.feed(1, x)
+            latencies.append(time.perf_counter() - due)
+    pipe.send(latencies)
+
+
+def stream_beside(address: str, name: str, work: Callable[[], object]) -> float:
+    """Prints a row, and returns the worst chunk's milliseconds."""
+    context = multiprocessing.get_context("spawn")  # So that it shares no lock with the load.
+    pipe, other_end = context.Pipe()
+    streamer = context.Process(target=stream_until_told, args=(address, other_end), daemon=True)
+    streamer.start()
+    other_end.close()
+    pipe.recv()
+    work()
+    pipe.send(None)
+    latencies = pipe.recv()
+    streamer.join()
+    p50, p99, worst = 1000 * np.percentile(latencies, [50, 99, 100])
+    print(f"{name:28} {len(latencies):6} {p50:7.1f} {p99:7.1f} {worst:9.1f}", flush=True)
+    return float(worst)
+
+
+def measure_stream(address: str, seconds: float, burst: Callable[[], object]) -> float:
+    print("a live stream beside         chunks  p50 ms  p99 ms  worst ms")
+    with rondo.Client(address) as client:
+        x = np.zeros((50_000, 1, 80), "f")
+        stream_beside(address, "nothing", lambda: time.sleep(seconds))
+        return max(
+            stream_beside(address, "three times the capacity", burst),
+            stream_beside(
+                address, f"one call of {len(x):,} steps", lambda: client.forward("lstm", x)
+            ),
+        )
+
+
 def measure(flags: argparse.Namespace, models: Path) -> None:
     torch.manual_seed(0)
     rondo.save(torch.nn.LSTM(80, 256, 2), models / "lstm.safetensors")
+    rondo.save(torch.nn.GRU(80, 128), models / "live.safetensors")
     request = rondo_pb2.ForwardRequest(model="lstm")
     fill(request, x=torch.randn(flags.steps, 1, 80))
     with (
@@ -95,9 +150,11 @@ def measure(flags: argparse.Namespace, models: Path) -> None:
                 f"{server.mebibytes('VmRSS') - pool:10.0f}",
                 flush=True,
             )
+        burst = functools.partial(offer, forward, 3 * capacity, flags.seconds)
+        worst = measure_stream(server.address, flags.seconds, burst)
     ratio = max(p99s[3]) / p99s[1][0]
     print(f"at three times the capacity, the worst p99 is {ratio:.2f} times that at capacity")
-    if ratio > 2:
+    if ratio > 2 or worst > WORST_CHUNK_MS:
         raise SystemExit(1)
 
 

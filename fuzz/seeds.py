@@ -19,6 +19,7 @@ from rondo._tensors import fill
 from rondo.v1 import rondo_pb2, training_pb2
 
 STEPS, BATCH, INPUTS, HIDDEN = 3, 2, 2, 3
+MOST_SEED_BYTES = 4096
 WORDS = {
     "before": [{"embedding": "emb"}, {"activation": "relu"}],
     "after": [{"lastStep": True}, {"linear": "out"}, {"activation": "log_softmax"}],
@@ -77,6 +78,20 @@ def onnx_models() -> dict[str, tuple[onnx.ModelProto, Any]]:
         "convolution": (convolution, {}),
         "overlap": (export(nn.Tanh(), x=x[0]), {"overlap": 1}),
     }
+
+
+def operator_cases() -> Iterator[tuple[str, bytes]]:
+    """ONNX's own small test of each operator, with its operands but the first as constants."""
+    for folder in sorted((Path(onnx.__file__).parent / "backend/test/data/node").iterdir()):
+        model = onnx.load(folder / "model.onnx")
+        for index, port in reversed(list(enumerate(model.graph.input))[1:]):
+            if port.type.HasField("tensor_type"):
+                value = onnx.load_tensor(str(folder / f"test_data_set_0/input_{index}.pb"))
+                value.name = port.name
+                model.graph.initializer.append(value)
+                del model.graph.input[index]
+        if model.ByteSize() <= MOST_SEED_BYTES:
+            yield folder.name, model.SerializeToString()
 
 
 def x_of(model: str, *sizes: int) -> Tensor:
@@ -152,6 +167,8 @@ def main(folder: Path) -> None:
         graph.producer_name = json.dumps(config)
         write(f"models/{name}.onnx", graph.SerializeToString())
         write(f"onnx/{name}", graph.SerializeToString())
+    for name, file in operator_cases():
+        write(f"onnx/{name}", file)
     for name, (_, config) in (natives | graphs).items():
         write(f"models/{name}.json", json.dumps(config).encode())
         write(f"snapshot/{name}", stream_request(name))

@@ -15,7 +15,6 @@ proto_cc_library(
 proto_cc_library(
     name = "health",
     src = "grpc/health/v1/health.proto",
-    alwayslink = True,
 )
 
 proto_cc_library(
@@ -37,6 +36,11 @@ proto_cc_library(
         "//fuzz:__pkg__",
         "//server/loader:__subpackages__",
     ],
+)
+
+proto_cc_library(
+    name = "reflection",
+    src = "grpc/reflection/v1/reflection.proto",
 )
 
 proto_cc_library(

@@ -15,6 +15,7 @@ cc_binary(
     ],
     visibility = ["//:__pkg__"],
     deps = [
+        "//base:counted_new",
         "//base:version",
         "//server/loader:repository",
         "//server/loader:trained",

@@ -2,6 +2,7 @@
 #include <spdlog/spdlog.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <limits>
 #include <map>
 
@@ -47,15 +48,21 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
   app.option_defaults()->group("Limits");
   app.add_option("--max-steps", options.limits.steps, "Steps in a request")->check(positive);
   app.add_option("--max-batch", options.limits.batch, "Sequences in a request")->check(positive);
+  app.add_option("--max-memory-bytes", options.devices.host_memory,
+                 "Host memory of the whole server: by default its container's limit, or the host's")
+      ->transform(size)
+      ->check(CLI::Range(int64_t{256} << 20, int64_t{1} << 60, ""))
+      ->option_text("SIZE");
   app.add_option("--max-message-bytes", options.limits.message_bytes,
-                 "Size of a request or a reply")
+                 "Size of a request or a reply; by default no more than 1/16 of the memory")
       ->transform(size)
       ->check(positive)
       ->option_text("SIZE [256MiB]");
   app.add_option("--max-queue", options.devices.each.max_jobs, "Requests that a device holds")
       ->check(positive);
   app.add_option("--max-queue-bytes", options.devices.each.max_bytes,
-                 "Size of the requests that a device holds, with their replies")
+                 "Size of the requests that a device holds, with their replies until those are "
+                 "written; by default no more than 1/8 of the memory")
       ->transform(size)
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE [2GiB]");
@@ -80,14 +87,15 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
                  "When a client is asked to connect anew for its new calls; 0 for never")
       ->check(CLI::Range(0, 86400));
   app.add_option("--max-device-bytes", options.devices.memory_limit,
-                 "Memory that a device uses: by default all of a GPU's, or half of the host's")
+                 "Memory that a device uses: by default all of a GPU's, or half of the memory")
       ->transform(size)
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE");
   app.add_option("--max-caller-sequences", options.max_caller_sequences,
                  "Live sequences of one caller; 0 for no limit of its own")
       ->check(CLI::Range(0, 100'000'000));
-  app.add_option("--max-tape-bytes", options.tapes.max_bytes, "Memory that all tapes hold")
+  app.add_option("--max-tape-bytes", options.tapes.max_bytes,
+                 "Memory that all tapes hold; by default no more than 1/4 of the memory")
       ->transform(size)
       ->option_text("SIZE [1GiB]");
   app.add_option("--max-caller-tape-bytes", options.tapes.max_bytes_per_caller,
@@ -101,6 +109,16 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-caller-trainers", options.max_caller_trainers,
                  "Trainers of one caller; 0 for no limit of its own")
       ->check(CLI::Range(0, 1024));
+}
+
+// Lowers those limits that were not given to their share of the memory.
+void FitToMemory(const CLI::App& app, ServerOptions& options) {
+  const auto fit = [&](const char* flag, int64_t& limit, int64_t parts) {
+    if (app.count(flag) == 0) limit = std::min(limit, options.devices.host_memory / parts);
+  };
+  fit("--max-message-bytes", options.limits.message_bytes, 16);
+  fit("--max-queue-bytes", options.devices.each.max_bytes, 8);
+  fit("--max-tape-bytes", options.tapes.max_bytes, 4);
 }
 
 void AddTraining(CLI::App& app, ServerOptions& options) {
@@ -177,6 +195,7 @@ int Main(int argc, char** argv) {
   AddAccess(app, options);
   CLI11_PARSE(app, argc, argv);
 
+  FitToMemory(app, options);
   options.devices.gpu_kernels = kernels.at(gpu_kernels);
   StartLogging(log_format == "json" ? LogFormat::kJson : LogFormat::kText,
                spdlog::level::from_str(log_level));

@@ -91,6 +91,12 @@ Metrics::Levels ReadLevels(const ServerContext& context) {
   std::_Exit(1);
 }
 
+// It holds two of the largest messages, and the flow-control windows of some streams.
+int64_t IntakeLimit(const ServerOptions& options) {
+  return std::max(
+      {options.devices.each.max_bytes, 2 * options.limits.message_bytes, int64_t{32} << 20});
+}
+
 // HOST:PORT with the port that was really taken.
 std::string WithPort(std::string_view address, int port) {
   return Format("{}:{}", address.substr(0, address.rfind(':')), port);
@@ -117,6 +123,8 @@ Status RunServer(ServerOptions options) {
   for (const auto& device : devices.chosen) {
     spdlog::info("device {} is {}", device->name(), device->description());
   }
+  HostMemory::SetLimit(options.devices.host_memory);
+  spdlog::info("the server keeps within {} MiB of host memory", HostMemory::limit() >> 20);
   Runtime runtime(std::move(devices));
   const LoadLimits load_limits{options.max_model_bytes, HostMemoryLimit(options.devices),
                                HostThreads(options.devices)};
@@ -141,12 +149,18 @@ Status RunServer(ServerOptions options) {
        .max_per_caller = options.max_caller_trainers,
        .idle_limit = Seconds(options.idle_seconds),
        .write_checkpoint = options.checkpoints.empty() ? nullptr : storage.write_checkpoint});
-  ServerContext context{runtime,           streams,
-                        sequences,         tapes,
-                        trainers,          quotas,
-                        metrics,           credentials.tokens.get(),
-                        options.limits,    options.allow_training,
-                        std::move(storage)};
+  ServerContext context{runtime,
+                        streams,
+                        sequences,
+                        tapes,
+                        trainers,
+                        quotas,
+                        metrics,
+                        credentials.tokens.get(),
+                        options.limits,
+                        options.allow_training,
+                        std::move(storage),
+                        std::make_shared<Intake>(IntakeLimit(options))};
 
   RONDO_ASSIGN(const auto exposer,
                metrics.Expose(options.metrics_listen, [&] { return ReadLevels(context); }));
@@ -172,6 +186,7 @@ Status RunServer(ServerOptions options) {
   Watchdog watchdog(runtime.devices());
   const std::jthread watching = Every(Watchdog::kPeriod.count(), [&] {
     if (const Status sound = watchdog.Look(); !sound) GiveUp(sound.error(), *listener, streams);
+    if (HostMemory::TakeShortage()) runtime.Trim();
   });
 
   stop.Wait();

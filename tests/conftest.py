@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import PROGRAMS, Server, run, save_model
+from harness import PROGRAMS, ROOT, Server, run, save_model
 
 
 def skip_unless_required(variable, reason):
@@ -70,6 +70,20 @@ def small_models(tmp_path_factory):
 def server(small_models):
     with Server(small_models, "--devices=cpu") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def mock(tmp_path_factory):
+    """Builds a library from tests/mocks, in a folder of its own."""
+    if "RONDO_CXX" not in os.environ:
+        pytest.skip("./dev test names the compiler for the mocks")
+
+    def build(name, file="mock.so"):
+        source, library = ROOT / f"tests/mocks/{name}.cc", tmp_path_factory.mktemp(name) / file
+        run(os.environ["RONDO_CXX"], "-shared", "-fPIC", source, "-o", library, check=True)
+        return library
+
+    return build
 
 
 @pytest.fixture

@@ -1,19 +1,12 @@
 """Advice on drivers and GPUs that do not fit the build. A mock libcuda.so.1 plays the driver."""
 
-import os
-
 import pytest
-from harness import FREE_PORTS, PROGRAMS, ROOT, Server, run
+from harness import FREE_PORTS, PROGRAMS, Server, run
 
 
 @pytest.fixture(scope="module")
-def mock_driver(tmp_path_factory):
-    if "RONDO_CXX" not in os.environ:
-        pytest.skip("./dev test names the compiler for the mock")
-    folder = tmp_path_factory.mktemp("driver")
-    source, library = ROOT / "tests/mocks/libcuda.cc", folder / "libcuda.so.1"
-    run(os.environ["RONDO_CXX"], "-shared", "-fPIC", source, "-o", library, check=True)
-    return folder
+def mock_driver(mock):
+    return mock("libcuda", "libcuda.so.1").parent
 
 
 @pytest.fixture

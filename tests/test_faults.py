@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
 import grpc
-import numpy as np
 import pytest
 import torch
 from front import Front
@@ -20,10 +19,7 @@ from harness import (
     save_model,
     wait_until,
 )
-from inference import infer
 from leaving import leaving_server
-from onnx import TensorProto, helper
-from onnx_files import save_graph
 from safetensors.torch import save, save_file
 from torch import nn
 from wire import Wire
@@ -59,32 +55,13 @@ def play_with_both_clients(first, addresses, pool, fault):
             stream.end()
 
 
-def save_endless_graph(folder):
-    """Its one step is two loops within each other, each with a pass for each value of x."""
-
-    def loop(name, first, last, inner):
-        def declare(port, kind, shape):
-            return helper.make_tensor_value_info(f"{name}.{port}", kind, shape)
-
-        on, still = (declare(port, TensorProto.BOOL, []) for port in ("on", "still"))
-        before, after = (declare(port, TensorProto.FLOAT, ["n"]) for port in ("before", "after"))
-        nodes = [helper.make_node("Identity", [on.name], [still.name]), inner]
-        inputs = [declare("turn", TensorProto.INT64, []), on, before]
-        body = helper.make_graph(nodes, name, inputs, [still, after])
-        return helper.make_node("Loop", ["size", "", first], [last], body=body)
-
-    step = helper.make_node("Tanh", ["inner.before"], ["inner.after"])
-    outer = loop("outer", "x", "y", loop("inner", "outer.before", "outer.after", step))
-    nodes = [helper.make_node("Size", ["x"], ["size"]), outer]
-    save_graph(folder, "endless", nodes, {"x": ["n"]}, {"y": ["n"]})
-
-
-def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_path, pool):
+def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_path, pool, mock):
     save_model(tmp_path, "lstm", nn.LSTM(3, 5, 2))
-    save_endless_graph(tmp_path)
+    save_model(tmp_path, "large", nn.LSTM(3, 5))
+    hanging = "env", f"LD_PRELOAD={mock('hang')}", PROGRAMS / "rondo-server"
     spare = reserve_address()
     with (
-        Server(tmp_path, "--devices=cpu", "--stuck-seconds=2") as first,
+        Server(tmp_path, "--devices=cpu", "--stuck-seconds=2", program=hanging) as first,
         grpc.insecure_channel(first.address) as channel,
     ):
         health = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
@@ -93,8 +70,8 @@ def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_pa
 
         def stick():
             second = Server(tmp_path, "--devices=cpu", f"--listen={spare}")
-            pool.submit(infer, first, "endless", {"x": np.ones(8000, np.float32)})
-            wait_until(lambda: first.metric("rondo_batch_size_count", model="endless") == 1)
+            pool.submit(first.call, "forward", "large", {"x": torch.ones(1000, 200, 3)})
+            wait_until(lambda: first.metric("rondo_batch_size_count", model="large") == 1)
             return second
 
         play_with_both_clients(first, [first.address, spare], pool, stick)

@@ -1,6 +1,8 @@
 """Three servers under a mixed load, while two of them die and all change their model.
 
-Every output is checked against PyTorch. `./dev soak` runs it for half an hour.
+The load has streams of a stack and of a whole model, short and long calls, and replies that nobody
+reads. Every output is checked against PyTorch, and no server may pass its memory.
+`./dev soak` runs it for half an hour.
 """
 
 import functools
@@ -17,13 +19,16 @@ from pathlib import Path
 
 import torch
 from grpc import StatusCode
-from harness import Server, assert_close, save_model
+from harness import Server, assert_close, save_model, wait_until
 from torch import nn
+from unread import unread_replies
 
 import rondo
 
 SECONDS = float(os.environ.get("RONDO_SOAK_SECONDS", 8))
-INPUTS, HIDDEN = 8, 32
+INPUTS, HIDDEN, WIDE = 8, 32, 2000
+MEMORY = 512 << 20
+KEPT_VERSIONS = 4  # For far longer than a sequence lives.
 
 
 @functools.lru_cache(8)
@@ -33,6 +38,32 @@ def reference(version):
     for weight in lstm.parameters():
         weight.uniform_(-0.2, 0.2, generator=generator)
     return lstm.double()
+
+
+class Whole(nn.Module):
+    """One step of a model that is no bare stack."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.cell = nn.LayerNorm(INPUTS), nn.GRUCell(INPUTS, HIDDEN)
+        self.requires_grad_(False)
+
+    def forward(self, x, h):
+        h = self.cell(self.norm(x), h)
+        return nn.functional.silu(h), h
+
+    def save(self, folder):
+        example = torch.zeros(1, INPUTS), torch.zeros(1, HIDDEN)
+        names = {"input_names": ["x", "h"], "output_names": ["y", "next"]}
+        torch.onnx.export(self, example, folder / "whole.onnx", dynamo=False, **names)
+        (folder / "whole.json").write_text('{"state": [{"input": "h", "output": "next"}]}')
+
+    def run(self, steps):
+        h, outputs = torch.zeros(steps.shape[1], HIDDEN).double(), []
+        for x in steps.double():
+            y, h = self(x, h)
+            outputs.append(y)
+        return torch.stack(outputs)
 
 
 @dataclass
@@ -48,6 +79,11 @@ class Soak:
         self.version, self.counts, self.samples = 0, Counter(), []
         self.over, self.lock = threading.Event(), threading.Lock()
         save_model(folder, "still", reference(0))
+        self.whole = Whole()
+        self.whole.save(folder)
+        self.whole.double()
+        wide = nn.ModuleDict({"rnn": nn.GRU(1, 1), "out": nn.Linear(1, WIDE)})
+        save_model(folder, "wide", wide, {"after": [{"linear": "out"}]})
         self.publish()
         self.servers = [self.start() for _ in range(3)]
         self.addresses = [server.address for server in self.servers]
@@ -55,6 +91,7 @@ class Soak:
 
     def start(self, *flags):
         own = ["--devices=cpu", "--cpu-threads=1", "--poll-seconds=0.1", "--tape-seconds=1"]
+        own.append(f"--max-memory-bytes={MEMORY}")
         return self.stack.enter_context(Server(self.folder, *own, *flags))
 
     def count(self, what, number=1):
@@ -68,7 +105,7 @@ class Soak:
         save_model(draft, "model", reference(self.version))
         (self.folder / "lstm").mkdir(exist_ok=True)
         draft.rename(self.folder / f"lstm/{self.version}")
-        shutil.rmtree(self.folder / f"lstm/{self.version - 2}", ignore_errors=True)
+        shutil.rmtree(self.folder / f"lstm/{self.version - KEPT_VERSIONS}", ignore_errors=True)
 
     def disturb(self, turn):
         time.sleep(min(SECONDS / 8, 4))
@@ -77,7 +114,12 @@ class Soak:
             self.count("reloads")
             return
         index, how = random.choice((1, 2)), ("kill", "terminate")[turn % 3]
+        assert self.servers[index].process.poll() is None
+        assert self.servers[index].memory("VmHWM") < MEMORY
         getattr(self.servers[index], how)()
+        if turn % 6 < 2:  # Its successor serves a version that none of its sequences are on.
+            self.publish()
+            self.count("versions during restarts")
         self.servers[index] = self.start(f"--listen={self.addresses[index]}")
         self.count(how)
 
@@ -102,15 +144,10 @@ class Soak:
         x = torch.cat([live[id_].x[:length] for id_, length in lengths.items()])
         ending = [id_ for id_, length in lengths.items() if length == len(live[id_].x)]
         reply = stream.send(ids=lengths, x=x, lengths=lengths.values(), closes=ending)
+        assert not reply.errors
         first = 0
         for id_, length in lengths.items():
             own, first = live.pop(id_), first + length
-            if error := reply.errors.get(id_):
-                # Only where its server died with the last copy of its version.
-                assert "the snapshot is of model" in error.message, error
-                assert own.version < self.version, error
-                self.count("sequences refused for their version")
-                continue
             assert_close({"y": reply.y[first - length : first]}, {"y": own.y[:length]})
             self.count("chunks")
             if id_ not in ending:
@@ -123,6 +160,42 @@ class Soak:
         got = self.servers[0].call("stream", "still", {"x": x}, *flags)
         assert_close(got, {"y": y, "hn": hn, "cn": cn})
         self.count("chunks", -(-len(x) // 4) * x.shape[1])
+
+    def stream_a_whole_model(self, _):
+        x, ids = torch.randn(random.randint(20, 100), 8, INPUTS), range(8)
+        with (
+            rondo.Client(self.addresses) as client,
+            client.stream("whole", snapshot_steps=20) as stream,
+        ):
+            stream.open(*ids)
+            for rows, y in zip(x, self.whole.run(x), strict=True):
+                assert_close({"y": stream.feed_many(ids, rows)}, {"y": y})
+                self.count("chunks of a whole model", len(ids))
+                time.sleep(0.02)
+            stream.close(*ids)
+
+    def call_long(self, turn):
+        model, steps, batch = ("whole", 3000, 20) if turn % 2 else ("still", 3000, 40)
+        x = torch.randn(steps, batch, INPUTS)
+        try:
+            with rondo.Client(self.addresses) as client:
+                y = client.forward(model, x).y[:, :1]
+        except rondo.RondoError as error:
+            if error.code != StatusCode.RESOURCE_EXHAUSTED:
+                raise
+            self.count("long calls refused")
+        else:
+            want = self.whole.run(x[:, :1]) if turn % 2 else reference(0)(x[:, :1].double())[0]
+            assert_close({"y": y}, {"y": want})
+            self.count("long calls")
+        self.over.wait(3)
+
+    def leave_unread(self, _):
+        """Together the replies would be more than a server's memory."""
+        with unread_replies(random.choice(self.addresses), "wide", steps=2000, streams=40):
+            self.over.wait(3)
+        self.count("streams left unread", 40)
+        self.over.wait(5)
 
     def call(self, _):
         with rondo.Client(self.addresses) as client:
@@ -169,7 +242,10 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
         works = [
             *[soak.stream_in_python] * 3,
             soak.stream_in_cpp,
+            soak.stream_a_whole_model,
             soak.call,
+            soak.call_long,
+            soak.leave_unread,
             soak.disturb,
             soak.sample,
         ]
@@ -184,9 +260,11 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
         for work, outcome in zip(works, running, strict=True):
             assert outcome.ready(), f"{work.__name__} hangs"
             outcome.get()
-        assert soak.servers[0].metric("rondo_slots_used") == 0
+        wait_until(lambda: soak.servers[0].metric("rondo_slots_used") == 0)
+        peak = soak.servers[0].memory("VmHWM")
+        assert peak < MEMORY
     thirds = [part.amax(0).round() for part in torch.tensor(soak.samples).tensor_split(3)]
-    print(dict(soak.counts))
+    print(dict(soak.counts), f"peak: {peak >> 20} MiB")
     print("the server that lived, at most, in each third (resident MiB, device MiB, open files):")
     print(*(third.tolist() for third in thirds))
     assert min(soak.counts[what] for what in ("kill", "chunks", "passes")) > 0

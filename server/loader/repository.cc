@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/host_memory.h"
 #include "base/text.h"
 #include "files/file.h"
 #include "files/safetensors.h"
@@ -51,6 +52,7 @@ Result<std::string> ConfigOf(const VersionFiles& files) {
 }  // namespace
 
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) try {
+  const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(files.weights, limits));
   RONDO_ASSIGN(const std::string json, ConfigOf(files));
   if (format == WeightsFormat::kOnnx) {
@@ -61,7 +63,7 @@ Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) t
   RONDO_ASSIGN(NamedTensors tensors, ReadSafetensors(files.weights, &metadata));
   return BuildModel(std::move(tensors), json, metadata);
 } catch (const std::bad_alloc&) {
-  return Fail(Code::kResourceExhausted, "{} does not fit in memory",
+  return Fail(Code::kResourceExhausted, "{} does not fit in memory (--max-memory-bytes)",
               JsonString(files.weights.string()));
 } catch (const std::exception& error) {
   return Invalid("{} cannot be read: {}", JsonString(files.weights.string()), Quoted(error.what()));

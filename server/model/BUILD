@@ -46,6 +46,7 @@ cc_library(
     visibility = ["//server:__subpackages__"],
     deps = [
         ":model",
+        "//base:host_memory",
         "//kernels:resumable",
     ],
 )

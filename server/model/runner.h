@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/host_memory.h"
 #include "kernels/resumable.h"
 #include "server/model/call.h"
 
@@ -51,11 +52,6 @@ class ModelRunner {
   // and a graph's has been prepared for its shapes.
   virtual std::string Explain(const Call& call, int64_t streams) = 0;
 };
-
-// What a std::bad_alloc becomes.
-inline std::unexpected<Error> OutOfHostMemory() {
-  return Fail(Code::kResourceExhausted, "the server is out of host memory");
-}
 
 Status WithinMemory(const auto& work) try { return work(); } catch (const std::bad_alloc&) {
   return OutOfHostMemory();

@@ -23,15 +23,16 @@ Tensor& AddTensor(const Call& call, const Port& step, Reply& reply) {
 
 }  // namespace
 
-Status CheckOutputsFit(const Call& call, std::span<const Port> outputs) {
-  if (call.outputs.empty()) return {};
+Result<int64_t> CheckOutputsFit(const Call& call, std::span<const Port> outputs) {
+  if (call.outputs.empty()) return 0;
   int64_t bytes = call.by_name ? 0 : WidthOf(outputs) * SizeOf(call.reply_type);
   for (const Port& output : outputs) {
     if (call.by_name && call.outputs.contains(output.name)) bytes += BytesOf(output);
   }
   if (__builtin_mul_overflow(bytes, Elements(call.leading), &bytes))
     bytes = std::numeric_limits<int64_t>::max();
-  return CheckReplyBytes(bytes, {.message_bytes = call.reply_limit});
+  RONDO_TRY(CheckReplyBytes(bytes, {.message_bytes = call.reply_limit}));
+  return std::max<int64_t>(bytes - call.ReplyBytes(), 0);
 }
 
 std::vector<OutputPlace> MakeOutputs(const Call& call, std::span<const Port> outputs,

@@ -18,8 +18,8 @@ struct OutputPlace {
 
 // In these, `outputs` have the shapes of one step.
 
-// That the call's reply fits a message.
-Status CheckOutputsFit(const Call& call, std::span<const Port> outputs);
+// That the call's reply fits a message. Gives its bytes beyond those that the call foresees.
+Result<int64_t> CheckOutputsFit(const Call& call, std::span<const Port> outputs);
 
 // Gives the reply its tensors, as zeros, and gives the place of each output.
 std::vector<OutputPlace> MakeOutputs(const Call& call, std::span<const Port> outputs, Reply& reply);

@@ -2,12 +2,18 @@ cc_library(
     name = "common",
     srcs = [
         "calls.cc",
+        "guarded_service.cc",
+        "intake.cc",
         "unary_call.cc",
+        "wire.cc",
     ],
     hdrs = [
         "calls.h",
+        "guarded_service.h",
+        "intake.h",
         "server_context.h",
         "unary_call.h",
+        "wire.h",
     ],
     visibility = [":__subpackages__"],
     deps = [
@@ -39,6 +45,8 @@ cc_library(
         "open_files.cc",
         "service.cc",
         "service.h",
+        "standard_services.cc",
+        "standard_services.h",
         "stream_reactor.cc",
         "stream_reactor.h",
         "training_service.cc",
@@ -56,6 +64,7 @@ cc_library(
         ":common",
         ":messages",
         "//proto:health",
+        "//proto:reflection",
         "//server/rpc/inference",
     ],
 )

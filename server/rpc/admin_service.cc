@@ -1,48 +1,46 @@
 #include "server/rpc/admin_service.h"
 
-#include "rondo/v1/rondo.grpc.pb.h"
+#include "rondo/v1/rondo.pb.h"
 #include "server/rpc/explain.h"
+#include "server/rpc/guarded_service.h"
 #include "server/rpc/model_info.h"
-#include "server/rpc/unary_call.h"
 #include "server/runtime/reply_pool.h"
 
 namespace rondo {
 namespace {
 
-class AdminService final : public v1::AdminService::CallbackService {
+class AdminService final : public GuardedService {
  public:
-  explicit AdminService(ServerContext& server) : server_(server) {}
-
-  grpc::ServerUnaryReactor* Reload(grpc::CallbackServerContext* context,
-                                   const v1::ReloadRequest* /*request*/,
-                                   v1::ReloadResponse* response) override {
-    return Post(context, [=, this] { return ReloadNow(*response); });
-  }
-
-  grpc::ServerUnaryReactor* Explain(grpc::CallbackServerContext* context,
-                                    const v1::ExplainRequest* request,
-                                    v1::ExplainResponse* response) override {
-    return Post(context, [=, this] { return ExplainModel(server_, *request, *response); });
+  explicit AdminService(ServerContext& server) : GuardedService(server, "rondo.v1.AdminService") {
+    Add("Reload", &AdminService::Reload, Right::kAdmin);
+    Add("Explain", &AdminService::Explain, Right::kAdmin);
   }
 
  private:
-  // Has the worker answer, after any calls before it.
-  grpc::ServerUnaryReactor* Post(grpc::CallbackServerContext* context, const auto& answer) {
-    return UnaryCall::Start(server_, context, Right::kAdmin, std::nullopt, [&](UnaryCall& call) {
-      worker_.Post(
-          [&call, answer] { call.End(call.cancelled() ? Abandoned() : WithinMemory(answer)); });
-      return Status();
-    });
+  Status Reload(UnaryCall& call, const v1::ReloadRequest& /*request*/,
+                v1::ReloadResponse& response) {
+    return Post(call, [&] { return ReloadNow(response); });
   }
 
-  Status ReloadNow(v1::ReloadResponse& response) const {
-    RONDO_ASSIGN(const std::vector<std::string> problems, server_.storage.reload());
-    response.mutable_problems()->Assign(problems.begin(), problems.end());
-    DescribeModels(server_.runtime, *response.mutable_models());
+  Status Explain(UnaryCall& call, const v1::ExplainRequest& request,
+                 v1::ExplainResponse& response) {
+    return Post(call, [&] { return ExplainModel(server(), request, response); });
+  }
+
+  // Has the worker answer, after any calls before it.
+  Status Post(UnaryCall& call, const auto& answer) {
+    worker_.Post(
+        [&call, answer] { call.End(call.cancelled() ? Abandoned() : WithinMemory(answer)); });
     return {};
   }
 
-  ServerContext& server_;
+  Status ReloadNow(v1::ReloadResponse& response) const {
+    RONDO_ASSIGN(const std::vector<std::string> problems, server().storage.reload());
+    response.mutable_problems()->Assign(problems.begin(), problems.end());
+    DescribeModels(server().runtime, *response.mutable_models());
+    return {};
+  }
+
   ReplyPool worker_{1};
 };
 

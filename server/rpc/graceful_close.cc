@@ -1,13 +1,16 @@
 #include "server/rpc/graceful_close.h"
 
+#include <arpa/inet.h>
 #include <grpc/event_engine/event_engine.h>
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <string>
 #include <utility>
 
 #include "server/rpc/open_files.h"
@@ -29,13 +32,31 @@ using std::chrono::steady_clock;
 constexpr std::chrono::microseconds kByteTime(8);
 constexpr int64_t kMaxUnsentBytes = 4 << 20;
 
+// HOST:PORT, with an address of IPv4 as such, even on a socket of IPv6.
+std::string TextOf(const EventEngine::ResolvedAddress& address) {
+  const auto& four = *reinterpret_cast<const sockaddr_in*>(address.address());
+  const auto& six = *reinterpret_cast<const sockaddr_in6*>(address.address());
+  std::array<char, INET6_ADDRSTRLEN> host{};
+  if (four.sin_family == AF_INET) {
+    inet_ntop(AF_INET, &four.sin_addr, host.data(), host.size());
+  } else {
+    const bool mapped = IN6_IS_ADDR_V4MAPPED(&six.sin6_addr);
+    inet_ntop(mapped ? AF_INET : AF_INET6, six.sin6_addr.s6_addr + (mapped ? 12 : 0), host.data(),
+              host.size());
+  }
+  return Format("{}:{}", host.data(), ntohs(four.sin_port));
+}
+
 // A connection, which may outlast gRPC's use of it. It reads into a buffer of its own, so that
 // gRPC's last read can fail while the real one goes on.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::shared_ptr<EventEngine> engine, std::unique_ptr<Endpoint> socket,
-             absl::AnyInvocable<void()> on_closed)
-      : engine_(std::move(engine)), socket_(std::move(socket)), on_closed_(std::move(on_closed)) {}
+             std::shared_ptr<Intake> intake, absl::AnyInvocable<void()> on_closed)
+      : engine_(std::move(engine)),
+        socket_(std::move(socket)),
+        intake_(std::move(intake)),
+        on_closed_(std::move(on_closed)) {}
 
   // These three are for the time before Release.
   const Endpoint& socket() const { return *socket_; }
@@ -43,7 +64,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool Read(Callback on_read, SliceBuffer* to, Endpoint::ReadArgs hints) {
     const std::scoped_lock lock(mutex_);
     if (BeginRead(hints)) {
-      to->Swap(received_);
+      Deliver(*to);
       return true;
     }
     on_read_ = std::move(on_read);
@@ -66,6 +87,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Release() {
     std::unique_lock lock(mutex_);
     released_ = true;
+    intake_->Disconnect(address_, *peer_);
     if (on_read_) {
       engine_->Run([on_read = std::exchange(on_read_, nullptr)] mutable {
         on_read(absl::CancelledError("the connection is closed"));
@@ -80,6 +102,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
  private:
+  void Deliver(SliceBuffer& to) {
+    if (intake_->NoteReceived(*peer_, static_cast<int64_t>(received_.Length())))
+      engine_->Run([intake = intake_] { intake->Shed(); });
+    to.Swap(received_);
+  }
+
   // Returns whether the read has ended too.
   bool BeginRead(Endpoint::ReadArgs hints) {
     reading_ = !socket_->Read(
@@ -93,7 +121,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     reading_ = false;
     ended_ = !status.ok();
     if (released_) return ended_ || !socket_ ? Close(std::move(lock)) : Discard();
-    to_->Swap(received_);
+    Deliver(*to_);
     Callback on_read = std::exchange(on_read_, nullptr);
     lock.unlock();
     on_read(std::move(status));
@@ -121,6 +149,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   std::shared_ptr<EventEngine> engine_;
   std::unique_ptr<Endpoint> socket_;
+  const std::string address_ = TextOf(socket_->GetPeerAddress());
+  std::shared_ptr<Intake> intake_;
+  std::shared_ptr<Intake::Peer> peer_ = intake_->Connect(address_);
   absl::AnyInvocable<void()> on_closed_;
 
   std::atomic<int64_t> writing_ = 0;  // The bytes of the one write that may be under way.
@@ -163,6 +194,8 @@ class Handle final : public Endpoint {
 // gRPC's own engine, but for the connections that it accepts.
 class GracefulClose::Engine final : public EventEngine {
  public:
+  explicit Engine(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {}
+
   void Await(std::chrono::system_clock::time_point deadline) const {
     std::unique_lock lock(open_->mutex);
     open_->changed.wait_until(lock, deadline, [&] { return open_->count == 0; });
@@ -172,12 +205,12 @@ class GracefulClose::Engine final : public EventEngine {
       Listener::AcceptCallback on_accept, Callback on_shutdown, const EndpointConfig& config,
       std::unique_ptr<MemoryAllocatorFactory> allocators) override {
     return inner_->CreateListener(
-        [inner = inner_, open = open_, on_accept = std::move(on_accept)](
+        [inner = inner_, open = open_, intake = intake_, on_accept = std::move(on_accept)](
             std::unique_ptr<Endpoint> socket, MemoryAllocator allocator) mutable {
           open->AwaitRoom();
           open->Add(1);
           on_accept(std::make_unique<Handle>(std::make_shared<Connection>(
-                        inner, std::move(socket), [open] { open->Add(-1); })),
+                        inner, std::move(socket), intake, [open] { open->Add(-1); })),
                     std::move(allocator));
         },
         std::move(on_shutdown), config, std::move(allocators));
@@ -232,10 +265,12 @@ class GracefulClose::Engine final : public EventEngine {
   };
 
   std::shared_ptr<EventEngine> inner_ = grpc_event_engine::experimental::GetDefaultEventEngine();
+  std::shared_ptr<Intake> intake_;
   std::shared_ptr<Open> open_ = std::make_shared<Open>();
 };
 
-GracefulClose::GracefulClose() : engine_(std::make_shared<Engine>()) {}
+GracefulClose::GracefulClose(std::shared_ptr<Intake> intake)
+    : engine_(std::make_shared<Engine>(std::move(intake))) {}
 
 void GracefulClose::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
 

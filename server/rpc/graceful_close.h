@@ -8,6 +8,8 @@
 #include <chrono>
 #include <memory>
 
+#include "server/rpc/intake.h"
+
 namespace grpc {
 class ServerBuilder;
 }  // namespace grpc
@@ -17,7 +19,8 @@ namespace rondo {
 // Any thread may call it.
 class GracefulClose {
  public:
-  GracefulClose();
+  // The connections tell the intake what they receive.
+  explicit GracefulClose(std::shared_ptr<Intake> intake);
 
   // The server's connections close this way.
   void Attach(grpc::ServerBuilder& builder) const;

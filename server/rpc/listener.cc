@@ -3,7 +3,6 @@
 #include <absl/log/globals.h>
 #include <absl/log/initialize.h>
 #include <absl/log/log_sink_registry.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/generic/callback_generic_service.h>
 #include <grpcpp/grpcpp.h>
 #include <spdlog/spdlog.h>
@@ -18,6 +17,7 @@
 #include "server/rpc/inference/service.h"
 #include "server/rpc/open_files.h"
 #include "server/rpc/service.h"
+#include "server/rpc/standard_services.h"
 #include "server/rpc/training_service.h"
 
 namespace rondo {
@@ -26,13 +26,17 @@ namespace {
 // gRPC's default would close a connection that pings more often than every five minutes.
 constexpr int kShortestPingIntervalMs = 5000;
 
+constexpr int kMaxProbeBytes = 64 << 10;
+
 constexpr std::chrono::milliseconds kLinger(250);
 
 class GrpcLogSink : public absl::LogSink {
   void Send(const absl::LogEntry& entry) override {
     const bool routine = entry.log_severity() == absl::LogSeverity::kInfo;
-    spdlog::log(routine ? spdlog::level::debug : spdlog::level::warn, "gRPC: {}",
-                entry.text_message());
+    Meter::Suspended([&] {  // Protobuf logs from a destructor.
+      spdlog::log(routine ? spdlog::level::debug : spdlog::level::warn, "gRPC: {}",
+                  entry.text_message());
+    });
   }
 };
 
@@ -55,6 +59,11 @@ class Refuser final : public grpc::CallbackGenericService {
   }
 };
 
+std::vector<std::string> OwnServices() {
+  return {"rondo.v1.RondoService", "rondo.v1.AdminService", "rondo.v1.TrainingService",
+          "inference.GRPCInferenceService"};
+}
+
 Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
                                             const std::string& address, std::string_view flag) {
   // Or a second server on the port would silently take half of the connections.
@@ -64,10 +73,6 @@ Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
     return Fail(Code::kUnavailable,
                 "cannot listen on {}: the port is taken, or that is no address of this host ({})",
                 Quoted(address), flag);
-  }
-  for (const char* service : {"rondo.v1.RondoService", "rondo.v1.AdminService",
-                              "rondo.v1.TrainingService", "inference.GRPCInferenceService"}) {
-    server->GetHealthCheckService()->SetServingStatus(service, true);
   }
   return server;
 }
@@ -82,7 +87,9 @@ void CaptureGrpcLogs() {
 }
 
 Listener::Listener(ServerContext& context)
-    : context_(context), refusers_{std::make_unique<Refuser>(), std::make_unique<Refuser>()} {
+    : context_(context),
+      graceful_close_(context.intake),
+      refusers_{std::make_unique<Refuser>(), std::make_unique<Refuser>()} {
   for (const auto make :
        {MakeRondoService, MakeAdminService, MakeTrainingService, MakeInferenceService}) {
     services_.push_back(make(context));
@@ -93,18 +100,32 @@ Listener::~Listener() {
   if (probes_) probes_->Shutdown(std::chrono::system_clock::now());
 }
 
+void Listener::AddStandardServices(grpc::ServerBuilder& builder,
+                                   const std::vector<std::string>& listed) {
+  const auto add = [&](std::unique_ptr<grpc::Service> service) {
+    builder.RegisterService(services_.emplace_back(std::move(service)).get());
+  };
+  auto health = std::make_unique<HealthService>(context_, OwnServices());
+  health_.push_back(health.get());
+  add(std::move(health));
+  for (const char* version : {"v1", "v1alpha"})
+    add(std::make_unique<ReflectionService>(context_, version, listed));
+}
+
 std::string Listener::DefaultAddress() { return std::string(kDefaultAddress); }
 
 Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
                                                   const Certificates* certificates,
                                                   ServerContext& context) {
   std::unique_ptr<Listener> listener(new Listener(context));
-  grpc::EnableDefaultHealthCheckService(true);
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const int keepalive_ms = options.keepalive_seconds * 1000;
+  // For what the intake does not see, such as the calls themselves. Past it, gRPC cancels any.
+  grpc::ResourceQuota quota;
+  quota.Resize(HostMemory::limit() / 2);
   grpc::ServerBuilder builder;
   listener->graceful_close_.Attach(builder);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
+  listener->AddStandardServices(builder, OwnServices());
   builder
       .AddListeningPort(
           options.address,
@@ -112,6 +133,7 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
           &listener->port_)
       .RegisterCallbackGenericService(listener->refusers_[0].get())
       .SetMaxReceiveMessageSize(static_cast<int>(context.limits.message_bytes))
+      .SetResourceQuota(quota)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, keepalive_ms)
       .AddChannelArgument("grpc.http2.ping_timeout_ms", keepalive_ms)
@@ -123,10 +145,15 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   }
   RONDO_ASSIGN(listener->server_, Build(builder, options.address, "--listen"));
   if (options.probe_address.empty()) return listener;
+  grpc::ResourceQuota probe_quota;
+  probe_quota.Resize(HostMemory::limit() / 32);
   grpc::ServerBuilder probes;
+  listener->AddStandardServices(probes, {});
   probes
       .AddListeningPort(options.probe_address, grpc::InsecureServerCredentials(),
                         &listener->probe_port_)
+      .SetMaxReceiveMessageSize(kMaxProbeBytes)
+      .SetResourceQuota(probe_quota)
       .RegisterCallbackGenericService(listener->refusers_[1].get())
       .AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, MostProbeConnections());
   RONDO_ASSIGN(listener->probes_, Build(probes, options.probe_address, "--probe-listen"));
@@ -135,8 +162,7 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
 
 void Listener::ReportNotServing() {
   context_.serving = false;
-  server_->GetHealthCheckService()->Shutdown();
-  if (probes_) probes_->GetHealthCheckService()->Shutdown();
+  for (HealthService* health : health_) health->TellWatchers();
 }
 
 void Listener::Drain(std::chrono::seconds patience) {

@@ -20,6 +20,8 @@ class Service;
 
 namespace rondo {
 
+class HealthService;
+
 // Any thread may call it.
 class Listener {
  public:
@@ -53,11 +55,15 @@ class Listener {
  private:
   explicit Listener(ServerContext& context);
 
+  // Reflection lists those services beside them.
+  void AddStandardServices(grpc::ServerBuilder& builder, const std::vector<std::string>& listed);
+
   int64_t calls() const { return context_.calls + context_.streams.size(); }
 
   ServerContext& context_;
   GracefulClose graceful_close_;
   std::vector<std::unique_ptr<grpc::Service>> services_;
+  std::vector<HealthService*> health_;  // Among those, for each server.
   std::array<std::unique_ptr<grpc::CallbackGenericService>, 2> refusers_;  // For each server.
   std::unique_ptr<grpc::Server> server_, probes_;
   int port_ = 0, probe_port_ = 0;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "base/result.h"
 #include "server/access/tokens.h"
 #include "server/model/call.h"
+#include "server/rpc/intake.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/streams/sequence_queues.h"
 #include "server/runtime/streams/streams.h"
@@ -45,6 +47,7 @@ struct ServerContext {
   CallLimits limits;
   bool allow_training = false;
   Storage storage;
+  std::shared_ptr<Intake> intake;  // A connection that outlives the server has it too.
 
   std::atomic<bool> serving = true;  // As the health checks say.
   // The requests, but for those of Rondo's streams, whose replies have not been sent yet.

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/text.h"
@@ -13,8 +14,7 @@ namespace rondo {
 namespace {
 
 // gRPC runs no reaction on the thread that starts an operation, as a port must not.
-class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>,
-                            private Stream::Port {
+class StreamReactor final : public RawReactor, private Stream::Port {
  public:
   StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
       : context_(context),
@@ -27,17 +27,25 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
       return;
     }
     stream_ = streams_.Open(*this, server.quotas.Of(*caller));
+    reader_.emplace(*server.intake, context.peer(), Intake::Reader::Kind::kStream,
+                    [this](Error error) { stream_->Refuse(std::move(error)); });
     stream_->Start();
   }
 
  private:
-  void Read() override {
-    request_ = std::make_shared<v1::StreamRequest>();
-    StartRead(request_.get());
+  void Read() override { StartRead(&incoming_); }
+
+  void Receive() {
+    if (reader_) reader_->NoteMessage(static_cast<int64_t>(incoming_.Length()));
+    auto request = std::make_shared<v1::StreamRequest>();
+    const Status parsed = Parse(incoming_, *request);
+    if (!parsed) request.reset();
+    stream_->Received(parsed ? ReadStreamMessage(std::move(request), limits_.batch)
+                             : StreamMessage{.readable = parsed});
   }
 
   void OnReadDone(bool ok) override {
-    if (ok) return stream_->Received(ReadStreamMessage(std::move(request_), limits_.batch));
+    if (ok) return Receive();
     // A client's death can fail the read before OnCancel comes.
     if (context_.IsCancelled()) stream_->Cancel();
     stream_->EndInput();
@@ -45,12 +53,14 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
 
   void Write(std::string_view model, StreamReply& reply) override {
     Count(model, reply);
-    WriteResponse(reply, response_);
-    StartWrite(&response_);
+    v1::StreamResponse response;
+    WriteResponse(reply, response);
+    outgoing_ = Serialize(response);
+    StartWrite(&outgoing_);
   }
 
   void OnWriteDone(bool ok) override {
-    response_ = {};
+    outgoing_.Clear();
     if (!ok) stream_->Cancel();
     stream_->Written();
   }
@@ -70,6 +80,7 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
   }
 
   void OnDone() override {
+    reader_.reset();
     streams_.Close(stream_);
     delete this;
   }
@@ -100,15 +111,14 @@ class StreamReactor final : public grpc::ServerBidiReactor<v1::StreamRequest, v1
   Streams& streams_;
   Metrics& metrics_;
   const CallLimits& limits_;
-  std::shared_ptr<v1::StreamRequest> request_;
-  v1::StreamResponse response_;
+  std::optional<Intake::Reader> reader_;
+  grpc::ByteBuffer incoming_, outgoing_;
   std::shared_ptr<Stream> stream_;
 };
 
 }  // namespace
 
-grpc::ServerBidiReactor<v1::StreamRequest, v1::StreamResponse>* StartStreamReactor(
-    ServerContext& server, const grpc::ServerContextBase& context) {
+RawReactor* StartStreamReactor(ServerContext& server, const grpc::ServerContextBase& context) {
   return new StreamReactor(server, context);
 }
 

@@ -7,9 +7,9 @@
 
 #include "base/text.h"
 #include "proto/translate.h"
-#include "rondo/v1/training.grpc.pb.h"
+#include "rondo/v1/training.pb.h"
+#include "server/rpc/guarded_service.h"
 #include "server/rpc/messages.h"
-#include "server/rpc/unary_call.h"
 
 namespace rondo {
 namespace {
@@ -45,6 +45,14 @@ void WriteInfo(const Trainers::Summary& summary, v1::TrainerInfo& info) {
   optimizer.set_clip_norm(settings.clip_norm);
 }
 
+// For that many copies of a stack's weights on the host.
+Result<Reservation> RoomFor(const Model& model, int64_t copies) {
+  RONDO_TRY(CheckHasGradients(model));
+  const BareStack& stack = model.stack();
+  const int64_t values = stack.work() + (stack.embedding ? stack.embedding->extent.size() : 0);
+  return Reservation::Take(copies * values * SizeOf(DType::kF32));
+}
+
 // Runs the work of a call that has waited for its turn, and returns what ends the call.
 Trainers::Reply Perform(UnaryCall& call, const auto& work) {
   const auto ending = [&](auto result) {
@@ -58,125 +66,123 @@ Trainers::Reply Perform(UnaryCall& call, const auto& work) {
   }
 }
 
-class TrainingService final : public v1::TrainingService::CallbackService {
+class TrainingService final : public GuardedService {
  public:
-  using Context = grpc::CallbackServerContext;
-  using Reactor = grpc::ServerUnaryReactor;
-
-  explicit TrainingService(ServerContext& server) : server_(server) {}
-
-  Reactor* CreateTrainer(Context* context, const v1::CreateTrainerRequest* request,
-                         v1::CreateTrainerResponse* response) override {
-    return InTurn(context, [=, this](const UnaryCall& call) -> Status {
-      RONDO_ASSIGN(const Trainers::Summary summary, server_.trainers.Add(call.caller(), [&] {
-        return Make(call.caller(), *request);
-      }));
-      spdlog::info("a trainer of model {} begins at step {}", summary.model, summary.steps);
-      WriteInfo(summary, *response->mutable_trainer());
-      return {};
-    });
-  }
-
-  Reactor* Step(Context* context, const v1::StepRequest* request,
-                v1::StepResponse* response) override {
-    return OnTrainer(
-        context, *request, [=, this](UnaryCall& call, Trainer& trainer) -> Result<Outcome> {
-          call.set_labels({trainer.model().name, Method::kStep});
-          RONDO_ASSIGN(const StepRequest step, ReadRequest(*request));
-          RONDO_TRY(CheckLayout(trainer.model(), request->batch_first(), request->time_first()));
-          RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server_.limits));
-          const StepReport& report = trainer.state().last;
-          response->set_step(trainer.state().steps);
-          if (report.loss) response->set_loss(*report.loss);
-          response->set_gradient_norm(report.gradient_norm);
-          response->set_skipped(report.skipped);
-          WriteExecution(trainer.model(), outcome, *response->mutable_execution());
-          return outcome;
-        });
-  }
-
-  Reactor* GetWeights(Context* context, const v1::GetWeightsRequest* request,
-                      v1::GetWeightsResponse* response) override {
-    return OnTrainer(context, *request, [=, this](UnaryCall&, const Trainer& trainer) -> Status {
-      RONDO_ASSIGN(NamedTensors weights, trainer.Weights());
-      for (auto& [name, tensor] : weights) {
-        (*response->mutable_weights())[name] = ToProto(std::move(tensor));
-      }
-      response->set_steps(trainer.state().steps);
-      return CheckReplyBytes(static_cast<int64_t>(response->ByteSizeLong()), server_.limits);
-    });
-  }
-
-  Reactor* SaveCheckpoint(Context* context, const v1::SaveCheckpointRequest* request,
-                          v1::SaveCheckpointResponse* response) override {
-    return OnTrainer(
-        context, *request, [=, this](UnaryCall& call, const Trainer& trainer) -> Status {
-          RONDO_ASSIGN(const TrainerState state, trainer.WholeState());
-          response->set_steps(state.steps);
-          return server_.storage.write_checkpoint(call.caller(), request->name(), state);
-        });
-  }
-
-  Reactor* Publish(Context* context, const v1::PublishRequest* request,
-                   v1::PublishResponse* response) override {
-    return OnTrainer(context, *request, [=, this](UnaryCall&, const Trainer& trainer) -> Status {
-      RONDO_TRY(Admit(server_, *context, Right::kAdmin));
-      RONDO_ASSIGN(const int64_t version, server_.storage.publish(trainer, request->force()));
-      response->set_model_version(version);
-      response->set_steps(trainer.state().steps);
-      return {};
-    });
-  }
-
-  Reactor* ListTrainers(Context* context, const v1::ListTrainersRequest* /*request*/,
-                        v1::ListTrainersResponse* response) override {
-    return Start(context, [&](UnaryCall& call) {
-      for (const Trainers::Summary& summary : server_.trainers.List(call.caller())) {
-        WriteInfo(summary, *response->add_trainers());
-      }
-      call.End(Status());
-      return Status();
-    });
-  }
-
-  Reactor* DeleteTrainer(Context* context, const v1::DeleteTrainerRequest* request,
-                         v1::DeleteTrainerResponse* /*response*/) override {
-    return InTurn(context, [=, this](const UnaryCall& call) {
-      return server_.trainers.Remove(call.caller(), request->trainer());
-    });
+  explicit TrainingService(ServerContext& server)
+      : GuardedService(server, "rondo.v1.TrainingService") {
+    using Self = TrainingService;
+    Add("CreateTrainer", &Self::CreateTrainer, Right::kTrain);
+    Add("Step", &Self::Step, Right::kTrain, Method::kStep);
+    Add("GetWeights", &Self::GetWeights, Right::kTrain);
+    Add("SaveCheckpoint", &Self::SaveCheckpoint, Right::kTrain);
+    Add("Publish", &Self::Publish, Right::kTrain);
+    Add("ListTrainers", &Self::ListTrainers, Right::kTrain);
+    Add("DeleteTrainer", &Self::DeleteTrainer, Right::kTrain);
   }
 
  private:
-  Reactor* Start(Context* context, const std::function<Status(UnaryCall&)>& begin) {
-    return UnaryCall::Start(
-        server_, context, Right::kTrain, std::nullopt, [&](UnaryCall& call) -> Status {
-          if (server_.allow_training) return begin(call);
-          return Fail(Code::kFailedPrecondition,
-                      "training is off; start the server with --allow-training");
-        });
+  Status CreateTrainer(UnaryCall& call, const v1::CreateTrainerRequest& request,
+                       v1::CreateTrainerResponse& response) {
+    return InTurn(call, [&] -> Status {
+      RONDO_ASSIGN(const Trainers::Summary summary, server().trainers.Add(call.caller(), [&] {
+        return Make(call.caller(), request);
+      }));
+      spdlog::info("a trainer of model {} begins at step {}", summary.model, summary.steps);
+      WriteInfo(summary, *response.mutable_trainer());
+      return {};
+    });
+  }
+
+  Status Step(UnaryCall& call, const v1::StepRequest& request, v1::StepResponse& response) {
+    return OnTrainer(call, request, [&](Trainer& trainer) -> Result<Outcome> {
+      call.set_model(trainer.model().name);
+      RONDO_ASSIGN(const StepRequest step, ReadRequest(request));
+      RONDO_TRY(CheckLayout(trainer.model(), request.batch_first(), request.time_first()));
+      RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server().limits));
+      const StepReport& report = trainer.state().last;
+      response.set_step(trainer.state().steps);
+      if (report.loss) response.set_loss(*report.loss);
+      response.set_gradient_norm(report.gradient_norm);
+      response.set_skipped(report.skipped);
+      WriteExecution(trainer.model(), outcome, *response.mutable_execution());
+      return outcome;
+    });
+  }
+
+  Status GetWeights(UnaryCall& call, const v1::GetWeightsRequest& request,
+                    v1::GetWeightsResponse& response) {
+    return OnTrainer(call, request, [&](const Trainer& trainer) -> Status {
+      RONDO_ASSIGN(const Reservation room, RoomFor(trainer.model(), 2));
+      RONDO_ASSIGN(NamedTensors weights, trainer.Weights());
+      for (auto& [name, tensor] : weights) {
+        (*response.mutable_weights())[name] = ToProto(std::move(tensor));
+      }
+      response.set_steps(trainer.state().steps);
+      return CheckReplyBytes(static_cast<int64_t>(response.ByteSizeLong()), server().limits);
+    });
+  }
+
+  Status SaveCheckpoint(UnaryCall& call, const v1::SaveCheckpointRequest& request,
+                        v1::SaveCheckpointResponse& response) {
+    return OnTrainer(call, request, [&](const Trainer& trainer) -> Status {
+      RONDO_ASSIGN(const Reservation room, RoomFor(trainer.model(), 6));
+      RONDO_ASSIGN(const TrainerState state, trainer.WholeState());
+      response.set_steps(state.steps);
+      return server().storage.write_checkpoint(call.caller(), request.name(), state);
+    });
+  }
+
+  Status Publish(UnaryCall& call, const v1::PublishRequest& request,
+                 v1::PublishResponse& response) {
+    return OnTrainer(call, request, [&](const Trainer& trainer) -> Status {
+      RONDO_TRY(call.Check(Right::kAdmin));
+      RONDO_ASSIGN(const Reservation room, RoomFor(trainer.model(), 2));
+      RONDO_ASSIGN(const int64_t version, server().storage.publish(trainer, request.force()));
+      response.set_model_version(version);
+      response.set_steps(trainer.state().steps);
+      return {};
+    });
+  }
+
+  Status ListTrainers(UnaryCall& call, const v1::ListTrainersRequest& /*request*/,
+                      v1::ListTrainersResponse& response) {
+    RONDO_TRY(CheckAllowed());
+    for (const Trainers::Summary& summary : server().trainers.List(call.caller())) {
+      WriteInfo(summary, *response.add_trainers());
+    }
+    call.End(Status());
+    return {};
+  }
+
+  Status DeleteTrainer(UnaryCall& call, const v1::DeleteTrainerRequest& request,
+                       v1::DeleteTrainerResponse& /*response*/) {
+    return InTurn(call, [&] { return server().trainers.Remove(call.caller(), request.trainer()); });
+  }
+
+  Status CheckAllowed() const {
+    if (server().allow_training) return {};
+    return Fail(Code::kFailedPrecondition,
+                "training is off; start the server with --allow-training");
   }
 
   // On the service's own thread.
-  Reactor* InTurn(Context* context, std::function<Status(const UnaryCall&)> work) {
-    return Start(context, [&](UnaryCall& call) {
-      worker_.Post(
-          [&call, work = std::move(work)] { Perform(call, [&] { return work(call); })(); });
-      return Status();
-    });
+  Status InTurn(UnaryCall& call, std::function<Status()> work) {
+    RONDO_TRY(CheckAllowed());
+    worker_.Post([&call, work = std::move(work)] { Perform(call, work)(); });
+    return {};
   }
 
-  Reactor* OnTrainer(Context* context, const auto& request, auto work) {
-    return Start(context, [&](UnaryCall& call) {
-      return server_.trainers.Post(call.caller(), request.trainer(),
-                                   [&call, work](Trainer& trainer) {
-                                     return Perform(call, [&] { return work(call, trainer); });
-                                   });
-    });
+  Status OnTrainer(UnaryCall& call, const auto& request, auto work) {
+    RONDO_TRY(CheckAllowed());
+    return server().trainers.Post(
+        call.caller(), request.trainer(),
+        [&call, work](Trainer& trainer) { return Perform(call, [&] { return work(trainer); }); });
   }
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 server_.runtime.Find(request.model()));
+                 server().runtime.Find(request.model()));
+    RONDO_ASSIGN(const Reservation room, RoomFor(*version->model, 6));
     RONDO_ASSIGN(TrainerState state, request.checkpoint().empty() ? Begin(*version->model, request)
                                                                   : Resume(caller, request));
     return Trainer::Create(*version, std::move(state));
@@ -197,10 +203,9 @@ class TrainingService final : public v1::TrainingService::CallbackService {
     if (request.has_optimizer() || !request.frozen().empty() || !request.precision().empty()) {
       return Invalid("a checkpoint has its own optimiser, frozen tensors and precision; give none");
     }
-    return server_.storage.read_checkpoint(caller, request.checkpoint());
+    return server().storage.read_checkpoint(caller, request.checkpoint());
   }
 
-  ServerContext& server_;
   ReplyPool worker_{1};
 };
 

@@ -1,48 +1,60 @@
 #include "server/rpc/unary_call.h"
 
-#include <utility>
-
 namespace rondo {
 
 UnaryCall::UnaryCall(ServerContext& server, grpc::CallbackServerContext& context,
-                     std::optional<Labels> labels)
-    : server_(server), context_(context), labels_(std::move(labels)) {
+                     const Handler& handler)
+    : server_(server), context_(context), handler_(handler) {
   ++server_.calls;
+  Result<std::string> caller = handler.right ? Admit(server, context, *handler.right) : "";
+  if (!caller) {
+    End(Status(std::unexpect, caller.error()));
+    return;
+  }
+  caller_ = *std::move(caller);
+  StartRead(&buffer_);  // gRPC begins it once it has the reactor.
+  reader_.emplace(*server.intake, context.peer(), Intake::Reader::Kind::kUnary,
+                  [this](Error error) {
+                    refused_ = true;
+                    End(Status(std::unexpect, std::move(error)));
+                  });
 }
 
-UnaryCall* UnaryCall::Start(ServerContext& server, grpc::CallbackServerContext* context,
-                            Right right, std::optional<Labels> labels,
-                            const std::function<Status(UnaryCall&)>& begin) {
-  auto* call = new UnaryCall(server, *context, std::move(labels));
-  const Status begun = Admit(server, *context, right).and_then([&](std::string caller) {
-    call->caller_ = std::move(caller);
-    return begin(*call);
+void UnaryCall::OnReadDone(bool ok) {
+  if (ok && reader_) reader_->NoteMessage(static_cast<int64_t>(buffer_.Length()));
+  reader_.reset();
+  if (refused_) return;
+  if (!ok) return Finish({grpc::INVALID_ARGUMENT, "the call has no request"});
+  // The call may end, and let go of these, before `begin` has returned.
+  const std::shared_ptr<Message> request(handler_.request.New()), response(handler_.response.New());
+  request_ = request;
+  response_ = response;
+  const Status begun = Parse(buffer_, *request).and_then([&] {
+    arrived_ = Clock::now();
+    return handler_.begin(*this, *request, *response);
   });
-  if (!begun) call->End(begun);
-  return call;
-}
-
-UnaryCall* UnaryCall::Answer(ServerContext& server, grpc::CallbackServerContext* context,
-                             Right right, const std::function<Status(UnaryCall&)>& answer) {
-  return Start(server, context, right, std::nullopt, [&](UnaryCall& call) {
-    call.End(answer(call));
-    return Status();
-  });
+  if (!begun) End(begun);
 }
 
 void UnaryCall::End(const Status& status) {
-  if (status) return Finish(grpc::Status::OK);
+  request_.reset();
+  const std::shared_ptr<Message> response = std::move(response_);
+  if (status) {
+    buffer_ = Serialize(*response);
+    return StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
+  }
   Error error = status.error();
   if (error.code == Code::kCancelled && context_.deadline() <= std::chrono::system_clock::now()) {
     error.code = Code::kDeadlineExceeded;
   }
-  if (labels_) NoteFailure(server_.metrics, labels_->model, labels_->method, error);
+  if (handler_.method) NoteFailure(server_.metrics, model_, *handler_.method, error);
   Finish(ToStatus(error));
 }
 
 void UnaryCall::End(const Result<Outcome>& outcome) {
-  if (outcome && labels_)
-    NoteReply(server_.metrics, labels_->model, labels_->method, arrived_, *outcome);
+  if (outcome) lease_ = outcome->lease;
+  if (outcome && handler_.method)
+    NoteReply(server_.metrics, model_, *handler_.method, arrived_, *outcome);
   End(outcome.transform([](auto&) {}));
 }
 

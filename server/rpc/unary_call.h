@@ -2,53 +2,61 @@
 #pragma once
 
 #include <grpcpp/server_context.h>
-#include <grpcpp/support/server_callback.h>
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "server/rpc/calls.h"
+#include "server/rpc/wire.h"
 
 namespace rondo {
 
-// It is counted until its reply is sent, and then deletes itself. Any thread may end it, once.
-class UnaryCall final : public grpc::ServerUnaryReactor {
+// To gRPC it is a stream, since only a stream can be refused before its message is read. It is
+// counted until its reply is sent, and then deletes itself. Any thread may end it, once.
+class UnaryCall final : public RawReactor {
  public:
-  // What the metrics count a call under.
-  struct Labels {
-    std::string model;
-    Method method;
+  using Message = google::protobuf::MessageLite;
+
+  struct Handler {
+    const Message &request, &response;  // Of their types.
+    std::optional<Right> right;         // Absent where it needs no token.
+    std::optional<Method> method;       // Where the metrics count it.
+    // An error from it ends the call, and otherwise it sees to the end itself.
+    std::function<Status(UnaryCall&, const Message& request, Message& response)> begin;
   };
 
-  // Calls `begin` if the caller has the right. An error from it ends the call, and otherwise it
-  // sees to the end itself.
-  static UnaryCall* Start(ServerContext& server, grpc::CallbackServerContext* context, Right right,
-                          std::optional<Labels> labels,
-                          const std::function<Status(UnaryCall&)>& begin);
-  // The same for a call that `answer` ends at once.
-  static UnaryCall* Answer(ServerContext& server, grpc::CallbackServerContext* context, Right right,
-                           const std::function<Status(UnaryCall&)>& answer);
+  // The handler outlives it.
+  UnaryCall(ServerContext& server, grpc::CallbackServerContext& context, const Handler& handler);
 
   const std::string& caller() const { return caller_; }
   bool cancelled() const { return context_.IsCancelled(); }
-  void set_labels(Labels labels) { labels_ = std::move(labels); }
+  Status Check(Right right) const {
+    return Admit(server_, context_, right).transform([](auto&&) {});
+  }
+  // What the metrics count it under.
+  void set_model(std::string model) { model_ = std::move(model); }
 
   void End(const Status& status);
   // Counts its latency too.
   void End(const Result<Outcome>& outcome);
 
  private:
-  UnaryCall(ServerContext& server, grpc::CallbackServerContext& context,
-            std::optional<Labels> labels);
-
+  void OnReadDone(bool ok) override;
   void OnDone() override;
 
   ServerContext& server_;
   grpc::CallbackServerContext& context_;
-  std::optional<Labels> labels_;
-  std::string caller_;
-  const Clock::time_point arrived_ = Clock::now();
+  const Handler& handler_;
+  std::string caller_, model_;
+  Clock::time_point arrived_;
+  std::optional<Intake::Reader> reader_;
+  bool refused_ = false;
+  grpc::ByteBuffer buffer_;
+  std::shared_ptr<Message> request_, response_;
+  std::shared_ptr<QueueBytes::Lease> lease_;
 };
 
 }  // namespace rondo

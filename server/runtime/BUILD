@@ -4,9 +4,12 @@ cc_library(
         "backlog.cc",
         "batcher.cc",
         "device.cc",
+        "lanes.cc",
         "loaded_model.cc",
         "preparer.cc",
+        "queue_bytes.cc",
         "reply_pool.cc",
+        "running_batch.cc",
     ],
     hdrs = [
         "backlog.h",
@@ -14,10 +17,13 @@ cc_library(
         "cost_estimate.h",
         "device.h",
         "job.h",
+        "lanes.h",
         "loaded_model.h",
         "preparer.h",
+        "queue_bytes.h",
         "quotas.h",
         "reply_pool.h",
+        "running_batch.h",
     ],
     deps = [
         "//kernels:backend",
@@ -73,6 +79,7 @@ cc_test(
     srcs = [
         "backlog_test.cc",
         "device_test.cc",
+        "lanes_test.cc",
     ],
     tags = ["threads"],
     deps = [

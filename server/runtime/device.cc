@@ -7,79 +7,23 @@
 #include <ranges>
 #include <utility>
 
+#include "kernels/turn.h"
+
 namespace rondo {
 namespace {
 
-// A job moves its tensors in about this much for each window that its lane stands for.
-constexpr int64_t kWindowBytes = int64_t{4} << 20;
+constexpr std::chrono::milliseconds kTurn(2);
 // A lone reply up to this size is sent sooner than a reply thread wakes.
 constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
 // Past either, a reply thread's task takes far longer than waking another does.
 constexpr size_t kRepliesPerTask = 16;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 
-// In tokens of a forward pass, roughly.
-double WorkOf(const Call& call) {
-  return static_cast<double>((call.tokens + 1) * (call.pass == Pass::kForward ? 1 : 3));
-}
-
-// A coroutine of a back end's operations, from pause to pause.
-class Stepper {
- public:
-  explicit Stepper(Resumable work) : work_(std::move(work)) {}
-
-  // Returns whether there is more.
-  bool Step(Backend& backend) try {
-    if (at_) {
-      ++*at_;
-    } else {
-      at_ = work_.begin();
-    }
-    return *at_ != std::default_sentinel;
-  } catch (const std::bad_alloc&) {
-    return backend.Record(OutOfHostMemory());
-  }
-
- private:
-  Resumable work_;
-  std::optional<std::ranges::iterator_t<Resumable>> at_;
-};
-
 }  // namespace
-
-// A batch that has begun.
-class Device::Running {
- public:
-  explicit Running(std::vector<Job> batch) : jobs(std::move(batch)), replies(jobs.size()) {
-    for (const Job& job : jobs) {
-      calls_.push_back(&job.call);
-      sequences += job.call.batch();
-      work += WorkOf(job.call);
-    }
-    stepper_ = std::make_unique<Stepper>(jobs[0].loaded->runner().Run(calls_, replies));
-  }
-
-  // Does the next window's work, and returns whether there is more.
-  bool Step(Backend& backend) { return stepper_->Step(backend); }
-
-  std::string_view kernel() const { return jobs[0].loaded->runner().KernelFor(calls_); }
-
-  // Lets go of the calls' tensors and of the device's memory.
-  void Drop() { stepper_.reset(); }
-
-  std::vector<Job> jobs;
-  std::vector<Reply> replies;
-  int64_t sequences = 0;
-  double work = 0;
-  const Clock::time_point began = Clock::now();
-
- private:
-  std::vector<const Call*> calls_;
-  std::unique_ptr<Stepper> stepper_;
-};
 
 Device::Device(Options options)
     : options_(std::move(options)),
+      bytes_(options_.max_bytes),
       reply_pool_(options_.reply_threads),
       thread_(&Device::Serve, this) {}
 
@@ -102,7 +46,7 @@ Result<std::unique_ptr<LoadedModel>> Device::Load(std::shared_ptr<const Model> m
                                                   const RunnerMaker& make) {
   std::unique_ptr<ModelRunner> runner;
   const Status compiled = Perform([&] { runner = make(*backend_, *model); }).and_then([&] {
-    return WithinMemory([&] { return runner->Compile(); });
+    return Metered([&] { return runner->Compile(); });
   });
   std::unique_ptr<Stepper> loading;
   std::unique_ptr<LoadedModel> loaded;
@@ -140,10 +84,15 @@ void Device::Dispose(std::unique_ptr<KeptPass> pass) {
   if (pass) Post([pass = std::move(pass)] {});
 }
 
-void Device::Trim() {
-  Post([this] {
-    if (jobs_ + sequences_ == 0) backend_->pool().Trim();
+void Device::Trim(bool even_if_busy) {
+  Post([=, this] {
+    if (even_if_busy || jobs_ + sequences_ == 0) backend_->pool().Trim();
   });
+}
+
+void Device::Forget(const LoadedModel* loaded) {
+  const std::scoped_lock lock(mutex_);
+  lanes_.Forget(loaded);
 }
 
 void Device::Post(std::move_only_function<void()> task) {
@@ -162,7 +111,7 @@ Status Device::RunOnThread(std::move_only_function<Status()> task) {
 std::unexpected<Error> Device::Full(std::string_view flag) const {
   return Fail(Code::kResourceExhausted,
               "{} is full, with {} sequences, {} requests and {} MiB ({}); retry later", name(),
-              sequences_.load(), jobs_.load(), bytes_ >> 20, flag);
+              sequences_.load(), jobs_.load(), bytes_.bytes() >> 20, flag);
 }
 
 Status Device::health() const {
@@ -175,15 +124,15 @@ std::optional<int64_t> Device::pulse() const {
   return idle_ ? std::nullopt : std::optional(pulse_.load());
 }
 
-Status Device::CheckRoom(size_t lane, Clock::time_point now) {
+Status Device::CheckRoom(Lane& lane, Clock::time_point now) {
   if (jobs_ >= options_.max_jobs) return Full("--max-queue");
-  if (backlogs_[lane].Overflows(options_.max_backlog, now)) return Full("--max-queue-seconds");
+  if (lane.backlog.Overflows(options_.max_backlog, now)) return Full("--max-queue-seconds");
   return {};
 }
 
-Status Device::AddSequence() {
+Status Device::AddSequence(const LoadedModel& loaded) {
   const std::scoped_lock lock(mutex_);
-  RONDO_TRY(CheckRoom(0, Clock::now()));
+  RONDO_TRY(CheckRoom(lanes_.Of(&loaded, /*live=*/true, 0), Clock::now()));
   if (sequences_ >= options_.max_sequences) return Full("--max-sequences");
   ++sequences_;
   return {};
@@ -210,9 +159,11 @@ Status Device::Admit(Job job) {
   Preparer& preparer = job.loaded->preparer_;
   RONDO_ASSIGN(const bool ready, job.loaded->runner().Ready(job.call));
   if (!ready) RONDO_TRY(preparer.Start());
-  job.lane = LaneOf(job);
+  job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
+  RONDO_TRY(LeaseBytes(job));
   std::unique_lock lock(mutex_);
-  RONDO_TRY(Reserve(job));
+  if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(LaneOf(job), job.queued));
+  ++jobs_;
   if (ready) {
     Enqueue(std::move(job));
     lock.unlock();
@@ -224,34 +175,39 @@ Status Device::Admit(Job job) {
   return {};
 }
 
-Status Device::Reserve(const Job& job) {
-  if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(job.lane, job.queued));
-  if (jobs_ > 0 && bytes_ + job.call.bytes > options_.max_bytes) return Full("--max-queue-bytes");
-  ++jobs_;
-  bytes_ += job.call.bytes;
-  return {};
+Status Device::LeaseBytes(Job& job) {
+  if (job.lease && job.lease->bytes() >= job.call.bytes) return {};
+  const bool idle = jobs_ == (std::exchange(job.lease, nullptr) ? 1 : 0);
+  RONDO_ASSIGN(job.lease, bytes_.Take(job.call.bytes, idle));
+  return job.lease ? Status() : Full("--max-queue-bytes");
+}
+
+Lane& Device::LaneOf(const Job& job) {
+  return lanes_.Of(job.loaded.get(), !job.call.stream_rows.empty(), job.size);
 }
 
 void Device::Enqueue(Job job) {
-  job.cost = job.loaded->costs_[job.lane].Of(WorkOf(job.call));
-  backlogs_[job.lane].Add(job.cost, job.queued);
-  Batcher& lane = lanes_[job.lane];
-  lane.Push(std::move(job));
+  Lane& lane = LaneOf(job);
+  job.cost = job.loaded->costs_[job.size].Of(WorkOf(job.call));
+  lane.backlog.Add(job.cost, job.queued);
+  lane.waiting.Push(std::move(job));
+  lanes_.Wake(lane);
 }
 
 void Device::Prepare(Job job) {
   const Clock::time_point began = Clock::now();
-  const Status prepared = job.abandoned() ? Abandoned() : WithinMemory([&] {
+  Status prepared = job.abandoned() ? Abandoned() : Metered([&] {
     return job.loaded->runner().Prepare(job.call, job.abandoned);
   });
+  if (prepared) prepared = LeaseBytes(job);  // Only now is the reply's size known.
   job.preparation_time = Clock::now() - began;
-  job.lane = LaneOf(job);
+  job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
   const std::scoped_lock lock(mutex_);
   --preparing_;
   if (prepared) {
     Enqueue(std::move(job));
   } else {
-    backlogs_[job.lane].Add(job.cost, job.queued);
+    LaneOf(job).backlog.Add(job.cost, job.queued);
     std::vector<Job> jobs;
     jobs.push_back(std::move(job));
     tasks_.emplace_back([this, jobs = std::move(jobs), error = prepared.error()]() mutable {
@@ -261,46 +217,28 @@ void Device::Prepare(Job job) {
   changed_.notify_one();
 }
 
-size_t Device::LaneOf(const Job& job) const {
-  const Call& call = job.call;
-  const int64_t window_work = std::max<int64_t>(backend_->traits().window_work, 1);
-  const int64_t tokens = std::max<int64_t>(window_work / call.work, 1);
-  int64_t more_windows =
-      std::max({(call.steps - 1) / Layer::kMaxSteps, (call.tokens - 1) / tokens,
-                call.tokens > 0 ? (call.work - 1) / window_work : 0, call.bytes / kWindowBytes});
-  size_t lane = 0;
-  for (; more_windows > 0 && lane + 1 < kLanes; more_windows /= 8) ++lane;
-  return lane;
-}
-
-bool Device::HasWork() const {
-  return !tasks_.empty() || !std::ranges::all_of(lanes_, &Batcher::empty) ||
-         std::ranges::any_of(running_, [](auto& batch) { return batch != nullptr; });
-}
-
 void Device::Serve() {
-  Clock::duration last_window{};
   while (AwaitWork()) {
     RunTasks();
     DropAbandoned();
-    RunShortJobs(last_window);
-    last_window = RunLongWindow();
+    TakeTurn();
   }
   backend_.reset();
 }
 
 bool Device::AwaitWork() {
+  const auto has_work = [&] { return !tasks_.empty() || !lanes_.idle(); };
   std::unique_lock lock(mutex_);
   idle_ = true;
-  changed_.wait(lock, [&] { return HasWork() || (stopping_ && preparing_ == 0); });
+  changed_.wait(lock, [&] { return has_work() || (stopping_ && preparing_ == 0); });
   idle_ = false;
   ++pulse_;
-  if (HasWork()) return true;
+  if (has_work()) return true;
   // A reply may let go of a loaded model, or submit its stream's next job.
   lock.unlock();
   reply_pool_.Flush();
   lock.lock();
-  return HasWork() || preparing_ > 0;
+  return has_work() || preparing_ > 0;
 }
 
 void Device::RunTasks() {
@@ -314,101 +252,84 @@ void Device::RunTasks() {
 }
 
 void Device::DropAbandoned() {
-  std::vector<Job> abandoned;
   std::unique_lock lock(mutex_);
-  for (Batcher& lane : lanes_) lane.TakeAbandoned(abandoned);
+  std::vector<Job> abandoned = lanes_.TakeAbandoned();
   lock.unlock();
   if (const size_t count = abandoned.size(); count > 0) {
     Complete(std::move(abandoned), std::vector<Result<Outcome>>(count, Abandoned()));
   }
 }
 
-// A stream's next message becomes a job only once its last is answered. With one batch between two
-// long windows, it would fall further behind at each.
-void Device::RunShortJobs(Clock::duration time) {
-  const Clock::time_point until = Clock::now() + time;
-  while (Advance(0) && Clock::now() < until) reply_pool_.FlushUntil(until);
-}
-
-Clock::duration Device::RunLongWindow() {
+void Device::TakeTurn() {
+  std::unique_lock lock(mutex_);
+  Lane* lane = lanes_.Next();
+  if (lane == nullptr) return;
+  std::vector<Job> jobs = lane->running ? std::vector<Job>() : lane->waiting.Take();
+  lock.unlock();
   const Clock::time_point began = Clock::now();
-  for (size_t tried = 1; tried < kLanes; ++tried) {
-    last_long_lane_ = last_long_lane_ % (kLanes - 1) + 1;
-    if (Advance(last_long_lane_)) return Clock::now() - began;
+  if (!jobs.empty()) {
+    lane->running = std::make_unique<RunningBatch>(std::move(jobs));
+    options_.on_batch(*this, lane->running->loaded().model(), lane->running->sequences());
   }
-  return {};
+  if (const std::optional<Status> status = Advance(*lane->running, began + kTurn)) {
+    return End(*lane, *status, began);
+  }
+  last_paused_turn_ = Clock::now() - began;
+  lock.lock();
+  lanes_.Charge(*lane, last_paused_turn_);
 }
 
-bool Device::Advance(size_t lane) {
-  std::unique_ptr<Running>& running = running_[lane];
-  if (!running) {
-    std::unique_lock lock(mutex_);
-    std::vector<Job> jobs = lanes_[lane].Take();
-    lock.unlock();
-    if (jobs.empty()) return false;
-    running = std::make_unique<Running>(std::move(jobs));
-    options_.on_batch(*this, running->jobs[0].loaded->model(), running->sequences);
-  }
+std::optional<Status> Device::Advance(RunningBatch& batch, Clock::time_point until) {
+  const Turn turn(until);
+  // A GPU runs behind its thread, so only a short batch goes past a pause without waiting for it.
+  const bool is_short = batch.IsShort(backend_->traits().window_work);
   bool more = false;
   do {
     ++pulse_;
-    more = running->Step(*backend_);
-  } while (more && lane == 0 && backend_->ok());
+    more = batch.Step(*backend_);
+  } while (more && is_short && backend_->ok() && !Turn::IsOver());
   Status status = backend_->Finish();
   if (!status && backend_->broken()) {
     status.error().code = Code::kUnavailable;  // So that callers go to another replica.
     const std::scoped_lock lock(mutex_);
     if (health_) health_ = status;
   }
-  if (status && more) {
-    if (!std::ranges::all_of(running->jobs, [](Job& job) { return job.abandoned(); })) return true;
-    status = Abandoned();
-  }
-  End(lane, *running, status);
-  running.reset();
-  return true;
+  if (!status || !more) return status;
+  return batch.abandoned() ? std::optional<Status>(Abandoned()) : std::nullopt;
 }
 
-void Device::End(size_t lane, Running& running, const Status& status) {
-  running.Drop();
-  if (!status && running.jobs.size() > 1 &&
-      (status.error().code == Code::kResourceExhausted ||
-       status.error().code == Code::kInvalidArgument)) {
-    // No job should fail for its neighbours' sake.
-    const std::scoped_lock lock(mutex_);
-    for (Job& job : running.jobs | std::views::reverse) {
-      job.alone = true;
-      lanes_[lane].PushFirst(std::move(job));
-    }
-    return;
+void Device::End(Lane& lane, const Status& status, Clock::time_point turn_began) {
+  const std::unique_ptr<RunningBatch> batch = std::move(lane.running);
+  std::vector<Result<Outcome>> outcomes = batch->End(status, name());
+  std::vector<Job> jobs = batch->TakeJobs();
+  // No job should fail for its neighbours' sake.
+  const bool again = !status && jobs.size() > 1 &&
+                     (status.error().code == Code::kResourceExhausted ||
+                      status.error().code == Code::kInvalidArgument);
+  std::unique_lock lock(mutex_);
+  if (status) jobs[0].loaded->costs_[jobs[0].size].Note(batch->work(), batch->age());
+  for (; again && !jobs.empty(); jobs.pop_back()) {
+    jobs.back().alone = true;
+    lane.waiting.PushFirst(std::move(jobs.back()));
   }
-  const Seconds compute_time = Clock::now() - running.began;
-  if (status) {
-    const std::scoped_lock lock(mutex_);
-    running.jobs[0].loaded->costs_[lane].Note(running.work, compute_time);
-  }
-  const std::string_view kernel = running.kernel();
-  std::vector<Result<Outcome>> outcomes;
-  outcomes.reserve(running.jobs.size());
-  const auto counted = std::make_shared<std::atomic_flag>();
-  for (auto [job, reply] : std::views::zip(running.jobs, running.replies)) {
-    const bool row_fails_call = !reply.failed_rows.empty() && !job.call.rows_fail_alone;
-    if (!status || row_fails_call) {
-      outcomes.emplace_back(std::unexpect, status ? reply.failed_rows[0].second : status.error());
-      continue;
-    }
-    outcomes.emplace_back(Outcome{std::move(reply), name(), kernel, running.sequences,
-                                  running.began - job.queued - job.preparation_time,
-                                  compute_time + job.preparation_time, counted});
-  }
-  Complete(std::move(running.jobs), std::move(outcomes));
+  lanes_.Charge(lane, Clock::now() - turn_began);
+  // A stream's next message becomes a job only once its last is answered. With one batch between
+  // two long turns, it would fall further behind at each.
+  const bool awaits_next = lane.live && lane.waiting.empty() && lanes_.HasPausedBatch();
+  lock.unlock();
+  if (again) return;
+  Complete(std::move(jobs), std::move(outcomes));  // The lane may go with its model now.
+  if (!awaits_next) return;
+  const Clock::time_point began = Clock::now();
+  reply_pool_.FlushUntil(began + last_paused_turn_);
+  last_paused_turn_ -= std::min(Clock::now() - began, last_paused_turn_);
 }
 
 void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes) {
   std::unique_lock lock(mutex_);
-  for (const Job& job : jobs) {
-    bytes_ -= job.call.bytes;
-    backlogs_[job.lane].Remove(job.cost);
+  for (Job& job : jobs) {
+    job.lease.reset();
+    LaneOf(job).backlog.Remove(job.cost);
   }
   const int64_t others = jobs_ -= std::ssize(jobs);
   lock.unlock();

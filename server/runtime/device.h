@@ -1,7 +1,6 @@
 // One device: its back end, its queue, and the one thread that touches it.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -14,21 +13,19 @@
 #include <vector>
 
 #include "kernels/backend.h"
-#include "server/runtime/backlog.h"
-#include "server/runtime/batcher.h"
 #include "server/runtime/job.h"
+#include "server/runtime/lanes.h"
 #include "server/runtime/loaded_model.h"
+#include "server/runtime/queue_bytes.h"
 #include "server/runtime/reply_pool.h"
 
 namespace rondo {
 
 // Any thread may call it.
 //
-// Jobs wait in lanes by how many windows they take, and only those of one lane share a batch. Each
-// lane runs one batch at a time. The thread takes whole batches of the first lane, for as long as
-// the last window took, then one window of the next other lane that has work, and so on. So no job
-// waits for one that is far longer. A job that its runner must prepare first, as by compiling for
-// its shapes, goes by way of a thread of its own model.
+// Jobs wait in lanes, and only those of one lane share a batch. The thread gives the lanes turns of
+// a few milliseconds, and a batch that is not done by then pauses. A job that its runner must
+// prepare first, as by compiling for its shapes, goes by way of a thread of its own model.
 class Device {
  public:
   using Opener = std::function<Result<std::unique_ptr<Backend>>()>;
@@ -36,11 +33,10 @@ class Device {
 
   struct Options {
     std::string name;
-    // Of the jobs that wait or run. One job is admitted whatever its bytes, and those of live
-    // sequences whatever their number.
+    // That wait or run. Those of live sequences are admitted whatever their number.
     int64_t max_jobs = 4096;
-    int64_t max_bytes = int64_t{2} << 30;
-    Seconds max_backlog{0.2};  // Of each lane. Zero for no limit.
+    int64_t max_bytes = int64_t{2} << 30;  // As QueueBytes.
+    Seconds max_backlog{0.2};              // Of each lane. Zero for no limit.
     int64_t max_sequences = 100'000;
     Seconds stuck_limit{};  // On one piece of work, for the watchdog. Zero for none.
     int reply_threads = 2;
@@ -73,9 +69,9 @@ class Device {
   // Waits for operations of its back end, which `work` issues on its thread between two batches.
   Status Perform(const std::function<void()>& work);
 
-  // Both happen soon, on the device's thread. Trim gives back unused memory, unless there is work.
+  // Both happen soon, on the device's thread. Trim gives back unused memory.
   void Dispose(std::unique_ptr<KeptPass> pass);
-  void Trim();
+  void Trim(bool even_if_busy = false);
 
   // To the device of the job's loaded model. A full queue refuses it at once.
   static Status Submit(Job job);
@@ -85,61 +81,54 @@ class Device {
  private:
   friend class LoadedModel;
   friend class Slot;
-  class Running;
-
-  static constexpr size_t kLanes = 4;
 
   explicit Device(Options options);
   Status Admit(Job job);
-  // Counts the job among those that the device holds. The lock is held.
-  Status Reserve(const Job& job);
+  // Gives the job a lease on its bytes, unless it has one on as many.
+  Status LeaseBytes(Job& job);
   // On the preparer's thread. It hands the job on to its lane, or to Complete.
   void Prepare(Job job);
-  // The lock is held.
-  void Enqueue(Job job);
-  // For work that is not of a live sequence. The lock is held.
-  Status CheckRoom(size_t lane, Clock::time_point now);
-  Status AddSequence();
+  Status AddSequence(const LoadedModel& loaded);
   void RemoveSequence() { --sequences_; }
+  void Forget(const LoadedModel* loaded);
   std::unexpected<Error> Full(std::string_view flag) const;
   void Post(std::move_only_function<void()> task);
   Status RunOnThread(std::move_only_function<Status()> task);
-  size_t LaneOf(const Job& job) const;
+
+  // For these three, the lock is held.
+  Lane& LaneOf(const Job& job);
+  void Enqueue(Job job);
+  // For work that is not of a live sequence.
+  Status CheckRoom(Lane& lane, Clock::time_point now);
+
+  // The rest are for the device's thread.
   void Serve();
   // Returns false once the device is stopping, and has none left.
   bool AwaitWork();
   void RunTasks();
   void DropAbandoned();
-  // Runs one batch of the first lane, and more of them for that long.
-  void RunShortJobs(Clock::duration time);
-  // Runs one window of the next other lane that has work, and returns how long that took.
-  Clock::duration RunLongWindow();
-  // Does a lane's next piece of work, and returns whether it had any.
-  bool Advance(size_t lane);
-  void End(size_t lane, Running& running, const Status& status);
-  // The lock is held.
-  bool HasWork() const;
+  void TakeTurn();
+  // Returns how the batch has ended, if it has.
+  std::optional<Status> Advance(RunningBatch& batch, Clock::time_point until);
+  void End(Lane& lane, const Status& status, Clock::time_point turn_began);
   void Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes);
 
   const Options options_;
   std::unique_ptr<Backend> backend_;
   std::atomic<int64_t> jobs_ = 0;
-  std::atomic<int64_t> bytes_ = 0;
+  QueueBytes bytes_;
   std::atomic<int64_t> sequences_ = 0;
   std::atomic<int64_t> pulse_ = 0;
 
   mutable std::mutex mutex_;  // Guards all down to the gap.
   std::condition_variable changed_;
   std::vector<std::move_only_function<void()>> tasks_;
-  std::array<Batcher, kLanes> lanes_;
-  std::array<Backlog, kLanes> backlogs_;
+  Lanes lanes_;
   int64_t preparing_ = 0;  // Jobs that are in no lane yet.
   Status health_;
   bool idle_ = false, stopping_ = false;
 
-  // These two are the thread's alone.
-  std::array<std::unique_ptr<Running>, kLanes> running_;
-  size_t last_long_lane_ = 0;
+  Clock::duration last_paused_turn_{};  // The thread's alone.
 
   ReplyPool reply_pool_;
   std::jthread thread_;

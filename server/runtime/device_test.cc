@@ -134,9 +134,7 @@ TEST_F(DeviceTest, LongWorkDoesNotWaitForFarLongerWork) {
   Submit(kLong);
   Submit(kLong - 1);
   Drain();
-  EXPECT_EQ(windows_[5], (Steps{kLong, kLong - 1}));
-  EXPECT_EQ(windows_[6], Steps{5 * kLong});
-  EXPECT_EQ(windows_[7], Steps{5 * kLong});
+  EXPECT_EQ(windows_[1], (Steps{kLong, kLong - 1}));
 }
 
 TEST_F(DeviceTest, AbandonedWorkLeavesTheQueueWhileItsLaneIsBusy) {
@@ -151,10 +149,19 @@ TEST_F(DeviceTest, AbandonedWorkLeavesTheQueueWhileItsLaneIsBusy) {
 
 TEST_F(DeviceTest, TooManyBytesAreRefusedUnlessTheyComeAlone) {
   auto alone = Hold(11 * kLong);
-  const Error error = Submit(1).get().error();
+  const Error error = Submit(kLong).get().error();
+  auto small = Submit(1);
   Drain();
-  EXPECT_TRUE(alone.get());
+  EXPECT_TRUE(alone.get() && small.get());
   EXPECT_THAT(error.message, HasSubstr("--max-queue-bytes"));
+}
+
+TEST_F(DeviceTest, AReplyCountsForAsLongAsItsOutcomeIsKept) {
+  permits_.release(100);
+  std::vector<Result<Outcome>> unwritten = {Submit(4 * kLong).get(), Submit(4 * kLong).get()};
+  EXPECT_THAT(Submit(4 * kLong).get().error().message, HasSubstr("--max-queue-bytes"));
+  unwritten.pop_back();
+  EXPECT_TRUE(Submit(4 * kLong).get());
 }
 
 TEST_F(DeviceTest, ABatchThatRunsOutOfMemoryIsRunJobByJob) {

@@ -11,6 +11,7 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "kernels/cpu/backend.h"
+#include "kernels/cpu/cgroup.h"
 
 namespace rondo {
 namespace {
@@ -75,9 +76,13 @@ Result<std::unique_ptr<Device>> StartCpu(int index, int count, const DeviceOptio
 
 }  // namespace
 
+int64_t AvailableMemory() {
+  const auto host = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return static_cast<int64_t>(std::min(host, cpu::CgroupMemory().value_or(host)));
+}
+
 int64_t HostMemoryLimit(const DeviceOptions& options) {
-  const int64_t half = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
-  return options.memory_limit > 0 ? options.memory_limit : half;
+  return options.memory_limit > 0 ? options.memory_limit : options.host_memory / 2;
 }
 
 int HostThreads(const DeviceOptions& options) {

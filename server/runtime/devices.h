@@ -13,13 +13,17 @@
 
 namespace rondo {
 
+// The host's, or this process's cgroup's where that has less.
+int64_t AvailableMemory();
+
 struct DeviceOptions {
   // "auto", or a list of "cpu", "cuda" (every GPU) and "cuda:N" with commas between.
   std::string list = "auto";
-  int cpu_threads = 0;       // For all CPU devices together. Zero for one on each processor.
-  int64_t memory_limit = 0;  // For each device. Zero for half of the host's, or all of a GPU's.
+  int cpu_threads = 0;  // For all CPU devices together. Zero for one on each processor.
+  int64_t host_memory = AvailableMemory();  // For the whole process.
+  int64_t memory_limit = 0;  // For each device. Zero for half of that, or all of a GPU's.
   cuda::Kernels gpu_kernels = cuda::Kernels::kAuto;
-  // By default a GPU has a limit. A CPU has none, since one call of a graph may take any time.
+  // By default a GPU has a limit. A CPU has none, since a busy host can hold any thread up.
   std::optional<double> stuck_seconds;
   Device::Options each;  // But for the name and the limit above.
 };

@@ -12,6 +12,7 @@
 #include "base/tensor.h"
 #include "server/model/call.h"
 #include "server/runtime/loaded_model.h"
+#include "server/runtime/queue_bytes.h"
 
 namespace rondo {
 
@@ -26,9 +27,13 @@ struct Outcome : Reply {
   Seconds compute_time{};  // Of its batch, and of any preparation.
   // The outcomes of one batch share it, so that statistics can count that batch once.
   std::shared_ptr<std::atomic_flag> batch_counted;
+  // Whoever sends the reply keeps this until it is written.
+  std::shared_ptr<QueueBytes::Lease> lease;
 };
 
 struct Job {
+  static constexpr size_t kFirstLongSize = 2;  // Such a job takes more than one window.
+
   Call call;  // Its tensors stay valid until `done` is called.
   // Whether the caller has left, or its deadline has passed. The device's threads ask.
   std::function<bool()> abandoned = [] { return false; };
@@ -39,7 +44,8 @@ struct Job {
   // The device sets these.
   Clock::time_point queued;
   Seconds preparation_time{};
-  size_t lane = 0;
+  std::shared_ptr<QueueBytes::Lease> lease;
+  size_t size = 0;     // As Lanes::SizeOf.
   Seconds cost{};      // As foreseen.
   bool alone = false;  // After its batch has run out of memory.
 };

@@ -16,6 +16,7 @@ LoadedModel::LoadedModel(Device& device, std::shared_ptr<const Model> model,
                runner_->kernel(Pass::kBackward, 1, Layer::kMaxSteps)} {}
 
 LoadedModel::~LoadedModel() {
+  device_.Forget(this);
   device_.Post([model = std::move(model_), runner = std::move(runner_)]() mutable {
     runner.reset();  // Before its model.
   });
@@ -34,7 +35,7 @@ Result<std::string> LoadedModel::Explain(int64_t streams,
       call.step_shapes.push_back(given.value_or(known));
     }
     if (CheckHasSequences(*model_)) call.leading = {1};  // As for a stream's step.
-    RONDO_TRY(runner_->Prepare(call, [] { return false; }));
+    RONDO_TRY(Metered([&] { return runner_->Prepare(call, [] { return false; }); }));
   }
   std::string text;
   RONDO_TRY(device_.Perform([&] { text = runner_->Explain(call, streams); }));
@@ -42,7 +43,7 @@ Result<std::string> LoadedModel::Explain(int64_t streams,
 }
 
 Result<Slot> Slot::Take(std::shared_ptr<LoadedModel> loaded, Quota* quota) {
-  RONDO_TRY(loaded->device_.AddSequence());
+  RONDO_TRY(loaded->device_.AddSequence(*loaded));
   if (quota != nullptr && ++quota->used > quota->limit) {
     --quota->used;
     loaded->device_.RemoveSequence();

@@ -50,7 +50,7 @@ class LoadedModel {
   std::shared_ptr<const Model> model_;
   std::unique_ptr<ModelRunner> runner_;
   std::array<std::string_view, 2> kernels_;
-  std::map<size_t, CostEstimate> costs_;  // By lane. The device's lock guards it.
+  std::map<size_t, CostEstimate> costs_;  // By size of job. The device's lock guards it.
 
   Preparer preparer_;
 

@@ -102,6 +102,11 @@ void Runtime::Remove(const std::string& name) {
   }
 }
 
+void Runtime::Trim() const {
+  for (const std::unique_ptr<Device>& device : devices_.chosen) device->Trim(/*even_if_busy=*/true);
+  if (devices_.fallback) devices_.fallback->Trim(/*even_if_busy=*/true);
+}
+
 Runtime::Catalog Runtime::catalog() const {
   const std::shared_lock lock(mutex_);
   return catalog_;

@@ -72,6 +72,9 @@ class Runtime {
   // Lets sequences resume on it, for as long as something holds it.
   void AddRetired(const std::shared_ptr<const Version>& version);
 
+  // Soon, each device gives back the memory that it keeps for later.
+  void Trim() const;
+
   Catalog catalog() const;
   // Empty where there is no such model.
   CatalogEntry EntryOf(std::string_view name) const;

@@ -13,7 +13,10 @@ cc_library(
     srcs = ["process.cc"],
     hdrs = ["process.h"],
     visibility = ["//server/loader:__subpackages__"],
-    deps = [":channel"],
+    deps = [
+        ":channel",
+        "//base:host_memory",
+    ],
 )
 
 cc_library(

@@ -15,6 +15,14 @@
 
 namespace rondo::fallback {
 
+// The program ends with this where it lacks the memory even to answer.
+inline constexpr int kOutOfMemoryStatus = 3;
+
+inline std::unexpected<Error> OutOfMemory() {
+  return Fail(Code::kResourceExhausted,
+              "ONNX Runtime needs more memory for it than it may have (--max-device-bytes)");
+}
+
 using Message = Result<std::vector<Tensor>>;
 
 // It fails with kUnavailable where the other end has gone, and with kCancelled once `give_up` says

@@ -49,6 +49,9 @@ class Stepper {
     return PlaceOutputs(std::move(declared));
   }
 
+  // As CheckOutputsFit.
+  int64_t unforeseen_bytes() const { return unforeseen_bytes_; }
+
  private:
   Status RunStep(int64_t position, std::string& state) {
     RONDO_ASSIGN(const std::vector<Tensor> inputs, Inputs(position, state));
@@ -105,7 +108,7 @@ class Stepper {
   }
 
   Status PlaceOutputs(std::vector<Port> outputs) {
-    RONDO_TRY(CheckOutputsFit(call_, outputs));
+    RONDO_ASSIGN(unforeseen_bytes_, CheckOutputsFit(call_, outputs));
     places_ = MakeOutputs(call_, outputs, reply_);
     outputs_ = std::move(outputs);
     return {};
@@ -138,6 +141,7 @@ class Stepper {
   const std::vector<Port> stored_;
   std::vector<Port> outputs_;  // With the shapes of the first step.
   std::vector<OutputPlace> places_;
+  int64_t unforeseen_bytes_ = 0;
 };
 
 class FallbackRunner final : public ModelRunner {
@@ -173,6 +177,7 @@ class FallbackRunner final : public ModelRunner {
         computed->next_states.emplace_back(row.to, std::move(state));
     }
     RONDO_TRY(stepper.Finish());
+    call.bytes += stepper.unforeseen_bytes();
     call.preparation = computed;
     return {};
   }

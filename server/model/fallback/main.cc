@@ -22,8 +22,7 @@
 namespace rondo::fallback {
 namespace {
 
-// For ONNX Runtime's own tables, and for each thread's stack.
-constexpr int64_t kOwnBytes = int64_t{96} << 20, kThreadBytes = int64_t{16} << 20;
+constexpr int64_t kThreadBytes = int64_t{16} << 20;  // For its stack.
 
 constexpr std::array<std::pair<ONNXTensorElementDataType, DType>, 10> kTypes = {
     {{ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, DType::kF32},
@@ -44,10 +43,7 @@ Message Catching(std::string_view words, const auto& work) try {
 } catch (const std::exception& error) {
   constexpr size_t kHalf = 300;
   std::string text = error.what();
-  if (text.contains("bad_alloc") || text.contains("Failed to allocate")) {
-    return Fail(Code::kResourceExhausted,
-                "ONNX Runtime needs more memory for it than it may have (--max-device-bytes)");
-  }
+  if (text.contains("bad_alloc") || text.contains("Failed to allocate")) return OutOfMemory();
   if (text.size() > 2 * kHalf) text.replace(kHalf, text.size() - 2 * kHalf, " ... ");
   return Invalid("ONNX Runtime {}: {}", words, JsonString(text));
 }
@@ -120,7 +116,8 @@ class Session {
   std::vector<std::string> inputs_, outputs_;
 };
 
-// On top of what is mapped already. Where the host runs out first, this process is the one to go.
+// On top of what is mapped already, until the server sets another limit. Where the host runs out
+// first, this process is the one to go.
 void LimitMemory(int64_t bytes) {
   mallopt(M_ARENA_MAX, 1);  // NOLINT(concurrency-mt-unsafe): there is one thread yet.
   int64_t pages = 0;
@@ -170,7 +167,11 @@ int main(int argc, char** argv) {
     return 2;
   }
   const auto threads = static_cast<int>(std::strtol(argv[2], nullptr, 10));
-  LimitMemory(std::strtoll(argv[1], nullptr, 10) + kOwnBytes + threads * kThreadBytes);
+  LimitMemory(std::strtoll(argv[1], nullptr, 10) + threads * kThreadBytes);
   EndWithServer();
-  std::_Exit(Serve(threads) ? 0 : 1);
+  try {
+    std::_Exit(Serve(threads) ? 0 : 1);
+  } catch (const std::bad_alloc&) {
+    std::_Exit(kOutOfMemoryStatus);
+  }
 }

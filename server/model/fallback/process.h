@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "base/host_memory.h"
 #include "server/model/fallback/channel.h"
 
 namespace rondo::fallback {
@@ -40,11 +41,20 @@ class Process {
               const std::function<bool()>& abandoned);
 
  private:
-  Status Spawn();
+  // Gives `attempt` the bytes that the program may take, of which `least` are known to be needed.
+  // Where those are too few, it tries once more with all that it can have.
+  Message WithRoom(int64_t least, const std::function<Message(int64_t bytes)>& attempt);
+  // On top of what the program has now.
+  void Allow(int64_t bytes) const;
+  Status Spawn(int64_t bytes);
   // Starts the program, and gives its answer to the file.
-  Message Open();
+  Message Open(int64_t bytes);
+  Message OpenWithRoom();
+  Message Attempt(std::span<const TensorView> inputs, int64_t bytes, int64_t most_bytes,
+                  const std::function<bool()>& abandoned);
   // Has a running program take a call.
-  Status Hand(std::span<const TensorView> inputs, const std::function<bool()>& abandoned) const;
+  Status Hand(std::span<const TensorView> inputs, int64_t bytes,
+              const std::function<bool()>& abandoned) const;
   // Stops the program after the channel's failure, and gives the error for a caller.
   std::unexpected<Error> Lose(const Error& error);
   // Gives the program's status, as waitpid does.
@@ -54,9 +64,10 @@ class Process {
   const Options options_;
   std::vector<Shape> output_shapes_;
 
-  std::mutex mutex_;  // Guards the two below.
+  std::mutex mutex_;  // Guards all below.
   pid_t id_ = 0;      // Zero while it is not running.
   int socket_ = -1;
+  Reservation resident_;  // What it holds between calls.
 };
 
 }  // namespace rondo::fallback

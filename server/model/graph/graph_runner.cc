@@ -188,7 +188,8 @@ class GraphRunner final : public ModelRunner {
   }
 
   static Status Attach(std::shared_ptr<CompiledStep> step, Call& call) {
-    RONDO_TRY(CheckOutputsFit(call, step->outputs));
+    RONDO_ASSIGN(const int64_t unforeseen, CheckOutputsFit(call, step->outputs));
+    call.bytes += unforeseen;
     call.work = step->work;
     call.preparation = std::move(step);
     return {};

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/host_memory.h"
 #include "base/text.h"
 #include "server/model/graph/step_graph.h"
 
@@ -12,6 +13,7 @@ namespace {
 
 constexpr size_t kFewestSteps = 2, kMostSteps = 128;
 constexpr int64_t kMostBytes = int64_t{1} << 30;
+constexpr int64_t kLeastCompileBytes = int64_t{64} << 20;
 
 bool IsOpen(const Port& port) { return std::ranges::contains(port.shape, kAnySize); }
 
@@ -73,6 +75,13 @@ Result<std::shared_ptr<CompiledStep>> ShapeCache::FindOrCompile(const Call& call
 Result<std::shared_ptr<CompiledStep>> ShapeCache::Compile(const std::vector<Shape>& shapes,
                                                           int64_t state_batch,
                                                           bool sizes_vary) const {
+  return Metered(std::max(backend_.pool().limit(), kLeastCompileBytes), "--max-device-bytes",
+                 [&] { return CompileUnmetered(shapes, state_batch, sizes_vary); });
+}
+
+Result<std::shared_ptr<CompiledStep>> ShapeCache::CompileUnmetered(const std::vector<Shape>& shapes,
+                                                                   int64_t state_batch,
+                                                                   bool sizes_vary) const {
   RONDO_ASSIGN(const graph::Graph graph, StepGraph(source_, model_.signature, shapes, state_batch));
   auto step = std::make_shared<CompiledStep>();
   step->shapes = shapes;

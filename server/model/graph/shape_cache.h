@@ -40,6 +40,9 @@ class ShapeCache {
  private:
   Result<std::shared_ptr<CompiledStep>> Compile(const std::vector<Shape>& shapes,
                                                 int64_t state_batch, bool sizes_vary) const;
+  Result<std::shared_ptr<CompiledStep>> CompileUnmetered(const std::vector<Shape>& shapes,
+                                                         int64_t state_batch,
+                                                         bool sizes_vary) const;
   bool SizesVary(const Call& call) const;
 
   const Backend& backend_;

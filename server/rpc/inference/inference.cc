@@ -222,11 +222,11 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
     done(outcome);
   };
   const auto begin = [&]() -> Status {
-    RONDO_TRY(inference->Read());
+    RONDO_TRY(Metered([&] { return inference->Read(); }));
     RONDO_ASSIGN(Membership sequence, ReadMembership(request.parameters()));
     const auto make = [inference, &server, place = sequence.place()](
                           std::shared_ptr<LoadedModel> loaded, Remainder& remainder) {
-      return inference->MakeJob(std::move(loaded), place, remainder, server.limits);
+      return Metered([&] { return inference->MakeJob(loaded, place, remainder, server.limits); });
     };
     if (!sequence.id.empty()) {
       server.sequences.Submit({caller, request.model_name(), std::move(sequence.id)},

@@ -1,13 +1,13 @@
 #include "server/rpc/inference/service.h"
 
-#include <atomic>
 #include <deque>
+#include <optional>
 #include <utility>
 
-#include "inference/inference.grpc.pb.h"
+#include "inference/inference.pb.h"
+#include "server/rpc/guarded_service.h"
 #include "server/rpc/inference/descriptions.h"
 #include "server/rpc/inference/inference.h"
-#include "server/rpc/unary_call.h"
 
 namespace rondo {
 namespace {
@@ -15,13 +15,13 @@ namespace {
 using namespace inference;  // NOLINT(google-build-using-namespace): its messages are the subject.
 
 // Answers each request as soon as it has run, and deletes itself when its call is done.
-class InferReactor final
-    : public grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse>,
-      private DuplexCall {
+class InferReactor final : public RawReactor, private DuplexCall {
  public:
   InferReactor(ServerContext& server, grpc::CallbackServerContext& context,
                const Result<std::string>& caller)
-      : server_(server), context_(context), caller_(caller.value_or("")) {
+      : server_(server), caller_(caller.value_or("")) {
+    reader_.emplace(*server.intake, context.peer(), Intake::Reader::Kind::kStream,
+                    [this](Error error) { Refuse(std::move(error)); });
     caller ? Start() : Update([&] { Abort(caller.error()); });
   }
 
@@ -29,40 +29,48 @@ class InferReactor final
   struct Item {
     ModelInferRequest request;
     ModelStreamInferResponse response;
+    std::shared_ptr<QueueBytes::Lease> lease;
     int64_t bytes = 0;
   };
 
   Held held() const override { return {items_, bytes_}; }
   bool HasReply() const override { return !answered_.empty(); }
-  void WriteReply() override { StartWrite(&answered_.front()->response); }
+  void WriteReply() override {
+    outgoing_ = Serialize(ModelStreamInferResponse(std::move(answered_.front()->response)));
+    StartWrite(&outgoing_);
+  }
   void End(const Status& status) override {
     Finish(status ? grpc::Status::OK : ToStatus(status.error()));
   }
 
-  void ReadRequest() override {
-    incoming_ = std::make_shared<Item>();
-    StartRead(&incoming_->request);
-  }
+  void ReadRequest() override { StartRead(&incoming_); }
 
   void PopReply() override {
     bytes_ -= answered_.front()->bytes;
     --items_;
     --server_.calls;
     answered_.pop_front();
+    outgoing_.Clear();
   }
 
   // The next read begins only after this request has its place, so that a sequence keeps its order.
   void OnReadDone(bool ok) override {
     if (!ok) return EndInput();
-    std::shared_ptr<Item> item;
+    const auto item = std::make_shared<Item>();
+    item->bytes = static_cast<int64_t>(incoming_.Length());
+    if (reader_) reader_->NoteMessage(item->bytes);
+    // Without its id, no reply could say which request is refused.
+    if (const Status parsed = Parse(incoming_, item->request); !parsed)
+      return Refuse(parsed.error());
+    bool taken = false;
     Update([&] {
-      if (!open()) return;
-      item = std::move(incoming_);
-      bytes_ += item->bytes = static_cast<int64_t>(item->request.ByteSizeLong());
+      taken = open();
+      if (!taken) return;
+      bytes_ += item->bytes;
       ++items_;
       ++server_.calls;
     });
-    if (!item) return;
+    if (!taken) return;
     Infer(
         server_, caller_, item->request, *item->response.mutable_infer_response(),
         [this] { return aborted(); },
@@ -76,6 +84,7 @@ class InferReactor final
               const Result<Outcome>& outcome) {
     const std::string& model = item->request.model_name();
     if (outcome) {
+      item->lease = outcome->lease;
       NoteReply(server_.metrics, model, Method::kInfer, arrived, *outcome);
     } else {
       NoteFailure(server_.metrics, model, Method::kInfer, outcome.error());
@@ -84,8 +93,6 @@ class InferReactor final
     (*item->response.mutable_infer_response()->mutable_parameters())["triton_final_response"]
         .set_bool_param(true);
     const auto bytes = static_cast<int64_t>(item->response.ByteSizeLong());
-    // Only running shows a reply's size, so the window alone does not bound what is never read.
-    if (bytes_ > kWindowBytes + 2 * server_.limits.message_bytes) context_.TryCancel();
     Update([&] {
       item->bytes += bytes;
       bytes_ += bytes;
@@ -101,95 +108,75 @@ class InferReactor final
   void OnCancel() override { Cancel(); }
 
   void OnDone() override {
+    reader_.reset();
     AwaitUpdate();  // Whoever ended the call may still be in one.
     delete this;
   }
 
   ServerContext& server_;
-  grpc::CallbackServerContext& context_;
   const std::string caller_;
-  std::atomic<int64_t> bytes_ = 0;
+  std::optional<Intake::Reader> reader_;
+  grpc::ByteBuffer incoming_;
 
   // The call's lock guards all below.
-  std::shared_ptr<Item> incoming_;
+  grpc::ByteBuffer outgoing_;
   std::deque<std::shared_ptr<Item>> answered_;
   size_t items_ = 0;
+  int64_t bytes_ = 0;
 };
 
-class InferenceService final : public GRPCInferenceService::CallbackService {
+class InferenceService final : public GuardedService {
  public:
-  using Context = grpc::CallbackServerContext;
-  using Reactor = grpc::ServerUnaryReactor;
-
-  explicit InferenceService(ServerContext& server) : server_(server) {}
-
-  // Like gRPC's health checks, these two need no token.
-  Reactor* ServerLive(Context* context, const ServerLiveRequest* /*request*/,
-                      ServerLiveResponse* response) override {
-    response->set_live(true);
-    return Succeed(context);
-  }
-  Reactor* ServerReady(Context* context, const ServerReadyRequest* /*request*/,
-                       ServerReadyResponse* response) override {
-    response->set_ready(server_.serving);
-    return Succeed(context);
-  }
-
-  Reactor* ModelReady(Context* context, const ModelReadyRequest* request,
-                      ModelReadyResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-  Reactor* ServerMetadata(Context* context, const ServerMetadataRequest* request,
-                          ServerMetadataResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-  Reactor* ModelMetadata(Context* context, const ModelMetadataRequest* request,
-                         ModelMetadataResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-  Reactor* ModelConfig(Context* context, const ModelConfigRequest* request,
-                       ModelConfigResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-  Reactor* ModelStatistics(Context* context, const ModelStatisticsRequest* request,
-                           ModelStatisticsResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-  Reactor* RepositoryIndex(Context* context, const RepositoryIndexRequest* request,
-                           RepositoryIndexResponse* response) override {
-    return Tell(context, *request, *response);
-  }
-
-  Reactor* ModelInfer(Context* context, const ModelInferRequest* request,
-                      ModelInferResponse* response) override {
-    return UnaryCall::Start(server_, context, Right::kInfer,
-                            {{request->model_name(), Method::kInfer}}, [&](UnaryCall& call) {
-                              Infer(
-                                  server_, call.caller(), *request, *response,
-                                  [&call] { return call.cancelled(); },
-                                  [&call](const Result<Outcome>& outcome) { call.End(outcome); });
-                              return Status();
-                            });
-  }
-
-  grpc::ServerBidiReactor<ModelInferRequest, ModelStreamInferResponse>* ModelStreamInfer(
-      Context* context) override {
-    return new InferReactor(server_, *context, Admit(server_, *context, Right::kInfer));
+  explicit InferenceService(ServerContext& server)
+      : GuardedService(server, "inference.GRPCInferenceService") {
+    using Self = InferenceService;
+    // Like gRPC's health checks, these two need no token.
+    Add("ServerLive", &Self::ServerLive, std::nullopt);
+    Add("ServerReady", &Self::ServerReady, std::nullopt);
+    Add("ModelReady", &Self::Tell<ModelReadyRequest, ModelReadyResponse>, Right::kAny);
+    Add("ServerMetadata", &Self::Tell<ServerMetadataRequest, ServerMetadataResponse>, Right::kAny);
+    Add("ModelMetadata", &Self::Tell<ModelMetadataRequest, ModelMetadataResponse>, Right::kAny);
+    Add("ModelConfig", &Self::Tell<ModelConfigRequest, ModelConfigResponse>, Right::kAny);
+    Add("ModelStatistics", &Self::Tell<ModelStatisticsRequest, ModelStatisticsResponse>,
+        Right::kAny);
+    Add("RepositoryIndex", &Self::Tell<RepositoryIndexRequest, RepositoryIndexResponse>,
+        Right::kAny);
+    Add("ModelInfer", &Self::ModelInfer, Right::kInfer, Method::kInfer);
+    AddStream("ModelStreamInfer", [&server](auto* context) {
+      return new InferReactor(server, *context, Admit(server, *context, Right::kInfer));
+    });
   }
 
  private:
-  static Reactor* Succeed(Context* context) {
-    Reactor* reactor = context->DefaultReactor();
-    reactor->Finish(grpc::Status::OK);
-    return reactor;
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): Add takes a member.
+  Status ServerLive(UnaryCall& call, const ServerLiveRequest& /*request*/,
+                    ServerLiveResponse& response) {
+    response.set_live(true);
+    call.End(Status());
+    return {};
   }
 
-  Reactor* Tell(Context* context, const auto& request, auto& response) {
-    return UnaryCall::Answer(server_, context, Right::kAny,
-                             [&](UnaryCall&) { return Describe(server_, request, response); });
+  Status ServerReady(UnaryCall& call, const ServerReadyRequest& /*request*/,
+                     ServerReadyResponse& response) {
+    response.set_ready(server().serving);
+    call.End(Status());
+    return {};
   }
 
-  ServerContext& server_;
+  template <typename Request, typename Response>
+  Status Tell(UnaryCall& call, const Request& request, Response& response) {
+    call.End(Describe(server(), request, response));
+    return {};
+  }
+
+  Status ModelInfer(UnaryCall& call, const ModelInferRequest& request,
+                    ModelInferResponse& response) {
+    call.set_model(request.model_name());
+    Infer(
+        server(), call.caller(), request, response, [&call] { return call.cancelled(); },
+        [&call](const Result<Outcome>& outcome) { call.End(outcome); });
+    return {};
+  }
 };
 
 }  // namespace

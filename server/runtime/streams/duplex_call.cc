@@ -25,6 +25,12 @@ void DuplexCall::Cancel() {
   Update([&] { Abort({Code::kCancelled, "the stream was cancelled, or its deadline passed"}); });
 }
 
+void DuplexCall::Refuse(Error error) {
+  Update([&] {
+    if (open_) Close(std::unexpected(std::move(error)));
+  });
+}
+
 void DuplexCall::Close(Status ending) {
   open_ = false;
   ending_ = std::move(ending);

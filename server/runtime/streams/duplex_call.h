@@ -26,6 +26,8 @@ class DuplexCall {
   void Written();
   // The client has gone: what has not run yet is dropped.
   void Cancel();
+  // Reads no more, and ends with that error after the replies to what it has read.
+  void Refuse(Error error);
 
  protected:
   // The messages whose replies are not written yet.

@@ -114,10 +114,12 @@ Status PendingMessage::Open() {
   std::string& states = given_.emplace_front();
   if (version) {
     const Model& model = *(*version)->model;
-    RONDO_ASSIGN(states,
-                 message_.first_inputs.empty()
-                     ? FirstStates(model, message_.h0, message_.c0, count, context_.limits)
-                     : JoinedFirstStates(model, message_.first_inputs, count, context_.limits));
+    RONDO_ASSIGN(states, Metered([&] {
+                   return message_.first_inputs.empty()
+                              ? FirstStates(model, message_.h0, message_.c0, count, context_.limits)
+                              : JoinedFirstStates(model, message_.first_inputs, count,
+                                                  context_.limits);
+                 }));
   }
   const size_t bytes = states.size() / count;
   for (const auto [row, id] : std::views::enumerate(message_.opens)) {
@@ -134,7 +136,8 @@ void PendingMessage::Import() {
           snapshot.and_then([&](const Snapshot& read) { return versions_.Of(read); }));
     });
     if (entry == nullptr) continue;
-    if (Result<std::string> state = snapshot->StateFor(entry->sequence->slot.model())) {
+    if (Result<std::string> state =
+            Metered([&] { return snapshot->StateFor(entry->sequence->slot.model()); })) {
       Give(given_.emplace_front(*std::move(state)), *entry);
       entry->sequence->position = snapshot->position;
       if (const std::optional<TensorView>& remainder = snapshot->remainder)
@@ -192,7 +195,7 @@ Result<Call> PendingMessage::CheckChunks(const Model& model) const {
 const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
   const auto found = std::ranges::find(chunks_, &model, &Chunks::model);
   if (found != chunks_.end()) return found->call;
-  Chunks& chunks = chunks_.emplace_front(&model, CheckChunks(model));
+  Chunks& chunks = chunks_.emplace_front(&model, Metered([&] { return CheckChunks(model); }));
   if (!chunks.call) return chunks.call;
   if (fed_ == nullptr) {
     fed_ = &chunks;
@@ -254,7 +257,8 @@ Status PendingMessage::CutFrames(std::span<Entry* const> fed) {
     reply_.frames.assign(message_.lengths.begin(), message_.lengths.end());
     return {};
   }
-  RONDO_ASSIGN(Frames frames, CutChunks(model, message_, remainders, context_.limits));
+  RONDO_ASSIGN(Frames frames,
+               Metered([&] { return CutChunks(model, message_, remainders, context_.limits); }));
   for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
     if (entry != nullptr) entry->remainder = std::move(remainder);
   }

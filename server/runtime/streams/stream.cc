@@ -24,6 +24,7 @@ void Stream::End(const Status& status) {
 }
 
 Status Stream::Bind(const StreamMessage& first) {
+  if (first.model.empty() && !first.readable) return first.readable;
   if (first.model.empty()) return Invalid("a stream's first message needs the model's name");
   model_ = first.model;
   const Status takes_new = runtime_.Find(model_).and_then(

@@ -1,0 +1,41 @@
+// Replaces the program's operator new with one that HostMemory counts and a Meter can refuse.
+#include <malloc.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+#include "base/host_memory.h"
+
+// The sanitizers' own operators do not pass the other forms on to these two, so all are here.
+void* operator new(size_t size) {
+  void* block = std::malloc(std::max<size_t>(size, 1));  // It touches none of a large block.
+  const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
+  if (block == nullptr || !rondo::Meter::Allows(bytes)) {
+    std::free(block);
+    throw std::bad_alloc();
+  }
+  rondo::HostMemory::Count(bytes);
+  return block;
+}
+
+void operator delete(void* block) noexcept {
+  const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
+  rondo::HostMemory::Count(-bytes);
+  rondo::Meter::NoteRelease(bytes);
+  std::free(block);
+}
+
+void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept try {
+  return operator new(size);
+} catch (const std::bad_alloc&) {
+  return nullptr;
+}
+
+void* operator new[](size_t size) { return operator new(size); }
+void* operator new[](size_t size, const std::nothrow_t& tag) noexcept {
+  return operator new(size, tag);
+}
+void operator delete(void* block, size_t /*size*/) noexcept { operator delete(block); }
+void operator delete[](void* block) noexcept { operator delete(block); }
+void operator delete[](void* block, size_t /*size*/) noexcept { operator delete(block); }

@@ -1,0 +1,119 @@
+#include "server/rpc/intake.h"
+
+#include <algorithm>
+#include <limits>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "base/host_memory.h"
+
+namespace rondo {
+namespace {
+
+constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
+
+// gRPC's buffers are among these.
+int64_t UncountedBytes() { return ResidentBytes() - HostMemory::counted(); }
+
+// From "ipv4:1.2.3.4:5" or "ipv6:%5B::1%25eth0%5D:5".
+std::string AddressOf(std::string_view peer) {
+  peer.remove_prefix(peer.find(':') + 1);
+  if (peer.starts_with("%5B")) peer.remove_prefix(3);
+  const size_t colon = std::min(peer.rfind(':'), peer.size());
+  return std::string(peer.substr(0, std::min(peer.find('%'), colon))).append(peer.substr(colon));
+}
+
+}  // namespace
+
+Intake::Reader::Reader(Intake& intake, std::string_view peer, Kind kind,
+                       std::function<void(Error)> refuse)
+    : intake_(intake), peer_(intake.Find(peer)), kind_(kind), refuse_(std::move(refuse)) {
+  const std::scoped_lock lock(peer_->mutex_);
+  place_ = peer_->readers_.insert(peer_->readers_.begin(), this);
+}
+
+Intake::Reader::~Reader() {
+  const std::scoped_lock lock(peer_->mutex_);
+  peer_->readers_.erase(place_);
+}
+
+// With more than headers, frames and encryption add, so that those do not pile up.
+void Intake::Reader::NoteMessage(int64_t bytes) {
+  intake_.TakeOff(*peer_, bytes + bytes / 64 + 1024);
+}
+
+Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}
+
+std::shared_ptr<Intake::Peer> Intake::Connect(const std::string& address) {
+  const std::scoped_lock lock(mutex_);
+  return peers_[address] = std::make_shared<Peer>();
+}
+
+void Intake::Disconnect(const std::string& address, Peer& peer) {
+  TakeOff(peer, kAll);
+  const std::scoped_lock lock(mutex_);
+  const auto found = peers_.find(address);
+  if (found != peers_.end() && found->second.get() == &peer) peers_.erase(found);
+}
+
+std::shared_ptr<Intake::Peer> Intake::Find(std::string_view peer) {
+  const std::string address = AddressOf(peer);
+  const std::scoped_lock lock(mutex_);
+  const auto found = peers_.find(address);
+  return found == peers_.end() ? std::make_shared<Peer>() : found->second;  // It has just closed.
+}
+
+void Intake::TakeOff(Peer& peer, int64_t bytes) {
+  int64_t before = peer.unread_;
+  while (!peer.unread_.compare_exchange_weak(before, before - std::min(before, bytes))) {
+  }
+  unread_ -= std::min(before, bytes);
+}
+
+bool Intake::NoteReceived(Peer& peer, int64_t bytes) {
+  const bool over = (unread_ += bytes) > limit_;
+  const int64_t own = peer.unread_ += bytes;
+  const bool grew = own / HostMemory::kLargeBytes > (own - bytes) / HostMemory::kLargeBytes;
+  return (over || (grew && HostMemory::IsFull())) && !shedding_.exchange(true);
+}
+
+void Intake::Shed() {
+  std::unique_lock lock(mutex_);
+  const auto peers = peers_ | std::views::values | std::ranges::to<std::vector>();
+  lock.unlock();
+  // What a call that failed had received was never taken off, so the count may be far too high.
+  const bool overcounted = UncountedBytes() - uncounted_at_start_ < limit_ / 4;
+  if (!peers.empty() && (HostMemory::IsFull() || (unread_ > limit_ && !overcounted))) {
+    Refuse(*std::ranges::max(peers, {}, [](const auto& peer) { return peer->unread_.load(); }));
+  } else if (unread_ > limit_) {
+    for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);
+  }
+  shedding_ = false;
+}
+
+// Which of its calls hold the bytes is not known. The newer half goes, and streams go last.
+void Intake::Refuse(Peer& peer) {
+  const std::scoped_lock lock(peer.mutex_);
+  for (const Reader::Kind kind : {Reader::Kind::kUnary, Reader::Kind::kStream}) {
+    auto open = peer.readers_ | std::views::filter([&](const Reader* reader) {
+                  return reader->kind_ == kind && reader->refuse_;
+                });
+    const auto readers = std::ranges::to<std::vector>(open);
+    if (readers.empty()) continue;
+    const int64_t count = (std::ssize(readers) + 1) / 2;
+    TakeOff(peer, peer.unread_ / std::ssize(readers) * count);
+    // A stream's client resumes after this code.
+    const Code code = kind == Reader::Kind::kUnary ? Code::kResourceExhausted : Code::kUnavailable;
+    for (Reader* reader : readers | std::views::take(count)) {
+      std::exchange(reader->refuse_, nullptr)(
+          {code, Format("the server is receiving more than it has room for, which is {} MiB at "
+                        "most (--max-queue-bytes); retry later, with fewer large messages at once",
+                        limit_ >> 20)});
+    }
+    return;
+  }
+  TakeOff(peer, kAll);  // With no call to receive them, gRPC has dropped those bytes.
+}
+
+}  // namespace rondo

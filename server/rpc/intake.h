@@ -1,0 +1,83 @@
+// Bounds the bytes that gRPC holds of messages that have not all arrived.
+//
+// gRPC shows a message only once it is whole, and reads any number of them at once. So the bytes
+// are counted where they leave the socket, and taken off where a call gets its message. Past the
+// limit, calls of the connection that holds the most are refused.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "base/result.h"
+
+namespace rondo {
+
+// Any thread may call it. It outlives its readers.
+class Intake {
+ public:
+  class Reader;
+
+  // One connection.
+  class Peer {
+   private:
+    friend class Intake;
+    friend class Reader;
+
+    std::atomic<int64_t> unread_ = 0;
+    std::mutex mutex_;            // Guards the one below.
+    std::list<Reader*> readers_;  // The newest first.
+  };
+
+  // A call that may be receiving. Until its destructor returns, `refuse` may be called, once.
+  class Reader {
+   public:
+    enum class Kind : uint8_t { kUnary, kStream };
+
+    // `peer` is as gRPC writes it.
+    Reader(Intake& intake, std::string_view peer, Kind kind, std::function<void(Error)> refuse);
+    Reader(const Reader&) = delete;
+    Reader& operator=(const Reader&) = delete;
+    ~Reader();
+
+    void NoteMessage(int64_t bytes);
+
+   private:
+    friend class Intake;
+
+    Intake& intake_;
+    std::shared_ptr<Peer> peer_;
+    Kind kind_;
+    std::function<void(Error)> refuse_;
+    std::list<Reader*>::iterator place_;
+  };
+
+  explicit Intake(int64_t limit);
+
+  // `address` is HOST:PORT, without brackets.
+  std::shared_ptr<Peer> Connect(const std::string& address);
+  void Disconnect(const std::string& address, Peer& peer);
+  // Returns whether the caller is to call Shed, on a thread that holds no lock.
+  bool NoteReceived(Peer& peer, int64_t bytes);
+  void Shed();
+
+ private:
+  std::shared_ptr<Peer> Find(std::string_view peer);
+  void TakeOff(Peer& peer, int64_t bytes);
+  void Refuse(Peer& peer);
+
+  const int64_t limit_;
+  const int64_t uncounted_at_start_;
+  std::atomic<int64_t> unread_ = 0;
+  std::atomic<bool> shedding_ = false;
+  std::mutex mutex_;  // Guards the one below.
+  std::map<std::string, std::shared_ptr<Peer>> peers_;
+};
+
+}  // namespace rondo

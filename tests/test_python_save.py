@@ -253,6 +253,27 @@ def test_other_lengths_refuse_no_sound_module(tmp_path, forward, others):
     assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
 
 
+def test_a_check_of_sizes_refuses_no_sound_module(tmp_path):
+    def forward(net, x):
+        assert x.dim() == 3
+        if len(x) > net.longest:
+            raise ValueError("too long")
+        y = net.rnn(x)[0]
+        return net.fc(y[0] if len(x) == 1 else y[-1]).squeeze()
+
+    module = Net(forward, rnn=nn.GRU(4, 5), fc=nn.Linear(5, 1), longest=512)
+    config = rondo.save(module, tmp_path / "net.safetensors")
+    assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
+
+
+def test_a_large_number_beside_a_slice_is_no_size(tmp_path):
+    def forward(net, x):
+        return net.fc(net.rnn(x)[0][-1, :, :]).view(-1, net.words)
+
+    module = Net(forward, rnn=nn.GRU(4, 5), fc=nn.Linear(5, 60_000), words=60_000)
+    assert "after" in rondo.save(module, tmp_path / "net.safetensors")
+
+
 def test_a_state_that_a_module_carries_stays_as_it_was(tmp_path):
     def forward(net, x):
         y, net.state = net.rnn(x, net.state)
@@ -266,6 +287,26 @@ def test_a_state_that_a_module_carries_stays_as_it_was(tmp_path):
 class OwnCell(nn.GRUCell):
     def forward(self, x, h):
         return super().forward(x, None if h is None else h / 2)
+
+
+def windowed(net, x):
+    y = net.rnn(x)[0]
+    if int(x.shape[0]) > 2 * net.window:
+        y = y * 0.5
+    return y
+
+
+def resetting(net, x):
+    h, count, y = None, 0, []
+    for step in x:
+        count += 1  # noqa: SIM113
+        h = net.rnn(step, None if count % 100 == 0 else h)
+        y.append(h)
+    return torch.stack(y)
+
+
+def last_before_padding(net, x):
+    return net.rnn(x)[0][(x[..., 0] != 0).sum(0) - 1, torch.arange(x.size(1))]
 
 
 @pytest.mark.parametrize(
@@ -300,6 +341,20 @@ class OwnCell(nn.GRUCell):
             "output differs",
         ),
         (OwnCell(4, 5), "output differs"),
+        (headed(lambda net, x: net.rnn(x.flip(0) if len(x) > 64 else x)[0]), "uses flip"),
+        (headed(lambda net, x: net.rnn(-x if len(x) == 1 else x)[0]), "uses neg"),
+        (headed(lambda net, x: net.rnn(-x if x.size(1) == 1 else x)[0]), "uses neg"),
+        (headed(lambda net, x: net.rnn(-x if x.size(1) > 32 else x)[0]), "uses neg"),
+        (headed(lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1]), "at 65 steps"),
+        (Net(windowed, rnn=nn.GRU(4, 5), window=150), "uses mul"),
+        (headed(resetting, nn.GRUCell(4, 5)), "output differs"),
+        (headed(lambda net, x: net.rnn(-x if len(x) > 10**6 else x)[0]), "too large to be tried"),
+        (headed(lambda net, x: net.rnn(x if x.max().item() < 99 else -x)[0]), "reads them"),
+        (
+            headed(lambda net, x: packing(net, x, (x[..., 0] != 0).sum(0))),
+            "computes from its input",
+        ),
+        (headed(last_before_padding), "computes from its input"),
     ],
 )
 def test_what_a_native_model_cannot_express_is_refused(tmp_path, module, cause):

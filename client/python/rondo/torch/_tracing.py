@@ -20,6 +20,10 @@ _MOVES = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "cpu", "cuda"),
     *("dropout", "dropout1d", "dropout2d", "alpha_dropout", "data", "cat", "concat", "stack"),
 }
+_READS = {
+    *("bool", "int", "float", "index", "item", "tolist", "numpy", "array", "contains"),
+    *("equal", "allclose", "is_nonzero"),
+}
 _PACKING = ("pack_padded_sequence", "pad_packed_sequence")  # Their second result is not data.
 
 
@@ -92,8 +96,8 @@ class Tracer(TorchFunctionMode):
         arguments = [*args, *(kwargs or {}).values()]
         if not self._chains_in(arguments) or name.startswith("new") or name.endswith("s_like"):
             return result
-        if name == "bool" and isinstance(result, bool):
-            self.objection = "branches on the values of its input"
+        if name in _READS and not isinstance(result, Tensor):
+            self.objection = "branches on the values of its input, or reads them in Python"
         if name in _RECURRENT and self._has_initial_state(arguments):
             self.objection = "has an initial state that is not zero"
         changed = result[0] if name in _PACKING else args[0] if name == "setitem" else result
@@ -122,7 +126,11 @@ class Tracer(TorchFunctionMode):
         if name in _MOVES or name in _PACKING or name == "setitem":
             if len(sources) > 1:
                 return (Layer("foreign", "a join of different branches"),)
-            if sources or name.endswith("_as") or name == "to":  # These read only a type or shape.
+            reads_no_values = name.endswith("_as") or name == "to"
+            indices = arguments[1] if name == "setitem" else arguments[1:]
+            if self._chains_in(indices) and not reads_no_values:
+                return (Layer("foreign", "an index or lengths that it computes from its input"),)
+            if sources or reads_no_values:
                 return next(iter(sources), None)
         elif len(sources) == 1 and (layer := self._layer(name, arguments, options)):
             return (*sources.pop(), layer)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Any, NoReturn
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
+from rondo.torch._thresholds import Thresholds
 from rondo.torch._tracing import ACTIVATIONS, Chain, Tracer, child, tensors_in
 
 # Unequal, so that no axis passes for the other.
 _STEPS, _BATCH = 7, 3
+_MOST_TRIED = 50_000
 
 
 @dataclass
@@ -70,23 +73,49 @@ def _refuse(cause: str) -> NoReturn:
 def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel:
     if not any(isinstance(one, nn.RNNBase | nn.RNNCellBase) for one in module.modules()):
         _refuse("it has no nn.LSTM, nn.GRU or nn.RNN, nor one of their cells")
+    thresholds = Thresholds()
     with _evaluating(module):
-        arguments, tracer, output = _trace(module, example)
+        arguments, tracer, output = _trace(module, thresholds, example)
         model = _assemble(module, _chain_of(tracer, output), tracer.weights)
         axis = _find_steps(model, arguments[0], output)
     model.batch_first = axis == 1
-    # A stack forgets how a long input began, and at one length any step may pass for the last.
-    for steps in (2, arguments[0].shape[axis] + 1):
-        resized = tuple(_resized(one, arguments[0].shape, axis, steps) for one in arguments)
-        with _evaluating(module):
-            try:
-                tracer, output = _watch(module, *resized)
-            except Exception:  # It takes one length alone.
-                continue
-            _chain_of(tracer, output)
-            if not _agrees(model, resized[0].transpose(0, axis), output):
-                _refuse(f"at {steps} steps, its output differs from that of its layers")
+    _check_other_sizes(module, model, arguments, output.shape, thresholds)
     return model
+
+
+def _check_other_sizes(
+    module: nn.Module,
+    model: NativeModel,
+    arguments: tuple[Any, ...],
+    y_shape: torch.Size,
+    thresholds: Thresholds,
+) -> None:
+    shape, steps = arguments[0].shape, int(model.batch_first)
+    for size in _sizes_to_try(shape[steps], thresholds):
+        for axis, unit in ((steps, "steps"), (1 - steps, "sequences")):
+            resized = tuple(_resized(one, shape, axis, size, axis == steps) for one in arguments)
+            with _evaluating(module):
+                try:
+                    tracer, output = _watch(module, thresholds, *resized)
+                except Exception:  # It does not take that size.
+                    continue
+                _chain_of(tracer, output)
+                if axis != steps and size != shape[axis] and output.shape == y_shape:
+                    continue  # It is written for one size of batch.
+                if not _agrees(model, resized[0].transpose(0, steps), output):
+                    _refuse(f"at {size} {unit}, its output differs from that of its layers")
+
+
+def _sizes_to_try(steps: int, thresholds: Thresholds) -> Iterator[int]:
+    """Each run may reach more code, and so add thresholds."""
+    # A stack forgets how a long input began, and at one length any step may pass for the last.
+    tried = [2, steps + 1, 1]
+    yield from tried
+    while sizes := {max(one + past, 1) for one in thresholds.found for past in (0, 1)} - {*tried}:
+        if (size := min(sizes)) > _MOST_TRIED:
+            _refuse(f"{thresholds.found[size]} may act on a size of {size}, too large to be tried")
+        tried.append(size)
+        yield size
 
 
 def _find_steps(model: NativeModel, x: Tensor, output: Tensor) -> int:
@@ -102,15 +131,18 @@ def _find_steps(model: NativeModel, x: Tensor, output: Tensor) -> int:
     )
 
 
-def _resized(argument: object, shape: torch.Size, axis: int, steps: int) -> Any:  # noqa: ANN401
-    """One of forward's arguments beside an x of that shape, for another number of steps."""
+def _resized(argument: object, shape: torch.Size, axis: int, size: int, steps: bool) -> Any:  # noqa: ANN401
+    """One of forward's arguments beside an x of that shape, for other steps or another batch."""
     if isinstance(argument, Tensor) and argument.shape[:2] == shape[:2]:
-        return argument.index_select(axis, torch.arange(steps).to(argument.device) % shape[axis])
+        return argument.index_select(axis, torch.arange(size).to(argument.device) % shape[axis])
+    if isinstance(argument, Tensor | list) and not steps and length_hint(argument) == shape[axis]:
+        rows = [index % shape[axis] for index in range(size)]
+        return argument[rows] if isinstance(argument, Tensor) else [argument[at] for at in rows]
     if isinstance(argument, Tensor):
-        return argument.masked_fill(argument == shape[axis], steps)
+        return argument.masked_fill(argument == shape[axis], size) if steps else argument
     if isinstance(argument, list):
-        return [_resized(one, shape, axis, steps) for one in argument]
-    return steps if isinstance(argument, int) and argument == shape[axis] else argument
+        return [_resized(one, shape, axis, size, steps) for one in argument]
+    return size if isinstance(argument, int) and argument == shape[axis] else argument
 
 
 @contextmanager
@@ -156,22 +188,24 @@ def _call(module: nn.Module, x: Tensor, *others: object) -> Tensor:
     raise TypeError(f"it returns {type(result).__name__}, with no tensor")
 
 
-def _watch(module: nn.Module, x: Tensor, *others: object) -> tuple[Tracer, Tensor]:
+def _watch(
+    module: nn.Module, thresholds: Thresholds, x: Tensor, *others: object
+) -> tuple[Tracer, Tensor]:
     own = x.clone()  # The module may write to it.
     tracer = Tracer(module, own)
-    with tracer:
+    with tracer, thresholds.watching():
         return tracer, _call(module, own, *others)
 
 
 def _trace(
-    module: nn.Module, example: tuple[Any, ...] | None
+    module: nn.Module, thresholds: Thresholds, example: tuple[Any, ...] | None
 ) -> tuple[tuple[Any, ...], Tracer, Tensor]:
     if example is not None:
         _check_example(example)
     failures = []
     for arguments in _guesses(module) if example is None else [example]:
         try:
-            return arguments, *_watch(module, *arguments)
+            return arguments, *_watch(module, thresholds, *arguments)
         except Exception as failure:
             if example is not None:
                 raise
@@ -254,6 +288,7 @@ def _agrees(model: NativeModel, x: Tensor, output: Tensor) -> bool:
         return False
     want = output.double().flatten()
     # A log-softmax is mostly its mean, which would hide a difference.
-    bound = max(1e-4, 4 * torch.finfo(y.dtype).eps) * (want - want.mean()).norm()
+    spread = want - want.mean() if len(want) > _BATCH else want
+    bound = max(1e-4, 4 * torch.finfo(y.dtype).eps) * spread.norm()
     layouts = [y] if model.last_step else [y, y.transpose(0, 1)]
     return any((one.to(want).flatten() - want).norm() <= bound for one in layouts)

@@ -125,6 +125,10 @@ std::unexpected<Error> OutOfHostMemory() {
               limit_bytes >> 20);
 }
 
+bool IsOutOfHostMemory(const Error& error) {
+  return error.message == OutOfHostMemory().error().message;
+}
+
 Result<Reservation> Reservation::Take(int64_t bytes) {
   static std::mutex mutex;  // Or two large ones could take the same room.
   std::unique_lock lock(mutex, std::defer_lock);

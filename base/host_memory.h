@@ -39,6 +39,8 @@ int64_t ResidentBytes(int process = 0) noexcept;
 
 // What a std::bad_alloc becomes.
 std::unexpected<Error> OutOfHostMemory();
+// Whether an error is that one, which says nothing against the work itself.
+bool IsOutOfHostMemory(const Error& error);
 
 // Keeps room for memory that is yet to be allocated, or that another process holds.
 class Reservation {

@@ -4,7 +4,7 @@ The capacity is what it answers in a second while it always has work waiting. Th
 a call's latency runs from when it was due. The server has its default limits.
 
 Then a live stream of another model sends a chunk every 20 ms: alone, beside three times the
-capacity, and beside one long call.
+capacity, and beside one long call of a bare stack and of a whole model.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import multiprocessing
 import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -32,6 +33,31 @@ CALLERS = 32
 SETTLING_SECONDS = 3  # The start of a load counts as a burst, which is admitted whole.
 CHUNK_SECONDS = 0.02
 WORST_CHUNK_MS = 50
+
+
+class Whole(torch.nn.Module):
+    """One step of a model that is no bare stack."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.cell = torch.nn.LayerNorm(80), torch.nn.GRUCell(80, 512)
+
+    def forward(self, x: torch.Tensor, h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        h = self.cell(self.norm(x), h)
+        return torch.nn.functional.silu(h[:, :256]), h
+
+    def save(self, path: Path) -> None:
+        example = torch.zeros(1, 80), torch.zeros(1, 512)
+        with warnings.catch_warnings(action="ignore"):  # Of the exporter's age.
+            torch.onnx.export(
+                self,
+                example,
+                path,
+                dynamo=False,
+                input_names=["x", "h"],
+                output_names=["y", "next"],
+            )
+        path.with_suffix(".json").write_text('{"state": [{"input": "h", "output": "next"}]}')
 
 
 def guess_capacity(forward: Any, seconds: float) -> float:  # noqa: ANN401
@@ -114,7 +140,10 @@ def measure_stream(address: str, seconds: float, burst: Callable[[], object]) ->
         return max(
             stream_beside(address, "three times the capacity", burst),
             stream_beside(
-                address, f"one call of {len(x):,} steps", lambda: client.forward("lstm", x)
+                address, f"{len(x):,} steps of the LSTM", lambda: client.forward("lstm", x)
+            ),
+            stream_beside(
+                address, f"{len(x):,} steps of a graph", lambda: client.forward("whole", x)
             ),
         )
 
@@ -123,6 +152,7 @@ def measure(flags: argparse.Namespace, models: Path) -> None:
     torch.manual_seed(0)
     rondo.save(torch.nn.LSTM(80, 256, 2), models / "lstm.safetensors")
     rondo.save(torch.nn.GRU(80, 128), models / "live.safetensors")
+    Whole().save(models / "whole.onnx")
     request = rondo_pb2.ForwardRequest(model="lstm")
     fill(request, x=torch.randn(flags.steps, 1, 80))
     with (

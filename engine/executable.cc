@@ -1,6 +1,7 @@
 #include "engine/executable.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/format.h"
@@ -43,10 +44,12 @@ class LoadedGraph final : public Executable {
   }
 
   double Time(std::span<Row> rows, StateTable& states, int64_t calls) override {
-    return Time(rows, states, calls, nullptr);
+    double seconds = 0;
+    RunToEnd(Time(rows, states, calls, nullptr, seconds));
+    return seconds;
   }
 
-  std::string Explain(int64_t streams) override {
+  Resumable Explain(int64_t streams, std::string& text) override {
     int64_t largest = 0;
     for (const int32_t input : compiled_->inputs) {
       largest = std::max(largest, compiled_->step.tensors[input].size);
@@ -57,11 +60,15 @@ class LoadedGraph final : public Executable {
                      Row{1, inputs});
     StateTable states(backend_, compiled_->state_ports);
     // The first runs of a size also capture a GPU's graph.
-    double seconds = Time(rows, states, 1, nullptr);
-    for (int run = 0; run < 5; ++run) seconds = std::min(seconds, Time(rows, states, 1, nullptr));
+    std::array<double, 6> runs{};
+    for (double& run : runs) {
+      co_yield elements_of(Time(rows, states, 1, nullptr, run));
+      co_yield {};
+    }
+    const double seconds = std::ranges::min(runs);
     std::vector<KernelReport> reports;
-    Time(rows, states, 1, &reports);
-    std::string text = compiled_->listing;
+    co_yield elements_of(Time(rows, states, 1, &reports, runs[0]));
+    text += compiled_->listing;
     text += Format("\nOne step of {} streams takes {:.1f} us on {}. {}\n\n{:>10} {:>10}  kernel\n",
                    rows.size(), seconds * 1e6, backend_.traits().name,
                    compiled_->states.empty() || steps_ ? "The steps of a chunk run together."
@@ -71,7 +78,6 @@ class LoadedGraph final : public Executable {
       text += Format("{:10.1f} {:10.1f}  {}\n", report.seconds * 1e6,
                      static_cast<double>(report.bytes) / 1024, report.text);
     }
-    return text;
   }
 
  private:
@@ -123,19 +129,17 @@ class LoadedGraph final : public Executable {
     }
   }
 
-  double Time(std::span<Row> rows, StateTable& states, int64_t calls,
-              std::vector<KernelReport>* reports) {
+  Resumable Time(std::span<Row> rows, StateTable& states, int64_t calls,
+                 std::vector<KernelReport>* reports, double& seconds) {
     StateTable::Lease lease(states);
     std::vector<Sequence> sequences = Begin(rows, lease, /*least_steps=*/2);
     const int32_t idle_row = lease.Spare();
     lease.Prepare();
-    double seconds = 0;
     for (std::span rest = sequences; !rest.empty() && rest[0].row->steps > 0 && backend_.ok();) {
       Stages& stages = StagesFor(rest);
-      seconds += Execution(backend_, *compiled_, stages, states, Take(stages, rest), idle_row)
-                     .Time(calls, reports);
+      Execution execution(backend_, *compiled_, stages, states, Take(stages, rest), idle_row);
+      co_yield elements_of(execution.Time(calls, reports, seconds));
     }
-    return seconds;
   }
 
   Backend& backend_;

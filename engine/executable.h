@@ -73,8 +73,9 @@ class Executable {
   // on it already. It does not pause, and changes no slot.
   virtual double Time(std::span<Row> rows, StateTable& states, int64_t calls) = 0;
 
-  // Its graph, and then a line for each kernel with its memory, and its time for so many streams.
-  virtual std::string Explain(int64_t streams) = 0;
+  // Appends its graph, and then a line for each kernel with its memory, and its time for so many
+  // streams. It pauses as Run does.
+  virtual Resumable Explain(int64_t streams, std::string& text) = 0;
 };
 
 std::unique_ptr<Executable> MakeExecutable(Backend& backend,

@@ -421,7 +421,8 @@ TEST_P(ExecutableTest, ASteadyStreamTakesNoMoreMemory) {
 
 TEST_P(ExecutableTest, TheExplanationHasTheGraphAndItsKernels) {
   const Graph graph = Dense(1, 300, 130);
-  const std::string text = Served(backend(), graph).executable().Explain(4);
+  std::string text;
+  RunToEnd(Served(backend(), graph).executable().Explain(4, text));
   EXPECT_TRUE(backend().Finish());
   for (const char* part :
        {"input \"x\"", "product to 130, relu", "4 streams", "product 1 x 300 -> 130"}) {

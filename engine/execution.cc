@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 
 #include "graph/ports.h"
 #include "kernels/turn.h"
@@ -70,17 +69,19 @@ Resumable Execution::Run() {
   End();
 }
 
-double Execution::Time(int64_t calls, std::vector<KernelReport>* reports) {
+Resumable Execution::Time(int64_t calls, std::vector<KernelReport>* reports, double& seconds) {
   const Window window = packing_.Windows(packing_.steps(), schedule_.window_tokens).front();
   Begin();
   Allocate(window);
-  RunToEnd(Upload(window, 0));
+  co_yield elements_of(Upload(window, 0));
   backend_.Wait();
   reports_ = reports;
-  const auto began = std::chrono::steady_clock::now();
-  for (int64_t call = 0; call < calls; ++call) RunToEnd(Compute(window, call * window.steps()));
-  backend_.Wait();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  co_yield elements_of(Timed(backend_, Repeat(window, calls), seconds));
+}
+
+Resumable Execution::Repeat(const Window& window, int64_t calls) {
+  for (int64_t call = 0; call < calls; ++call)
+    co_yield elements_of(Compute(window, call * window.steps()));
 }
 
 void Execution::Begin() {

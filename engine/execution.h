@@ -26,8 +26,8 @@ class Execution {
             std::span<Sequence> sequences, int32_t idle_row);
 
   Resumable Run();
-  // Runs the first window `calls` times with no transfers in between, and returns the seconds.
-  double Time(int64_t calls, std::vector<KernelReport>* reports);
+  // Runs the first window `calls` times with no transfers in between, and adds the seconds.
+  Resumable Time(int64_t calls, std::vector<KernelReport>* reports, double& seconds);
 
  private:
   static Packing PackingOf(std::span<const Sequence> sequences);
@@ -43,6 +43,7 @@ class Execution {
   void Download(const Window& window, int64_t first_step, const Matrix& all, int64_t first,
                 const auto& visit);
   Resumable Compute(const Window& window, int64_t first_step);
+  Resumable Repeat(const Window& window, int64_t calls);
   void End();
   // For the tokens from `first` on, at a step that reads and writes those states.
   StageArguments ArgumentsAt(int64_t first, int64_t tokens, int64_t step);

@@ -102,15 +102,16 @@ Resumable Stages::Run(const StageArguments& arguments) {
     if (const auto* program = std::get_if<std::unique_ptr<Program>>(&loaded_[index])) {
       co_yield elements_of(RunProgram(stage, **program, arguments));
     } else if (const auto* stack = std::get_if<Stack>(&loaded_[index])) {
-      const auto began = std::chrono::steady_clock::now();
-      co_yield elements_of(RunLayer(stage, *stack, arguments));
-      if (arguments.reports == nullptr) continue;
-      backend_.Wait();
+      if (arguments.reports == nullptr) {
+        co_yield elements_of(RunLayer(stage, *stack, arguments));
+        continue;
+      }
+      double seconds = 0;
+      co_yield elements_of(Timed(backend_, RunLayer(stage, *stack, arguments), seconds));
       const StackSpec& spec = stack->spec();
       arguments.reports->push_back(
           {Format("{} of {} on the recurrent kernels", Name(spec.cell), spec.hidden_size),
-           spec.count() * spec.parameters() * SizeOf(DType::kF32),
-           std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count()});
+           spec.count() * spec.parameters() * SizeOf(DType::kF32), seconds});
     } else {
       RunDelay(stage, arguments);
     }
@@ -186,6 +187,20 @@ void Stages::RunDelay(const CompiledStage& stage, const StageArguments& argument
   backend_.Copy(values, delayed.Rows(rows, std::ssize(before)),
                 {.from_rows = backend_.Upload(before)});
   backend_.Copy(values, carried, {.from_rows = backend_.Upload(last)});
+}
+
+Resumable Timed(Backend& backend, Resumable work, double& seconds) {
+  auto began = Turn::Clock::now();
+  const auto stop = [&] {
+    backend.Wait();
+    seconds += std::chrono::duration<double>(Turn::Clock::now() - began).count();
+  };
+  for (const Pause pause : work) {
+    stop();
+    co_yield pause;
+    began = Turn::Clock::now();
+  }
+  stop();
 }
 
 }  // namespace rondo::engine

@@ -63,4 +63,7 @@ class Stages {
   std::vector<PortMemory> ports_;
 };
 
+// Runs `work`, and adds the seconds that the back end takes for it, without the pauses.
+Resumable Timed(Backend& backend, Resumable work, double& seconds);
+
 }  // namespace rondo::engine

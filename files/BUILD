@@ -39,6 +39,7 @@ cc_library(
     deps = [
         ":file",
         ":json_depth",
+        "//base:host_memory",
         "//base:tensor",
         "//base:text",
         "@env//:json",

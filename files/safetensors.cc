@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/host_memory.h"
 #include "base/text.h"
 #include "files/file.h"
 #include "files/float8.h"
@@ -24,6 +25,7 @@ constexpr std::array<std::string_view, 11> kTypeNames = {"F32", "F16",  "BF16", 
 constexpr std::string_view kMetadata = "__metadata__";
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // As the format has it.
+constexpr int64_t kMostJsonGrowth = 48;  // From text to memory, as for a list of empty objects.
 
 struct Entry {
   std::string name;
@@ -67,6 +69,23 @@ Result<Entry> ParseEntry(const std::string& name, const Json& json, size_t data_
   return entry;
 }
 
+Result<std::vector<Entry>> ParseHeader(std::string_view text, size_t data_bytes,
+                                       Metadata* metadata) {
+  const Json header = Json::parse(text, nullptr, false);
+  if (!header.is_object()) return Invalid("the header is not valid JSON");
+  std::vector<Entry> entries;
+  for (const auto& [name, json] : header.items()) {
+    if (name == kMetadata) {
+      for (const auto& [key, value] : json.items()) {
+        if (metadata != nullptr && value.is_string()) (*metadata)[key] = value;
+      }
+      continue;
+    }
+    RONDO_ASSIGN(entries.emplace_back(), ParseEntry(name, json, data_bytes));
+  }
+  return entries;
+}
+
 }  // namespace
 
 Result<NamedTensors> ParseSafetensors(std::string_view file, Metadata* metadata) {
@@ -84,21 +103,12 @@ Result<NamedTensors> ParseSafetensors(std::string_view file, Metadata* metadata)
   if (header_bytes > kMaxHeaderBytes) {
     return Invalid("the header has {} bytes; the limit is {}", header_bytes, kMaxHeaderBytes);
   }
-  RONDO_TRY(CheckJsonDepth("the header", file.substr(0, header_bytes)));
-  const Json header = Json::parse(file.substr(0, header_bytes), nullptr, false);
-  if (!header.is_object()) return Invalid("the header is not valid JSON");
-  const std::string_view data = file.substr(header_bytes);
-
-  std::vector<Entry> entries;
-  for (const auto& [name, json] : header.items()) {
-    if (name == kMetadata) {
-      for (const auto& [key, text] : json.items()) {
-        if (metadata != nullptr && text.is_string()) (*metadata)[key] = text;
-      }
-      continue;
-    }
-    RONDO_ASSIGN(entries.emplace_back(), ParseEntry(name, json, data.size()));
-  }
+  const std::string_view header = file.substr(0, header_bytes), data = file.substr(header_bytes);
+  RONDO_TRY(CheckJsonDepth("the header", header));
+  // A Json's destructor allocates, so no meter may refuse it.
+  if (!HostMemory::HasRoom(kMostJsonGrowth * std::ssize(header))) return OutOfHostMemory();
+  RONDO_ASSIGN(std::vector<Entry> entries,
+               Meter::Suspended([&] { return ParseHeader(header, data.size(), metadata); }));
   std::ranges::sort(entries, {}, [](const Entry& e) { return std::tie(e.begin, e.end); });
 
   NamedTensors tensors;
@@ -144,7 +154,8 @@ std::string SerializeSafetensors(const NamedTensors& tensors, const Metadata& me
 Result<NamedTensors> ReadSafetensors(const std::filesystem::path& path, Metadata* metadata) {
   RONDO_ASSIGN(const std::string file, ReadFile(path));
   auto tensors = ParseSafetensors(file, metadata);
-  if (!tensors) return Invalid("{}: {}", Quoted(path.native()), tensors.error().message);
+  if (!tensors)
+    return Fail(tensors.error().code, "{}: {}", Quoted(path.native()), tensors.error().message);
   return tensors;
 }
 

@@ -24,7 +24,7 @@ struct Parts {
     absl::InitializeLog();
     absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
     for (const ModelFiles& files : FindModels("models").value()) {
-      std::vector<std::string> refused;
+      std::vector<Error> refused;
       runtime.Publish(files.name,
                       {runtime.Place(LoadModel(files, kLoadLimits, refused).value()).value()});
     }
@@ -55,7 +55,7 @@ void LoadAndRun(std::string_view ending, std::string_view weights, std::string_v
   const ModelFiles files{"fuzzed", {{1, stem + std::string(ending)}}, stem + ".json"};
   std::ofstream(files.versions.at(1)) << weights;
   std::ofstream(files.config) << config;
-  std::vector<std::string> refused;
+  std::vector<Error> refused;
   const auto placed = LoadModel(files, kLoadLimits, refused).and_then([&](Model model) {
     return runtime.Place(std::move(model));
   });

@@ -3,6 +3,7 @@
 
 #include "fuzz/harness.h"
 #include "server/rpc/inference/inference.h"
+#include "server/rpc/input_types.h"
 #include "server/rpc/messages.h"
 
 namespace rondo::fuzz {
@@ -18,6 +19,20 @@ Status Run(const auto& message) {
                (!version->model->is_stack() || tensor.shape == call.outputs.at(name)),
            "a reply has the shapes that its check found");
   }
+  return {};
+}
+
+Status Run(const v1::InferRequest& request) {
+  RONDO_ASSIGN(const auto served, Server().runtime.Find(request.model()));
+  RONDO_ASSIGN(NamedViews inputs, ViewsOf("input", request.inputs()));
+  const Version& version = served->For(inputs);
+  NamedTensors converted;
+  RONDO_TRY(ConvertToPortTypes(*version.model, Server().limits, inputs, converted));
+  RONDO_ASSIGN(const Call call,
+               Call::CheckNamed(*version.model, inputs, {}, Call::Place::kAlone, Server().limits));
+  RONDO_ASSIGN(Outcome outcome, Device::Await(call, version.Least(&Device::jobs)));
+  v1::InferResponse response;
+  WriteResponse(*version.model, call, outcome, response);
   return {};
 }
 
@@ -48,6 +63,7 @@ Status Run(const v1::StepRequest& message) {
 auto WithBlank(char method, const auto& use) {
   if (method == 'F') return use(v1::ForwardRequest());
   if (method == 'B') return use(v1::BackwardRequest());
+  if (method == 'N') return use(v1::InferRequest());
   return method == 'S' ? use(v1::StepRequest()) : use(inference::ModelInferRequest());
 }
 

@@ -1,10 +1,12 @@
-// A safetensors file, with its model's config under the metadata's "config". NumPy's files too.
+// A safetensors file, with its model's config under the metadata's "config". NumPy's files too,
+// and Triton's config.pbtxt.
 #include <cstring>
 #include <iterator>
 
 #include "files/numpy.h"
 #include "files/safetensors.h"
 #include "fuzz/harness.h"
+#include "server/loader/triton_config.h"
 
 namespace rondo::fuzz {
 namespace {
@@ -56,6 +58,7 @@ std::string Change(const std::string& file, Random& random) {
 void Try(std::string_view file) {
   if (IsNpy(file)) std::ignore = ParseNpy(file);
   if (IsNpz(file)) std::ignore = ParseNpz(file);
+  if (const auto config = ParseTritonConfig(file); !config) ExpectClear(config.error());
   Metadata metadata;
   const Result<NamedTensors> tensors = ParseSafetensors(file, &metadata);
   if (!tensors) return ExpectClear(tensors.error());

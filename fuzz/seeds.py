@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 from tritonclient.grpc import service_pb2
 
-from rondo._tensors import fill
+from rondo._tensors import fill, fill_named
 from rondo.v1 import rondo_pb2, training_pb2
 
 STEPS, BATCH, INPUTS, HIDDEN = 3, 2, 2, 3
@@ -25,6 +25,8 @@ WORDS = {
     "after": [{"lastStep": True}, {"linear": "out"}, {"activation": "log_softmax"}],
 }
 STATE = {"state": [{"input": "h0", "output": "hn", "batchAxis": 1}], "batchAxis": 1}
+TRITON_CONFIG = b"""name: "a" input [{ dims: [1, -1] }] default_model_filename: "b.onnx"
+version_policy: { specific { versions: [1, 3] } }"""
 
 
 class Words(nn.Module):
@@ -77,6 +79,7 @@ def onnx_models() -> dict[str, tuple[onnx.ModelProto, Any]]:
         "classifier": (export(Words(), x=torch.ones(STEPS, BATCH).long()), {}),
         "convolution": (convolution, {}),
         "overlap": (export(nn.Tanh(), x=x[0]), {"overlap": 1}),
+        "framed": (export(nn.Tanh(), x=x[0]), {"overlap": 1, "frame": 3}),
     }
 
 
@@ -115,6 +118,10 @@ def requests(model: str) -> Iterator[bytes]:
         fill(request, x=x, lengths=torch.tensor([STEPS, 1]), **stateful)
         yield method + request.SerializeToString()
 
+    named = rondo_pb2.InferRequest(model=model)
+    fill_named(named.inputs, {"x": x} | ({"h0": state[:1]} if model == "import" else {}))
+    yield b"N" + named.SerializeToString()
+
     for sequence in (0, 1):
         infer = service_pb2.ModelInferRequest(model_name=model)
         infer.parameters["sequence_id"].int64_param = sequence
@@ -132,7 +139,7 @@ def requests(model: str) -> Iterator[bytes]:
         yield b"I" + infer.SerializeToString()
 
 
-def stream_request(model: str) -> bytes:
+def stream_request(model: str, *, named: bool) -> bytes:
     request = rondo_pb2.StreamRequest(model=model, exports=[1, 2, 3], closes=[3])
     request.opens.ids.append(1)
     snapshot = request.imports.add(id=2).snapshot
@@ -141,6 +148,7 @@ def stream_request(model: str) -> bytes:
         "lstm": [(2, HIDDEN)] * 2,
         "graph": [(1, 1, HIDDEN)],
         "overlap": [(1,)],
+        "framed": [(1,)],
     }
     for shape in shapes.get(model, [(1, HIDDEN)]):
         data = bytes(4 * int(np.prod(shape)))
@@ -148,7 +156,11 @@ def stream_request(model: str) -> bytes:
     request.forks.ids.append(3)
     request.forks.parents.append(2)
     request.chunks.MergeFrom(rondo_pb2.Chunks(ids=[1, 3], positions=[0, 4], lengths=[2, 1]))
-    fill(request.chunks, x=x_of(model, 3))
+    if named:
+        request.resets.append(1)
+        fill_named(request.chunks.named.inputs, {"x": x_of(model, 3, 1)})
+    else:
+        fill(request.chunks, x=x_of(model, 3))
     return request.SerializeToString()
 
 
@@ -171,9 +183,11 @@ def main(folder: Path) -> None:
         write(f"onnx/{name}", file)
     for name, (_, config) in (natives | graphs).items():
         write(f"models/{name}.json", json.dumps(config).encode())
-        write(f"snapshot/{name}", stream_request(name))
+        write(f"snapshot/{name}", stream_request(name, named=False))
+        write(f"snapshot/{name}_named", stream_request(name, named=True))
         for index, request in enumerate(requests(name)):
             write(f"request/{name}{index}", request)
+    write("safetensors/config.pbtxt", TRITON_CONFIG)
     np.save(folder / "safetensors/array.npy", np.ones((2, 3), ">f4", order="F"))
     np.savez_compressed(folder / "safetensors/archive.npz", x=np.ones(2))
     (folder / "scratch").mkdir(exist_ok=True)

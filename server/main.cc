@@ -67,7 +67,7 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE [2GiB]");
   AddSeconds(app, "--max-queue-seconds", options.devices.each.max_backlog,
-             "Time that a queue may hold work for, once it has stood that long; 0 for any")
+             "If a queue stays busy this long, it takes only this much work; 0 for any")
       ->check(SecondsOrZero());
   app.add_option("--max-model-bytes", options.max_model_bytes, "Size of a model's files")
       ->transform(size)
@@ -86,8 +86,9 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
   app.add_option("--max-connection-seconds", options.listener.connection_seconds,
                  "When a client is asked to connect anew for its new calls; 0 for never")
       ->check(CLI::Range(0, 86400));
-  app.add_option("--max-device-bytes", options.devices.memory_limit,
-                 "Memory that a device uses: by default all of a GPU's, or half of the memory")
+  app.add_option(
+         "--max-device-bytes", options.devices.memory_limit,
+         "Memory that a device uses: by default all of a GPU's; CPUs share half of the memory")
       ->transform(size)
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE");

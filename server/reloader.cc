@@ -11,10 +11,13 @@
 namespace rondo {
 namespace {
 
+constexpr int64_t kMostPatience = 128;  // Polls.
+
 bool AreSame(const Model& a, const Model& b) {
+  if (a.version != b.version) return false;
+  if (a.stamp == b.stamp) return true;
   // An ONNX file also gives names and layouts, which its hash leaves out.
-  return !a.from_onnx && !b.from_onnx && a.version == b.version &&
-         a.identity.hash == b.identity.hash &&
+  return !a.from_onnx && !b.from_onnx && a.identity.hash == b.identity.hash &&
          a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
          a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
 }
@@ -55,44 +58,53 @@ Status Reloader::Scan(bool at_once) {
     Known& known = known_[files.name];
     known.seen = StampOf(files);
     const bool changed = known.seen != known.taken;
-    if (at_once ? changed || !known.problem.empty() : changed && known.seen == seen[files.name]) {
+    const bool due = changed ? known.seen == seen[files.name] : ++known.polls == known.patience;
+    if (due || (at_once && (changed || !known.problem.empty() || known.patience > 0)))
       Take(files, known);
-    }
   }
   return {};
 }
 
-Result<std::shared_ptr<const Version>> Reloader::Choose(
-    const ModelFiles& files, const std::shared_ptr<const Version>& served,
-    std::vector<std::string>& refused) const {
-  RONDO_ASSIGN(Model model, LoadModel(files, limits_, refused));
-  if (served) {
-    const int64_t version = served->model->version;
-    // The served version's own file has gone bad, and its last good state beats an older version.
-    const bool older =
-        model.version < version && files.versions.contains(version) && files.policy.Allows(version);
-    if (older || AreSame(model, *served->model)) return served;
-  }
-  return runtime_.Place(std::move(model));
+Result<std::shared_ptr<const Version>> Reloader::Place(Model model,
+                                                       const CatalogEntry& present) const {
+  const std::vector versions = present.versions();
+  const auto same =
+      std::ranges::find_if(versions, [&](const auto& at) { return AreSame(model, *at->model); });
+  if (same == versions.end()) return runtime_.Place(std::move(model));
+  if (!(*same)->lacked_memory) return *same;
+  const auto placed = runtime_.Place(std::move(model));
+  return placed && !(*placed)->lacked_memory ? *placed : *same;
 }
 
-void Reloader::AddOlder(const ModelFiles& files, const CatalogEntry& before,
-                        CatalogEntry& entry) const {
-  const std::vector present = before.versions();
+Result<std::shared_ptr<const Version>> Reloader::Choose(const ModelFiles& files,
+                                                        const std::string& stamp,
+                                                        const CatalogEntry& before,
+                                                        std::vector<Error>& refused) const {
+  RONDO_ASSIGN(Model model, LoadModel(files, limits_, refused));
+  model.stamp = stamp;
+  const int64_t version = before.served ? before.served->model->version : model.version;
+  // The served version's own file has gone bad, and its last good state beats an older version.
+  if (model.version < version && files.versions.contains(version) && files.policy.Allows(version))
+    return before.served;
+  return Place(std::move(model), before);
+}
+
+void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
+                        const CatalogEntry& before, CatalogEntry& entry,
+                        std::vector<Error>& refused) const {
   for (const auto& [number, weights] : files.versions) {
     if (std::ssize(entry.older) + 1 >= files.policy.count) return;
     if (number >= entry.served->model->version || !files.policy.Allows(number)) continue;
-    const auto place = [&](Model model) -> Result<std::shared_ptr<const Version>> {
+    const auto place = [&](Model model) {
       model.name = files.name;
       model.version = number;
-      const auto same =
-          std::ranges::find_if(present, [&](const auto& at) { return AreSame(model, *at->model); });
-      return same == present.end() ? runtime_.Place(std::move(model)) : *same;
+      model.stamp = stamp;
+      return Place(std::move(model), before);
     };
     if (const auto placed = LoadVersion({weights, files.config}, limits_).and_then(place)) {
       entry.older.push_back(*placed);
     } else {
-      entry.notes.push_back(Format("version {} is refused: {}", number, placed.error().message));
+      refused.push_back(RefusalOf(number, placed.error()));
     }
   }
 }
@@ -101,11 +113,12 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   const std::string& name = files.name;
   const CatalogEntry before = runtime_.EntryOf(name);
   CatalogEntry entry;
-  const Result<std::shared_ptr<const Version>> chosen = Choose(files, before.served, entry.notes);
-  Status taken = chosen.transform([&](const auto& version) {
+  std::vector<Error> refused;
+  Status taken = Choose(files, known.seen, before, refused).transform([&](const auto& version) {
     entry.served = version;
-    AddOlder(files, before, entry);
+    AddOlder(files, known.seen, before, entry, refused);
   });
+  std::ranges::transform(refused, std::back_inserter(entry.notes), &Error::message);
   // The weights and the config that were read may not belong together.
   if (StampOf(files) != known.seen) taken = Invalid("its files changed while they were read");
   if (!taken && before.served) {
@@ -114,7 +127,14 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   } else if (!taken) {
     entry = {.refusal = taken.error().message};
   }
-  known.taken = known.seen;
+  if (!taken) refused.push_back(taken.error());
+  const bool again = std::exchange(known.taken, known.seen) == known.seen;
+  const bool lacked_memory =
+      std::ranges::contains(refused, Code::kResourceExhausted, &Error::code) ||
+      std::ranges::any_of(entry.versions(), &Version::lacked_memory);
+  known.patience =
+      lacked_memory ? std::clamp<int64_t>(again ? 2 * known.patience : 0, 1, kMostPatience) : 0;
+  known.polls = 0;
   known.problem = entry.refusal + Join(entry.notes, "; ");
   std::ranges::copy(files.notes, std::back_inserter(entry.notes));
   metrics_.RecordLoad(known.problem.empty());

@@ -27,6 +27,7 @@ class Reloader {
   Result<std::vector<std::string>> Reload();
 
   // Takes the changes that the last poll saw too, so as to pass over files that are being written.
+  // What found no memory is tried again, after ever more polls.
   void Poll();
 
  private:
@@ -34,17 +35,21 @@ class Reloader {
   struct Known {
     std::string taken, seen;  // Stamps.
     std::string problem;
+    int64_t patience = 0, polls = 0;  // Before the next try, or zero for none; and since the last.
   };
 
   Status Scan(bool at_once);
   // Where the files are refused, the version that is served stays.
   void Take(const ModelFiles& files, Known& known);
   // The version to serve from these files, which may be the one that is served.
-  Result<std::shared_ptr<const Version>> Choose(const ModelFiles& files,
-                                                const std::shared_ptr<const Version>& served,
-                                                std::vector<std::string>& refused) const;
+  Result<std::shared_ptr<const Version>> Choose(const ModelFiles& files, const std::string& stamp,
+                                                const CatalogEntry& before,
+                                                std::vector<Error>& refused) const;
   // Adds the versions that the policy wants besides the served one.
-  void AddOlder(const ModelFiles& files, const CatalogEntry& before, CatalogEntry& entry) const;
+  void AddOlder(const ModelFiles& files, const std::string& stamp, const CatalogEntry& before,
+                CatalogEntry& entry, std::vector<Error>& refused) const;
+  // One of those that are present, where a new one would be no better.
+  Result<std::shared_ptr<const Version>> Place(Model model, const CatalogEntry& present) const;
   void Announce(const std::string& name, const CatalogEntry& entry, bool changed);
 
   std::filesystem::path folder_;

@@ -109,9 +109,9 @@ class Server:
         self.terminate()
         self._folder.cleanup()
 
-    def terminate(self):
+    def terminate(self, patience=60):
         self.process.terminate()
-        assert self.process.wait(60) == self._status, self.log
+        assert self.process.wait(patience) == self._status, self.log
 
     def kill(self):
         self.process.kill()

@@ -29,7 +29,7 @@ def test_a_frozen_client_does_not_hold_up_the_exit(tmp_path, command):
             wait_until(lambda: server.metric("rondo_batch_size_count") > 0)
             client.send_signal(signal.SIGSTOP)
             wait_until(lambda: server.metric("rondo_compute_duration_seconds_count") > 0)
-            server.terminate()
+            server.terminate(patience=25)  # gRPC by itself would wait for 30 seconds.
 
 
 def with_file_limit(soft, hard):

@@ -157,6 +157,17 @@ def test_models_that_do_not_fit_together_are_refused(models):
     assert sum("memory" in refusal for refusal in refusals) >= 4
 
 
+def test_a_model_that_found_no_memory_is_served_once_there_is_some(models):
+    for name in ("first", "second"):
+        save_model(models, name, torch.nn.LSTM(1000, 1000))
+    flags = "--devices=cpu", "--poll-seconds=0.01", "--max-device-bytes=100MiB"
+    with Server(models, *flags) as server, rondo.Client(server.address) as client:
+        assert "memory" in client.models()["second"].refusal
+        (models / "first.safetensors").unlink()
+        wait_until(lambda: not client.models()["second"].refusal)
+        assert client.forward("second", np.ones((1, 1, 1000), "f")).y.any()
+
+
 def test_a_tiny_file_cannot_ask_for_gigabytes(models):
     one = numpy_helper.from_array(np.ones(1, "f"))
     nodes = [

@@ -93,6 +93,24 @@ def test_a_loop_lets_a_stream_go_on_and_stops_when_its_caller_leaves(models, dev
         wait_until(lambda: server.metric("rondo_request_errors_total", model="endless") == 1)
 
 
+def test_a_stream_goes_on_while_a_long_step_is_explained(models):
+    save_endless_graph(models)
+    with (
+        Server(models, "--devices=cpu") as server,
+        rondo.Client(server.address) as client,
+        client.stream("lstm") as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        inputs = {"x": np.ones(300, "f")}
+        client.infer("endless", inputs)  # So that nothing is left to compile.
+        stream.open(1)
+        explained, chunks = pool.submit(client.explain, "endless", shapes={"x": (300,)}), 0
+        while not explained.done():
+            chunks += stream.feed(1, np.ones((1, 3), "f")).any()
+        assert "kernel" in explained.result()
+        assert chunks > 10
+
+
 def test_a_loop_stops_at_its_deadline_and_keeps_no_server_from_ending(models, device):
     save_endless_graph(models)
     inputs = {"x": np.ones(8000, "f")}

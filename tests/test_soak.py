@@ -179,13 +179,13 @@ class Soak:
         x = torch.randn(steps, batch, INPUTS)
         try:
             with rondo.Client(self.addresses) as client:
-                y = client.forward(model, x).y[:, :1]
+                y = client.forward(model, x).y
         except rondo.RondoError as error:
             if error.code != StatusCode.RESOURCE_EXHAUSTED:
                 raise
             self.count("long calls refused")
         else:
-            want = self.whole.run(x[:, :1]) if turn % 2 else reference(0)(x[:, :1].double())[0]
+            want = self.whole.run(x) if turn % 2 else reference(0)(x.double())[0]
             assert_close({"y": y}, {"y": want})
             self.count("long calls")
         self.over.wait(3)
@@ -269,4 +269,6 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
     print(*(third.tolist() for third in thirds))
     assert min(soak.counts[what] for what in ("kill", "chunks", "passes")) > 0
     if SECONDS >= 600:
+        assert soak.counts["long calls"] > soak.counts["long calls refused"]
+        assert soak.counts["chunks of a whole model"] * soak.counts["resumptions"] > 0
         assert (thirds[2] <= 1.1 * thirds[1] + torch.tensor([0, 1, 5])).all()

@@ -128,7 +128,8 @@ class RondoSide final : public Side {
   }
 
   Result<std::string> Explain() override {
-    std::string text = executable_->Explain(std::ssize(rows_));
+    std::string text;
+    RunToEnd(executable_->Explain(std::ssize(rows_), text));
     RONDO_TRY(backend_->Finish());
     return text;
   }

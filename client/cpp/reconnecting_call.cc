@@ -37,10 +37,10 @@ Error Cancelled() { return {Code::kCancelled, "the stream was cancelled"}; }
 }  // namespace
 
 // gRPC runs no reaction on the thread that starts an operation, so these start under the lock.
-class ReconnectingCall::Call final
+class ReconnectingCall::Reactor final
     : public grpc::ClientBidiReactor<v1::StreamRequest, v1::StreamResponse> {
  public:
-  explicit Call(ReconnectingCall& owner)
+  explicit Reactor(ReconnectingCall& owner)
       : connection(owner.connections_->ForStream()), owner_(owner) {
     connection->Sign(context);
     connection->rondo->async()->Stream(&context, this);
@@ -146,7 +146,7 @@ void ReconnectingCall::Cancel() {
 
 void ReconnectingCall::Connect() {
   idle_ = false;
-  call_ = std::make_unique<Call>(*this);
+  call_ = std::make_unique<Reactor>(*this);
   if (cancelled_) return call_->context.TryCancel();
   std::ranges::move(log_.Restoration(restoration_bytes_), std::back_inserter(call_->own));
   call_->restoring = call_->own.size();
@@ -156,7 +156,7 @@ void ReconnectingCall::Connect() {
 
 void ReconnectingCall::Write() {
   if (!call_ || !call_->writable || call_->writing || cancelled_) return;
-  Call& call = *call_;
+  Reactor& call = *call_;
   const auto send = [&](v1::StreamRequest own) {
     own.set_model(model_);
     call.Send(std::make_shared<v1::StreamRequest>(std::move(own)));
@@ -175,7 +175,7 @@ void ReconnectingCall::Write() {
 }
 
 void ReconnectingCall::NoteRestored(const v1::StreamResponse& response) {
-  Call& call = *call_;
+  Reactor& call = *call_;
   if (response.has_refusal()) call.refusal = FromProto(response.refusal());
   for (const v1::SequenceError& failed : response.errors()) {
     call.unrestored.emplace(failed.id(), FromProto(failed.error()));
@@ -198,7 +198,7 @@ bool ReconnectingCall::RetriesWithoutExports(const Error& refusal) {
 }
 
 bool ReconnectingCall::Complete(v1::StreamResponse& response) {
-  Call& call = *call_;
+  Reactor& call = *call_;
   const Pending& first = pending_.front();
   log_.Measure(response);
   if (!call.fetch) {
@@ -253,7 +253,7 @@ void ReconnectingCall::Received(v1::StreamResponse& response) {
 }
 
 // Where a message was past a limit of the server, and can be smaller.
-bool ReconnectingCall::ShrinkRestoration(const Call& call, const Error& error) {
+bool ReconnectingCall::ShrinkRestoration(const Reactor& call, const Error& error) {
   const bool past_limit = IsPastLimit(call.refusal.value_or(error)) ||
                           std::ranges::any_of(call.unrestored | std::views::values, IsPastLimit);
   if (restoration_bytes_ == 1 || !past_limit) return false;
@@ -268,7 +268,7 @@ bool ReconnectingCall::IsPatient() const {
 }
 
 // Also makes `error` the real cause, and gives up what stands in the way of the next call.
-bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Error& error) {
+bool ReconnectingCall::MayRetry(const grpc::Status& status, const Reactor& call, Error& error) {
   if (cancelled_) {
     error = Cancelled();
     return false;
@@ -299,7 +299,7 @@ bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Er
 
 void ReconnectingCall::Ended(const grpc::Status& status) {
   std::unique_lock lock(mutex_);
-  std::unique_ptr<Call> call = std::move(call_);
+  std::unique_ptr<Reactor> call = std::move(call_);
   if (!status.ok()) connections_->Avoid(*call->connection);
   Error error = call->connection->ErrorOf(
       status.ok() ? grpc::Status(grpc::UNAVAILABLE, "it ended the stream") : status);

@@ -35,7 +35,7 @@ class ReconnectingCall {
   int64_t resumptions() const { return resumptions_; }
 
  private:
-  class Call;
+  class Reactor;
 
   struct Pending {
     // Makes that its request, and postpones the stream's own exports but for so many.
@@ -58,9 +58,9 @@ class ReconnectingCall {
   bool Complete(v1::StreamResponse& response);
   bool RetriesWithoutExports(const Error& refusal);
   Pending Pop();
-  bool ShrinkRestoration(const Call& call, const Error& error);
+  bool ShrinkRestoration(const Reactor& call, const Error& error);
   bool IsPatient() const;
-  bool MayRetry(const grpc::Status& status, const Call& call, Error& error);
+  bool MayRetry(const grpc::Status& status, const Reactor& call, Error& error);
 
   void Received(v1::StreamResponse& response);
   void Ended(const grpc::Status& status);
@@ -75,7 +75,7 @@ class ReconnectingCall {
   ReplayLog log_;
   std::deque<Pending> pending_;
   size_t pending_bytes_ = 0;
-  std::unique_ptr<Call> call_;
+  std::unique_ptr<Reactor> call_;
   std::unique_ptr<grpc::Alarm> pause_;
   bool idle_ = true;  // With no call, and none to come.
   bool delivering_ = false, closing_ = false, cancelled_ = false;

@@ -5,20 +5,20 @@
 
 namespace rondo::cuda {
 
-Result<Graph> Graph::Capture(cudaStream_t stream, const std::function<Status()>& work) {
+Result<CudaGraph> CudaGraph::Capture(cudaStream_t stream, const std::function<Status()>& work) {
   RONDO_TRY(RONDO_CUDA(cudaStreamBeginCapture, stream, cudaStreamCaptureModeRelaxed));
   const Status issued = work();
   Owned<cudaGraph_t, cudaGraphDestroy> recording;
   const Status ended = RONDO_CUDA(cudaStreamEndCapture, stream, std::out_ptr(recording));
   RONDO_TRY(issued);
   RONDO_TRY(ended);
-  Graph graph;
+  CudaGraph graph;
   RONDO_TRY(RONDO_CUDA(cudaGraphInstantiateWithFlags, std::out_ptr(graph.executable_),
                        recording.get(), 0));
   return graph;
 }
 
-Status Graph::Launch(cudaStream_t stream) const {
+Status CudaGraph::Launch(cudaStream_t stream) const {
   return RONDO_CUDA(cudaGraphLaunch, executable_.get(), stream);
 }
 
@@ -32,7 +32,8 @@ void GraphCache::Run(Context& context, Key key, const std::function<void()>& wor
   Entry& entry = entries_[std::move(key)];
   if (std::exchange(entry.last_use, ++uses_) == 0) return work();
   if (!entry.graph) {
-    Result<Graph> graph = Graph::Capture(context.stream(), [&] { return work(), Status(); });
+    Result<CudaGraph> graph =
+        CudaGraph::Capture(context.stream(), [&] { return work(), Status(); });
     if (!context.Record(graph.transform([](auto&) {}))) return;
     entry.graph = *std::move(graph);
   }

@@ -13,10 +13,10 @@
 
 namespace rondo::cuda {
 
-class Graph {
+class CudaGraph {
  public:
   // Records what `work` issues on `stream`, and runs none of it.
-  static Result<Graph> Capture(cudaStream_t stream, const std::function<Status()>& work);
+  static Result<CudaGraph> Capture(cudaStream_t stream, const std::function<Status()>& work);
 
   explicit operator bool() const { return executable_ != nullptr; }
   Status Launch(cudaStream_t stream) const;
@@ -41,7 +41,7 @@ class GraphCache {
 
  private:
   struct Entry {
-    Graph graph;
+    CudaGraph graph;
     int64_t last_use = 0;
   };
 

@@ -1,6 +1,6 @@
 // A block takes one sequence through a small layer, forward. Nothing is exchanged, and a warp has
 // all that its units need, so a step has one barrier where the persistent kernel has two. Gate
-// warps do only what lies between one step and the next. Courier warps, a thread for each unit, do
+// warps do only what lies between one step and the next. Transfer warps, a thread for each unit, do
 // the rest of the pass beside them.
 //
 // Registers: a gate warp holds the recurrent weights of 16 units, and its lanes their states.
@@ -94,8 +94,8 @@ __device__ void RunGates(const SoloArguments& in, const auto& equations,
 }
 
 template <typename Element, int kUnits, typename Equations>
-__device__ void RunCourier(const SoloArguments& in, const Equations& equations,
-                           Board<Element, kUnits>& board, int steps) {
+__device__ void RunTransferWarp(const SoloArguments& in, const Equations& equations,
+                                Board<Element, kUnits>& board, int steps) {
   using ThePass = ForwardPass<Equations, Element>;
   using Input = typename ThePass::Input;
   static_assert(sizeof(Input) == sizeof(board.inputs[0][0]));
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(Board<Element, kUnits>::kThreads, 1)
   VisitCell<Element>(all.problem.cell, [&]<typename Equations>(const Equations& equations) {
     if constexpr (RunsSolo({Equations::kCell, DType::kF16, Pass::kForward, kUnits})) {
       threadIdx.x < board.kGateThreads ? RunGates(in, equations, board, steps)
-                                       : RunCourier(in, equations, board, steps);
+                                       : RunTransferWarp(in, equations, board, steps);
     }
   });
 }

@@ -31,7 +31,7 @@ Result<Trial> Trial::Create(const Rnn& rnn, std::span<const int32_t> lengths, Pa
     return pass == Pass::kBackward ? rnn.Backward(trial.plan_, at) : Status();
   };
   RONDO_TRY(work());  // cuDNN loads its kernels on first use, which a graph cannot record.
-  RONDO_ASSIGN(trial.graph_, cuda::Graph::Capture(context.stream(), work));
+  RONDO_ASSIGN(trial.graph_, cuda::CudaGraph::Capture(context.stream(), work));
   trial.Run();
   RONDO_TRY(context.Finish());
   return trial;

@@ -27,7 +27,7 @@ class Trial {
   cuda::Context* context_ = nullptr;
   Rnn::Plan plan_;
   Buffer x_, y_, dx_, dy_, dweights_, workspace_, reserve_;
-  cuda::Graph graph_;
+  cuda::CudaGraph graph_;
 };
 
 }  // namespace rondo::cudnn

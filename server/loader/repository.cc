@@ -63,14 +63,19 @@ Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) t
   RONDO_ASSIGN(NamedTensors tensors, ReadSafetensors(files.weights, &metadata));
   return BuildModel(std::move(tensors), json, metadata);
 } catch (const std::bad_alloc&) {
-  return Fail(Code::kResourceExhausted, "{} does not fit in memory (--max-memory-bytes)",
+  return Fail(Code::kResourceExhausted,
+              "{} does not fit in the memory that is free (--max-memory-bytes); retry later",
               JsonString(files.weights.string()));
 } catch (const std::exception& error) {
   return Invalid("{} cannot be read: {}", JsonString(files.weights.string()), Quoted(error.what()));
 }
 
+Error RefusalOf(int64_t version, const Error& cause) {
+  return {cause.code, Format("version {} is refused: {}", version, cause.message)};
+}
+
 Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
-                        std::vector<std::string>& refused) {
+                        std::vector<Error>& refused) {
   if (!files.refusal.empty()) return Invalid("{}", files.refusal);
   std::optional<Error> newest_error;
   for (const auto& [version, weights] : files.versions) {
@@ -81,7 +86,7 @@ Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
       model->version = version;
       return model;
     }
-    refused.push_back(Format("version {} is refused: {}", version, model.error().message));
+    refused.push_back(RefusalOf(version, model.error()));
     if (!newest_error) newest_error = model.error();
   }
   return std::unexpected(newest_error.value_or(Error{Code::kNotFound, "it has no version"}));

@@ -25,9 +25,11 @@ struct VersionFiles {
 // The name and the version are left to the caller.
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits);
 
+Error RefusalOf(int64_t version, const Error& cause);
+
 // The newest version that the policy allows and that loads, within the limits. Adds to `refused`
 // the reason for each newer one.
 Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
-                        std::vector<std::string>& refused);
+                        std::vector<Error>& refused);
 
 }  // namespace rondo

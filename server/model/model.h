@@ -56,6 +56,7 @@ struct Model {
 
   std::string name;
   int64_t version = 1;
+  std::string stamp;  // Of the files that it was read from.
   Signature signature;
   Identity identity;
   Computation computation;

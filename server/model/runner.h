@@ -50,7 +50,7 @@ class ModelRunner {
 
   // For people: how a step of so many streams is computed, in lines of text. The call has no rows,
   // and a graph's has been prepared for its shapes.
-  virtual std::string Explain(const Call& call, int64_t streams) = 0;
+  virtual Resumable Explain(const Call& call, int64_t streams, std::string& text) = 0;
 };
 
 Status WithinMemory(const auto& work) try { return work(); } catch (const std::bad_alloc&) {

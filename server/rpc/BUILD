@@ -37,8 +37,6 @@ cc_library(
         "explain.cc",
         "explain.h",
         "graceful_close.cc",
-        "input_types.cc",
-        "input_types.h",
         "listener.cc",
         "model_info.cc",
         "model_info.h",
@@ -71,8 +69,14 @@ cc_library(
 
 cc_library(
     name = "messages",
-    srcs = ["messages.cc"],
-    hdrs = ["messages.h"],
+    srcs = [
+        "input_types.cc",
+        "messages.cc",
+    ],
+    hdrs = [
+        "input_types.h",
+        "messages.h",
+    ],
     visibility = ["//fuzz:__pkg__"],
     deps = [
         "//proto:training",

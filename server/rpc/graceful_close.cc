@@ -192,9 +192,9 @@ class Handle final : public Endpoint {
 }  // namespace
 
 // gRPC's own engine, but for the connections that it accepts.
-class GracefulClose::Engine final : public EventEngine {
+class GracefulClose::SocketWrapper final : public EventEngine {
  public:
-  explicit Engine(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {}
+  explicit SocketWrapper(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {}
 
   void Await(std::chrono::system_clock::time_point deadline) const {
     std::unique_lock lock(open_->mutex);
@@ -270,7 +270,7 @@ class GracefulClose::Engine final : public EventEngine {
 };
 
 GracefulClose::GracefulClose(std::shared_ptr<Intake> intake)
-    : engine_(std::make_shared<Engine>(std::move(intake))) {}
+    : engine_(std::make_shared<SocketWrapper>(std::move(intake))) {}
 
 void GracefulClose::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
 

@@ -28,9 +28,9 @@ class GracefulClose {
   void Await(std::chrono::system_clock::time_point deadline) const;
 
  private:
-  class Engine;
+  class SocketWrapper;
 
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<SocketWrapper> engine_;
 };
 
 }  // namespace rondo

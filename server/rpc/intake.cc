@@ -27,8 +27,13 @@ std::string AddressOf(std::string_view peer) {
 }  // namespace
 
 Intake::Reader::Reader(Intake& intake, std::string_view peer, Kind kind,
-                       std::function<void(Error)> refuse)
-    : intake_(intake), peer_(intake.Find(peer)), kind_(kind), refuse_(std::move(refuse)) {
+                       std::function<void(Error)> refuse, std::function<void()> cancel)
+    : intake_(intake),
+      peer_(intake.Find(peer)),
+      kind_(kind),
+      refuse_(std::move(refuse)),
+      cancel_(std::move(cancel)),
+      received_before_(peer_->received_.load()) {
   const std::scoped_lock lock(peer_->mutex_);
   place_ = peer_->readers_.insert(peer_->readers_.begin(), this);
 }
@@ -41,6 +46,7 @@ Intake::Reader::~Reader() {
 // With more than headers, frames and encryption add, so that those do not pile up.
 void Intake::Reader::NoteMessage(int64_t bytes) {
   intake_.TakeOff(*peer_, bytes + bytes / 64 + 1024);
+  received_before_ = peer_->received_.load();
 }
 
 Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}
@@ -72,6 +78,7 @@ void Intake::TakeOff(Peer& peer, int64_t bytes) {
 }
 
 bool Intake::NoteReceived(Peer& peer, int64_t bytes) {
+  peer.received_ += bytes;
   const bool over = (unread_ += bytes) > limit_;
   const int64_t own = peer.unread_ += bytes;
   const bool grew = own / HostMemory::kLargeBytes > (own - bytes) / HostMemory::kLargeBytes;
@@ -84,20 +91,34 @@ void Intake::Shed() {
   lock.unlock();
   // What a call that failed had received was never taken off, so the count may be far too high.
   const bool overcounted = UncountedBytes() - uncounted_at_start_ < limit_ / 4;
-  if (!peers.empty() && (HostMemory::IsFull() || (unread_ > limit_ && !overcounted))) {
-    Refuse(*std::ranges::max(peers, {}, [](const auto& peer) { return peer->unread_.load(); }));
+  const auto most =
+      std::ranges::max_element(peers, {}, [](const auto& peer) { return peer->unread_.load(); });
+  const bool full = HostMemory::IsFull();
+  if (full) std::ranges::for_each(peers, [](const auto& peer) { CancelRefused(*peer); });
+  if (most != peers.end() && ((full && (*most)->unread_ >= HostMemory::kLargeBytes) ||
+                              (unread_ > limit_ && !overcounted))) {
+    Refuse(**most);
   } else if (unread_ > limit_) {
     for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);
   }
   shedding_ = false;
 }
 
-// Which of its calls hold the bytes is not known. The newer half goes, and streams go last.
+void Intake::CancelRefused(Peer& peer) {
+  const std::scoped_lock lock(peer.mutex_);
+  for (Reader* reader : peer.readers_) {
+    if (!reader->refuse_ && reader->cancel_) std::exchange(reader->cancel_, nullptr)();
+  }
+}
+
+// Which of its calls hold the bytes is not known, but one holds its share at least. Of those that
+// can, the newer half goes, and streams go last.
 void Intake::Refuse(Peer& peer) {
   const std::scoped_lock lock(peer.mutex_);
+  const int64_t share = peer.unread_ / std::max<int64_t>(2 * std::ssize(peer.readers_), 1);
   for (const Reader::Kind kind : {Reader::Kind::kUnary, Reader::Kind::kStream}) {
     auto open = peer.readers_ | std::views::filter([&](const Reader* reader) {
-                  return reader->kind_ == kind && reader->refuse_;
+                  return reader->kind_ == kind && reader->refuse_ && reader->MostHeld() >= share;
                 });
     const auto readers = std::ranges::to<std::vector>(open);
     if (readers.empty()) continue;
@@ -113,7 +134,7 @@ void Intake::Refuse(Peer& peer) {
     }
     return;
   }
-  TakeOff(peer, kAll);  // With no call to receive them, gRPC has dropped those bytes.
+  TakeOff(peer, kAll);  // With no call that can hold them, gRPC has dropped those bytes.
 }
 
 }  // namespace rondo

@@ -30,18 +30,20 @@ class Intake {
     friend class Intake;
     friend class Reader;
 
-    std::atomic<int64_t> unread_ = 0;
+    std::atomic<int64_t> received_ = 0, unread_ = 0;
     std::mutex mutex_;            // Guards the one below.
     std::list<Reader*> readers_;  // The newest first.
   };
 
-  // A call that may be receiving. Until its destructor returns, `refuse` may be called, once.
+  // A call that may be receiving. Until its destructor returns, `refuse` may be called, once,
+  // and after it `cancel`, which is for a call that cannot end while its client reads nothing.
   class Reader {
    public:
     enum class Kind : uint8_t { kUnary, kStream };
 
     // `peer` is as gRPC writes it.
-    Reader(Intake& intake, std::string_view peer, Kind kind, std::function<void(Error)> refuse);
+    Reader(Intake& intake, std::string_view peer, Kind kind, std::function<void(Error)> refuse,
+           std::function<void()> cancel = nullptr);
     Reader(const Reader&) = delete;
     Reader& operator=(const Reader&) = delete;
     ~Reader();
@@ -51,10 +53,15 @@ class Intake {
    private:
     friend class Intake;
 
+    // The most that gRPC can have received for it since its last message.
+    int64_t MostHeld() const { return peer_->received_ - received_before_; }
+
     Intake& intake_;
     std::shared_ptr<Peer> peer_;
     Kind kind_;
     std::function<void(Error)> refuse_;
+    std::function<void()> cancel_;
+    std::atomic<int64_t> received_before_;
     std::list<Reader*>::iterator place_;
   };
 
@@ -71,6 +78,7 @@ class Intake {
   std::shared_ptr<Peer> Find(std::string_view peer);
   void TakeOff(Peer& peer, int64_t bytes);
   void Refuse(Peer& peer);
+  static void CancelRefused(Peer& peer);
 
   const int64_t limit_;
   const int64_t uncounted_at_start_;

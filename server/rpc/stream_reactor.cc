@@ -13,8 +13,8 @@
 namespace rondo {
 namespace {
 
-// gRPC runs no reaction on the thread that starts an operation, as a port must not.
-class StreamReactor final : public RawReactor, private Stream::Port {
+// gRPC runs no reaction on the thread that starts an operation, as a transport must not.
+class StreamReactor final : public RawReactor, private Stream::Transport {
  public:
   StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
       : context_(context),
@@ -27,8 +27,10 @@ class StreamReactor final : public RawReactor, private Stream::Port {
       return;
     }
     stream_ = streams_.Open(*this, server.quotas.Of(*caller));
-    reader_.emplace(*server.intake, context.peer(), Intake::Reader::Kind::kStream,
-                    [this](Error error) { stream_->Refuse(std::move(error)); });
+    reader_.emplace(
+        *server.intake, context.peer(), Intake::Reader::Kind::kStream,
+        [this](Error error) { stream_->Refuse(std::move(error)); },
+        [&context] { context.TryCancel(); });
     stream_->Start();
   }
 

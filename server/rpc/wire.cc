@@ -11,6 +11,8 @@ namespace {
 
 // A small integer is one byte, and eight in an array that doubles as it grows.
 constexpr int64_t kMostGrowth = 32;
+// So that probes are answered, and sequences can be closed, when the memory is full.
+constexpr int64_t kAlwaysReadBytes = 4 << 10;
 
 }  // namespace
 
@@ -18,7 +20,8 @@ Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
   const auto bytes = static_cast<int64_t>(buffer.Length());
   const Status parsed = Metered(kMostGrowth * bytes + HostMemory::kLargeBytes,
                                 "the most for a message of its size", [&]() -> Status {
-                                  if (!HostMemory::HasRoom(bytes)) return OutOfHostMemory();
+                                  if (bytes > kAlwaysReadBytes && !HostMemory::HasRoom(bytes))
+                                    return OutOfHostMemory();
                                   grpc::ProtoBufferReader reader(&buffer);
                                   if (message.ParseFromZeroCopyStream(&reader)) return {};
                                   return Invalid("the message is no {}", message.GetTypeName());

@@ -80,6 +80,7 @@ cc_test(
         "backlog_test.cc",
         "device_test.cc",
         "lanes_test.cc",
+        "queue_bytes_test.cc",
     ],
     tags = ["threads"],
     deps = [

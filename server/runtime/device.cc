@@ -5,6 +5,7 @@
 #include <new>
 #include <optional>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "kernels/turn.h"
@@ -45,28 +46,34 @@ Device::~Device() {
 Result<std::unique_ptr<LoadedModel>> Device::Load(std::shared_ptr<const Model> model,
                                                   const RunnerMaker& make) {
   std::unique_ptr<ModelRunner> runner;
-  const Status compiled = Perform([&] { runner = make(*backend_, *model); }).and_then([&] {
-    return Metered([&] { return runner->Compile(); });
-  });
-  std::unique_ptr<Stepper> loading;
   std::unique_ptr<LoadedModel> loaded;
-  while (!loaded) {
-    RONDO_TRY(RunOnThread([&]() -> Status {
-      if (!compiled) {
-        runner.reset();
-        return compiled;
-      }
-      if (!loading) loading = std::make_unique<Stepper>(runner->Load());
-      const bool more = loading->Step(*backend_);
+  const Status status =
+      Perform([&] { runner = make(*backend_, *model); })
+          .and_then([&] { return Metered([&] { return runner->Compile(); }); })
+          .and_then([&] { return PerformInTurns([&] { return runner->Load(); }); })
+          .and_then([&] {
+            return Perform(
+                [&] { loaded = std::make_unique<LoadedModel>(*this, model, std::move(runner)); });
+          });
+  if (status) return loaded;
+  std::ignore = Perform([&] { runner.reset(); });
+  return std::unexpected(status.error());
+}
+
+Status Device::PerformInTurns(const std::function<Resumable()>& work,
+                              std::optional<Clock::duration> length) {
+  std::unique_ptr<Stepper> stepper;
+  do {
+    RONDO_TRY(RunOnThread([&] {
+      const Turn turn(length ? Clock::now() + *length : Clock::time_point::max());
+      if (!stepper) stepper = std::make_unique<Stepper>(work());
+      const bool more = stepper->Step(*backend_);
       Status status = backend_->Finish();
-      if (status && more) return status;
-      loading.reset();
-      if (status) loaded = std::make_unique<LoadedModel>(*this, model, std::move(runner));
-      runner.reset();
+      if (!status || !more) stepper.reset();
       return status;
     }));
-  }
-  return loaded;
+  } while (stepper);
+  return {};
 }
 
 Status Device::Perform(const std::function<void()>& work) {
@@ -132,7 +139,9 @@ Status Device::CheckRoom(Lane& lane, Clock::time_point now) {
 
 Status Device::AddSequence(const LoadedModel& loaded) {
   const std::scoped_lock lock(mutex_);
-  RONDO_TRY(CheckRoom(lanes_.Of(&loaded, /*live=*/true, 0), Clock::now()));
+  const Clock::time_point now = Clock::now();
+  for (size_t size = 0; size <= Lanes::kLastSize; ++size)
+    RONDO_TRY(CheckRoom(lanes_.Of(&loaded, /*live=*/true, size), now));
   if (sequences_ >= options_.max_sequences) return Full("--max-sequences");
   ++sequences_;
   return {};
@@ -178,7 +187,7 @@ Status Device::Admit(Job job) {
 Status Device::LeaseBytes(Job& job) {
   if (job.lease && job.lease->bytes() >= job.call.bytes) return {};
   const bool idle = jobs_ == (std::exchange(job.lease, nullptr) ? 1 : 0);
-  RONDO_ASSIGN(job.lease, bytes_.Take(job.call.bytes, idle));
+  RONDO_ASSIGN(job.lease, bytes_.Take(job.call.bytes, job.unwritten_bytes, idle));
   return job.lease ? Status() : Full("--max-queue-bytes");
 }
 

@@ -68,6 +68,10 @@ class Device {
 
   // Waits for operations of its back end, which `work` issues on its thread between two batches.
   Status Perform(const std::function<void()>& work);
+  // The same for long work. A batch has a turn at each of its pauses, which come after `length`
+  // where that is given.
+  Status PerformInTurns(const std::function<Resumable()>& work,
+                        std::optional<Clock::duration> length = {});
 
   // Both happen soon, on the device's thread. Trim gives back unused memory.
   void Dispose(std::unique_ptr<KeptPass> pass);

@@ -37,7 +37,9 @@ class DeviceTest : public ::testing::Test {
     std::string_view kernel(Pass /*pass*/, int64_t /*batch*/, int64_t /*steps*/) const override {
       return "fake";
     }
-    std::string Explain(const Call& /*call*/, int64_t /*streams*/) override { return "fake"; }
+    Resumable Explain(const Call& /*call*/, int64_t /*streams*/, std::string& /*text*/) override {
+      co_return;
+    }
 
     Resumable Run(std::span<const Call* const> calls, std::span<Reply> /*replies*/) override {
       Steps steps;

@@ -40,6 +40,7 @@ struct Job {
   // Called exactly once where the job is admitted, on one of its device's threads.
   std::move_only_function<void(Result<Outcome>)> done;
   std::shared_ptr<LoadedModel> loaded;
+  int64_t unwritten_bytes = 0;  // Of its stream's earlier replies.
 
   // The device sets these.
   Clock::time_point queued;

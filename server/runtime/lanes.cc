@@ -7,7 +7,6 @@ namespace {
 
 // A job moves its tensors in about this much for each window that it stands for.
 constexpr double kWindowBytes = 4 << 20;
-constexpr size_t kLastSize = 4;
 
 }  // namespace
 

@@ -29,6 +29,8 @@ struct Lane {
 // not for a batch. Not thread-safe.
 class Lanes {
  public:
+  static constexpr size_t kLastSize = 4;
+
   // From 0, which takes an eighth of a window at most. Each next size is eight times as large.
   static size_t SizeOf(const Call& call, int64_t window_work);
 

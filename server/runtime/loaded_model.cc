@@ -37,8 +37,10 @@ Result<std::string> LoadedModel::Explain(int64_t streams,
     if (CheckHasSequences(*model_)) call.leading = {1};  // As for a stream's step.
     RONDO_TRY(Metered([&] { return runner_->Prepare(call, [] { return false; }); }));
   }
+  constexpr std::chrono::milliseconds kTurn(
+      10);  // Longer than a batch's: pauses disturb the times.
   std::string text;
-  RONDO_TRY(device_.Perform([&] { text = runner_->Explain(call, streams); }));
+  RONDO_TRY(device_.PerformInTurns([&] { return runner_->Explain(call, streams, text); }, kTurn));
   return text;
 }
 

@@ -9,9 +9,10 @@
 
 namespace rondo {
 
-// Any thread may call it. Large jobs leave an eighth of the limit to small ones, so that neither a
-// huge call nor replies that nobody reads keep live streams out. A job that is larger than the
-// rest is admitted where no other large one is.
+// Any thread may call it. Large jobs leave an eighth of the limit to small ones. There each job
+// leaves as much again, and far more where its stream has unwritten replies. So neither a huge call
+// nor replies that nobody reads keep live streams out. A job that is larger than the rest is
+// admitted where no other large one is.
 class QueueBytes {
  private:
   struct Account;
@@ -37,7 +38,7 @@ class QueueBytes {
 
   // Null where the queue is full, and an error where the host is. Where the device is `idle`, one
   // reply may still be on its way: its caller can have read it before its lease has gone.
-  Result<std::shared_ptr<Lease>> Take(int64_t bytes, bool idle);
+  Result<std::shared_ptr<Lease>> Take(int64_t bytes, int64_t unwritten, bool idle);
   int64_t bytes() const;
 
  private:
@@ -45,7 +46,7 @@ class QueueBytes {
     explicit Account(int64_t most) : limit(most) {}
 
     bool IsLarge(int64_t bytes) const;
-    bool Admits(int64_t bytes, bool idle) const;
+    bool Admits(int64_t bytes, int64_t unwritten, bool idle) const;
     void Add(int64_t bytes, int sign);
 
     const int64_t limit;

@@ -52,6 +52,7 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
     stateless.name = model.name;
     stateless.version = model.version;
     RONDO_ASSIGN(version->stateless, Place(std::move(stateless)));
+    version->lacked_memory = version->stateless->lacked_memory;
   }
   version->model = std::make_shared<const Model>(std::move(model));
   version->notes = version->model->notes;
@@ -63,13 +64,15 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
     } else {
       version->notes.push_back(Format("not on {}: {}", device.name(), loaded.error().message));
       tries_cpu |= loaded.error().code == Code::kUnimplemented;
+      version->lacked_memory |= loaded.error().code == Code::kResourceExhausted;
     }
     device.Trim();  // Of what tuning took.
   };
   for (const std::unique_ptr<Device>& device : devices_.chosen) place(*device);
   if (version->loaded.empty() && tries_cpu && devices_.fallback) place(*devices_.fallback);
   if (!version->loaded.empty()) return version;
-  return Fail(Code::kFailedPrecondition, "{}", Join(version->notes, "; "));
+  return Fail(version->lacked_memory ? Code::kResourceExhausted : Code::kFailedPrecondition, "{}",
+              Join(version->notes, "; "));
 }
 
 void Runtime::Retire(const std::shared_ptr<const Version>& version) {

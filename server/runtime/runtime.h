@@ -31,6 +31,7 @@ struct Version : std::enable_shared_from_this<Version> {
   std::vector<std::unique_ptr<LoadedModel>> loaded;  // One at least.
   std::vector<std::string> notes;            // The model's, and of the devices that lack it.
   std::shared_ptr<const Version> stateless;  // Of the model's, where it has one.
+  bool lacked_memory = false;                // Whether that kept it off a device.
 };
 
 // A model that the server found, served or not.

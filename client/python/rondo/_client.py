@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from rondo import _environment
-from rondo._connections import Call, Connection, Connections, Tls
+from rondo._connections import Connection, Connections, Tls, UnaryCall
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
@@ -216,7 +216,9 @@ class _Client(Generic[StreamT, TrainerT]):
         found: list[TrainerT] = []
         for address in self._connections.addresses:
             connection = self._connections.for_trainer(address)
-            response = yield Call(connection, training_pb2.ListTrainersRequest(), self._timeout)
+            response = yield UnaryCall(
+                connection, training_pb2.ListTrainersRequest(), self._timeout
+            )
             found += [self._adopt(connection, info) for info in response.trainers]
         return found
 
@@ -243,7 +245,7 @@ class _Client(Generic[StreamT, TrainerT]):
             connection, untried = connect(), untried - 1
             left = None if self._timeout is None else self._timeout - (time.monotonic() - began)
             try:
-                return (yield Call(connection, request, left)), connection
+                return (yield UnaryCall(connection, request, left)), connection
             except RondoError as error:
                 dropped = error.code == StatusCode.CANCELLED and not self._connections.closed
                 if not dropped and error.code != StatusCode.UNAVAILABLE:

@@ -142,7 +142,7 @@ class Connection:
 
 
 @dataclass
-class Call:
+class UnaryCall:
     """A unary call, of the method that takes that request."""
 
     connection: Connection

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from rondo._connections import Call, Connection, Connections
+from rondo._connections import Connection, Connections, UnaryCall
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Pause, Plan, operation
 from rondo._tensors import Array, Decoder, fill, layout
@@ -149,7 +149,7 @@ class _Trainer:
     def _call(self, request: Message) -> Plan[Any]:
         self._connections.check_open()
         try:
-            return (yield Call(self._connection, request, self._timeout))
+            return (yield UnaryCall(self._connection, request, self._timeout))
         except RondoError as error:
             if error.code == StatusCode.UNAVAILABLE:  # The old channel would back off for seconds.
                 self._connection = self._connections.for_trainer(self._connection.address)

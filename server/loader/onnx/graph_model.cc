@@ -85,18 +85,21 @@ class GraphModelBuilder {
 
   // The engine knows shapes only at given sizes. Where some are open, ONNX Runtime infers which
   // sizes of the outputs are so too, and a model is listed alike wherever it runs.
-  std::vector<Shape> InferOutputShapes(std::vector<Shape> tried) const {
+  Result<std::vector<Shape>> InferOutputShapes(std::vector<Shape> tried) const {
     const auto is_open = [](const Value& input) {
       return std::ranges::contains(PortOf(input).value_or(Port()).shape, kAnySize);
     };
     if (std::ranges::none_of(file_.graph().input(), is_open)) return tried;
-    if (const auto process = StartProcess()) return (*process)->output_shapes();
+    const auto process = StartProcess();
+    if (process) return (*process)->output_shapes();
+    if (IsOutOfHostMemory(process.error())) return std::unexpected(process.error());
     for (Shape& shape : tried) std::ranges::fill(shape, kAnySize);
     return tried;
   }
 
   Result<rondo::Model> OnEngine(TriedSource tried, std::string hash) {
-    RONDO_TRY(SetOutputs(declared_, InferOutputShapes(tried.output_shapes), config_, signature_));
+    RONDO_ASSIGN(const std::vector<Shape> inferred, InferOutputShapes(tried.output_shapes));
+    RONDO_TRY(SetOutputs(declared_, inferred, config_, signature_));
     if (signature_.frame > 0) {  // Every step then has the shapes that were tried.
       const auto shown = tried.output_shapes | std::views::take(signature_.outputs.size());
       signature_.output_size =
@@ -118,7 +121,7 @@ class GraphModelBuilder {
                      reason);
     }
     const auto process = RefuseRecurrenceInF64(file_).and_then([&] { return StartProcess(); });
-    if (!process) return Invalid("{}; and {}", process.error().message, reason);
+    if (!process) return Fail(process.error().code, "{}; and {}", process.error().message, reason);
     RONDO_TRY(SetOutputs(declared_, (*process)->output_shapes(), config_, signature_));
     rondo::Model model = rondo::Model::Of(
         signature_, Fallback{std::bind_front(&fallback::Process::Run, *process)}, std::move(hash));

@@ -196,9 +196,10 @@ class FallbackRunner final : public ModelRunner {
     return pass == Pass::kForward ? "onnxruntime" : "";
   }
 
-  std::string Explain(const Call& /*call*/, int64_t /*streams*/) override {
-    return Format("ONNX Runtime runs each call alone, in a child process, because {}\n",
+  Resumable Explain(const Call& /*call*/, int64_t /*streams*/, std::string& text) override {
+    text = Format("ONNX Runtime runs each call alone, in a child process, because {}\n",
                   model_.engine_reason);
+    co_return;
   }
 
  private:

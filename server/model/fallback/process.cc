@@ -61,7 +61,10 @@ int SpawnWith(int input, std::span<std::string> command, pid_t& id) {
 Result<std::shared_ptr<Process>> Process::Start(std::string file, const Options& options) {
   auto process = std::make_shared<Process>(std::move(file), options);
   const Message shapes = process->OpenWithRoom();
-  if (!shapes) return Invalid("{}", shapes.error().message);
+  if (!shapes) {
+    return IsOutOfHostMemory(shapes.error()) ? std::unexpected(shapes.error())
+                                             : Invalid("{}", shapes.error().message);
+  }
   for (const Tensor& shape : *shapes) process->output_shapes_.push_back(shape.view().ToIntegers());
   return process;
 }
@@ -78,7 +81,12 @@ Message Process::WithRoom(int64_t least, const std::function<Message(int64_t byt
   Message answer = within(first);
   if (answer || answer.error().code != Code::kResourceExhausted) return answer;
   const int64_t most = std::min(options_.memory_bytes, (HostMemory::Room() - least) / 8 * 7);
-  return most > first ? within(most) : std::move(answer);
+  const bool was_tried = !IsOutOfHostMemory(answer.error());
+  if (most > (was_tried ? first : 0)) answer = within(most);
+  // With less than its own limit, the want is the server's.
+  const bool wanting = !answer && answer.error().code == Code::kResourceExhausted &&
+                       std::max(most, was_tried ? first : 0) < options_.memory_bytes;
+  return wanting ? OutOfHostMemory() : std::move(answer);
 }
 
 Message Process::OpenWithRoom() {

@@ -42,7 +42,7 @@ class Process {
 
  private:
   // Gives `attempt` the bytes that the program may take, of which `least` are known to be needed.
-  // Where those are too few, it tries once more with all that it can have.
+  // Where those are too few or find no room, it tries once more with all that it can have.
   Message WithRoom(int64_t least, const std::function<Message(int64_t bytes)>& attempt);
   // On top of what the program has now.
   void Allow(int64_t bytes) const;

@@ -166,13 +166,13 @@ class GraphRunner final : public ModelRunner {
     return pass == Pass::kForward ? "graph" : "";
   }
 
-  std::string Explain(const Call& call, int64_t streams) override {
+  Resumable Explain(const Call& call, int64_t streams, std::string& text) override {
     const auto& step = static_cast<const CompiledStep&>(*call.preparation);
-    if (Find(step) == nullptr) RunToEnd(LoadStep(call.preparation));
-    if (!backend_.ok()) return "";
-    return Format("a graph, for inputs of {}:\n{}",
-                  Abridged(step.shapes | std::views::transform(ShapeText)),
-                  Find(step)->Explain(streams));
+    if (Find(step) == nullptr) co_yield elements_of(LoadStep(call.preparation));
+    if (!backend_.ok()) co_return;
+    text = Format("a graph, for inputs of {}:\n",
+                  Abridged(step.shapes | std::views::transform(ShapeText)));
+    co_yield elements_of(Find(step)->Explain(streams, text));
   }
 
  private:

@@ -101,8 +101,9 @@ class StackRunner : public ModelRunner {
     return Fuses(calls) ? "fused" : ModelRunner::KernelFor(calls);
   }
 
-  std::string Explain(const Call& /*call*/, int64_t streams) override {
-    return network_.Explain(streams, step_ && streams <= step_->max_batch());
+  Resumable Explain(const Call& /*call*/, int64_t streams, std::string& text) override {
+    text = network_.Explain(streams, step_ && streams <= step_->max_batch());
+    co_return;
   }
 
   Resumable Run(std::span<const Call* const> calls, std::span<Reply> replies) override {

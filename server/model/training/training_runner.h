@@ -35,8 +35,9 @@ class TrainingRunner final : public ModelRunner {
   std::string_view kernel(Pass pass, int64_t batch, int64_t steps) const override {
     return network_.kernel(pass, batch, steps);
   }
-  std::string Explain(const Call& /*call*/, int64_t streams) override {
-    return network_.Explain(streams, false);
+  Resumable Explain(const Call& /*call*/, int64_t streams, std::string& text) override {
+    text = network_.Explain(streams, false);
+    co_return;
   }
   Resumable Run(std::span<const Call* const> calls, std::span<Reply> replies) override;
 

@@ -15,12 +15,12 @@ void Stream::BeginWork() {
   if (handing_over_ && !aborted() && pending_.empty()) HandOverSome();
   BeginMessages();
   if (aborted()) DropWaiting();
-  if (const int64_t count = sequences_.TakeExpiries()) port_.CountExpiries(model_, count);
+  if (const int64_t count = sequences_.TakeExpiries()) transport_.CountExpiries(model_, count);
 }
 
 void Stream::End(const Status& status) {
   sequences_.Clear();
-  port_.Finish(model_, status);
+  transport_.Finish(model_, status);
 }
 
 Status Stream::Bind(const StreamMessage& first) {
@@ -101,11 +101,12 @@ bool Stream::HasVersions(PendingMessage& pending) {
 
 void Stream::Begin(PendingMessage& pending) {
   std::vector<Job> jobs = pending.Begin(options_.now());
-  reply_bytes_ += pending.reply_bytes();
+  const int64_t unwritten = std::exchange(reply_bytes_, reply_bytes_ + pending.reply_bytes());
   if (jobs.empty()) return pending.Settle(options_.now());
   ++running_;
   for (size_t index = 0; index < jobs.size(); ++index) {
     Job& job = jobs[index];
+    job.unwritten_bytes = HasReply() ? unwritten : 0;
     job.abandoned = [this] { return aborted(); };
     job.done = [self = shared_from_this(), &pending, index](Result<Outcome> outcome) {
       self->Update([&] { self->Record(pending, index, std::move(outcome)); });
@@ -132,7 +133,7 @@ void Stream::WriteReply() {
     reply.errors.clear();
     reply.accepted = {};
   }
-  port_.Write(model_, reply);
+  transport_.Write(model_, reply);
 }
 
 void Stream::PopReply() {

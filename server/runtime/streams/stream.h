@@ -33,9 +33,9 @@ struct StreamOptions {
 class Stream final : public DuplexCall, public std::enable_shared_from_this<Stream> {
  public:
   // The call's transport. The stream is locked during these, so none may call it back at once.
-  class Port {
+  class Transport {
    public:
-    virtual ~Port() = default;
+    virtual ~Transport() = default;
 
     // Asks for one call of Received or of EndInput.
     virtual void Read() = 0;
@@ -46,10 +46,10 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
     virtual void Finish(std::string_view model, const Status& status) = 0;
   };
 
-  Stream(const Runtime& runtime, const StreamOptions& options, Port& port, Quota* quota)
+  Stream(const Runtime& runtime, const StreamOptions& options, Transport& transport, Quota* quota)
       : runtime_(runtime),
         options_(options),
-        port_(port),
+        transport_(transport),
         quota_(quota),
         sequences_(options.idle_limit) {}
 
@@ -62,7 +62,7 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   void BeginWork() override;
   Held held() const override { return {pending_.size(), request_bytes_ + reply_bytes_}; }
   bool HasReply() const override { return begun_ > 0 && !pending_.front().running(); }
-  void ReadRequest() override { port_.Read(); }
+  void ReadRequest() override { transport_.Read(); }
   void WriteReply() override;
   void PopReply() override;
   void End(const Status& status) override;
@@ -79,7 +79,7 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
 
   const Runtime& runtime_;
   const StreamOptions& options_;
-  Port& port_;
+  Transport& transport_;
   Quota* quota_;
 
   // The call's lock guards all below.

@@ -2,8 +2,8 @@
 
 namespace rondo {
 
-std::shared_ptr<Stream> Streams::Open(Stream::Port& port, Quota* quota) {
-  auto stream = std::make_shared<Stream>(runtime_, options_, port, quota);
+std::shared_ptr<Stream> Streams::Open(Stream::Transport& transport, Quota* quota) {
+  auto stream = std::make_shared<Stream>(runtime_, options_, transport, quota);
   std::unique_lock lock(mutex_);
   open_.insert(stream);
   const bool late = handing_over_;

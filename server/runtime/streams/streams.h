@@ -17,8 +17,8 @@ class Streams {
   Streams(const Runtime& runtime, StreamOptions options)
       : runtime_(runtime), options_(std::move(options)) {}
 
-  // The caller starts the stream, and closes it once its port has finished.
-  std::shared_ptr<Stream> Open(Stream::Port& port, Quota* quota = nullptr);
+  // The caller starts the stream, and closes it once its transport has finished.
+  std::shared_ptr<Stream> Open(Stream::Transport& transport, Quota* quota = nullptr);
   void Close(const std::shared_ptr<Stream>& stream);
   int64_t size() const;
 

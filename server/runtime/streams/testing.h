@@ -50,7 +50,7 @@ struct Answer {
 };
 
 // One thread uses it. Its stream is cancelled when it goes.
-class Caller : private Stream::Port {
+class Caller : private Stream::Transport {
  public:
   explicit Caller(Streams& streams);
   ~Caller() override;

@@ -16,7 +16,7 @@ using ::testing::Key;
 
 class StreamTest : public StreamsTest {};
 
-TEST_P(StreamTest, ChunksOfAnyLengthFromAnyCallJoinABatchWithUnaryCalls) {
+TEST_P(StreamTest, ChunksFromAnyCallShareABatchThatNoUnaryCallJoins) {
   if (version_->loaded.size() > 1) GTEST_SKIP() << "each device has batches of its own";
   const PaddedBatch unary(lstm_, {3, 9}, 9);
   std::array callers = {Caller(*streams_), Caller(*streams_), Caller(*streams_)};
@@ -29,7 +29,7 @@ TEST_P(StreamTest, ChunksOfAnyLengthFromAnyCallJoinABatchWithUnaryCalls) {
   for (const SequenceId id : {0, 1, 2}) {
     const Answer answer = callers[id].Receive();
     EXPECT_EQ(script_.Misses(answer, {chunks[id]}), "");
-    EXPECT_EQ(answer.batch_size, 5);
+    EXPECT_EQ(answer.batch_size, 3);
   }
   EXPECT_EQ(unary.Misses(ValueOf(outcome.get()).tensors), "");
 }

@@ -103,7 +103,8 @@ int64_t HostMemory::counted() {
 bool HostMemory::HasRoom(int64_t bytes) noexcept {
   if (limit_bytes == kNoLimit) return true;
   if (bytes >= kLargeBytes) return HasRoomBelow(Ceiling(/*large=*/true), bytes);
-  if ((small_credit -= std::max(bytes, kLeastSmallBytes)) >= 0) return true;
+  const int64_t credit = small_credit -= std::max(bytes, kLeastSmallBytes);
+  if (credit >= 0) return true;
   if (!HasRoomBelow(Ceiling(/*large=*/false), kLargeBytes + bytes)) return false;
   small_credit = kLargeBytes;
   return true;

@@ -7,7 +7,7 @@
 namespace rondo::fuzz {
 namespace {
 
-class Caller : private Stream::Port {
+class Caller : private Stream::Transport {
  public:
   Caller() { stream_->Start(); }
   ~Caller() override {

@@ -56,7 +56,8 @@ inline constexpr int kWidestPoll = 8 * kCellThreads;
 inline constexpr int kCounterPackets = 8;
 
 constexpr int64_t MailboxBytes(const Geometry& at) {
-  return at.tiles * (int64_t{2} * at.blocks * at.slice_bytes + kCounterPackets * kPacketBytes);
+  return at.tiles *
+         (int64_t{2} * at.blocks * at.slice_bytes + int64_t{kCounterPackets} * kPacketBytes);
 }
 
 // It takes PersistentArguments, on a grid of (teams * blocks, directions) blocks.

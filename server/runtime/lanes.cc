@@ -18,7 +18,7 @@ size_t Lanes::SizeOf(const Call& call, int64_t window_work) {
                              static_cast<double>(call.tokens) * ratio(call.work, window_work),
                              static_cast<double>(call.bytes) / kWindowBytes});
   size_t size = 0;
-  for (; windows > 0.125 && size < kLastSize; windows /= 8) ++size;
+  for (; windows > 0.125 && size < kLastSize; ++size) windows /= 8;
   return size;
 }
 

@@ -42,7 +42,7 @@ class RunningBatch {
   Seconds age() const { return Clock::now() - began_; }
   bool abandoned() const;
 
-  bool Step(Backend& backend) { return stepper_->Step(backend); }
+  bool Step(Backend& backend) { return stepper_ && stepper_->Step(backend); }
 
   // Ends the run, and lets go of the device's memory. `status` is how the run went.
   std::vector<Result<Outcome>> End(const Status& status, std::string_view device);

@@ -39,7 +39,7 @@ int64_t Append(std::string_view given, DType type, int64_t frame, Remainder& rem
   if (remainder) frames += *remainder;
   const size_t kept = frames.size();
   frames.resize(kept + values * kValueBytes);
-  if (values > 0) Convert(&given[0], type, &frames[kept], DType::kF32, values);
+  if (values > 0) Convert(given.data(), type, &frames[kept], DType::kF32, values);
   const int64_t count = (std::ssize(frames) - begin) / (frame * kValueBytes);
   const size_t end = begin + count * frame * kValueBytes;
   remainder = end < frames.size() ? std::make_shared<const std::string>(frames, end) : nullptr;

@@ -10,6 +10,7 @@ namespace {
 using graph::Layout;
 
 constexpr int64_t kMostHeldWeights = 64;
+constexpr int64_t kMostTilesOfWarp = 2;  // More leave too few warps busy.
 
 // [groups, 1 + depth, width], where the first row is the bias.
 std::vector<float> PackByDepth(const graph::Product& product, int64_t width) {
@@ -127,7 +128,7 @@ void Writer::WriteByThreads(const ProductStep& step) {
 void Writer::WriteByWarps(const ProductStep& step) {
   const graph::Product& product = step.product;
   const int64_t down = DivideUp(product.places, 16), needed = DivideUp(product.outputs, 8);
-  int64_t across = DivideUp(needed, 4);
+  int64_t across = DivideUp(needed, kMostTilesOfWarp);
   while (across < needed && 2 * product.groups * down * across * 32 <= threads_per_row() / 2)
     ++across;
   const int64_t tiles = DivideUp(needed, across);
@@ -157,7 +158,7 @@ void Writer::WriteByWarps(const ProductStep& step) {
          Pointer(operand), Offset(operand.axes[0], "group"),
          Offset(operand.axes[1], Format("min(place + at * 8, {} - 1U)", count)));
     Line("#pragma unroll {}\nfor (int step = 0; step < {}; ++step) {{\nInputs inputs;",
-         steps <= 4 ? steps : 3, steps);
+         steps <= 4 ? steps : 2, steps);
     Line("{} {{\nconst unsigned term = step * 8 + at / 2 * 4 + lane % 4;", each_value);
     Line("inputs.Set(at, {} ? x[at % 2][{}] : 0.f);\n}}",
          depth % 8 == 0 ? "true" : Format("term < {}", depth), Offset(operand.axes[2], "term"));

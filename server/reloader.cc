@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "base/format.h"
+#include "base/host_memory.h"
 #include "base/text.h"
 
 namespace rondo {
@@ -58,11 +59,23 @@ Status Reloader::Scan(bool at_once) {
     Known& known = known_[files.name];
     known.seen = StampOf(files);
     const bool changed = known.seen != known.taken;
-    const bool due = changed ? known.seen == seen[files.name] : ++known.polls == known.patience;
+    const bool due = changed ? known.seen == seen[files.name] : IsWorthRetrying(known);
     if (due || (at_once && (changed || !known.problem.empty() || known.patience > 0)))
       Take(files, known);
   }
   return {};
+}
+
+int64_t Reloader::Room() const {
+  int64_t room = HostMemory::Room();
+  for (const Device* device : runtime_.devices()) room -= device->pool().bytes_in_use();
+  return room;
+}
+
+bool Reloader::IsWorthRetrying(Known& known) const {
+  if (known.patience == 0 || ++known.polls % known.patience != 0) return false;
+  // The first tries are for a shortage that came and went during the load.
+  return known.patience <= 2 || Room() - known.room > HostMemory::kLargeBytes;
 }
 
 Result<std::shared_ptr<const Version>> Reloader::Place(Model model,
@@ -92,9 +105,13 @@ Result<std::shared_ptr<const Version>> Reloader::Choose(const ModelFiles& files,
 void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
                         const CatalogEntry& before, CatalogEntry& entry,
                         std::vector<Error>& refused) const {
+  const std::vector present = before.versions();
   for (const auto& [number, weights] : files.versions) {
     if (std::ssize(entry.older) + 1 >= files.policy.count) return;
     if (number >= entry.served->model->version || !files.policy.Allows(number)) continue;
+    const auto loaded = std::ranges::find_if(present, [&](const auto& at) {
+      return at->model->version == number && at->model->stamp == stamp;
+    });
     const auto place = [&](Model model) {
       model.name = files.name;
       model.version = number;
@@ -103,6 +120,8 @@ void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
     };
     if (const auto placed = LoadVersion({weights, files.config}, limits_).and_then(place)) {
       entry.older.push_back(*placed);
+    } else if (loaded != present.end()) {  // Its files are the same, so the fault is a passing one.
+      entry.older.push_back(*loaded);
     } else {
       refused.push_back(RefusalOf(number, placed.error()));
     }
@@ -112,6 +131,7 @@ void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
 void Reloader::Take(const ModelFiles& files, Known& known) {
   const std::string& name = files.name;
   const CatalogEntry before = runtime_.EntryOf(name);
+  const int64_t room = Room();
   CatalogEntry entry;
   std::vector<Error> refused;
   Status taken = Choose(files, known.seen, before, refused).transform([&](const auto& version) {
@@ -135,6 +155,7 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   known.patience =
       lacked_memory ? std::clamp<int64_t>(again ? 2 * known.patience : 0, 1, kMostPatience) : 0;
   known.polls = 0;
+  known.room = again ? std::max(known.room, room) : room;
   known.problem = entry.refusal + Join(entry.notes, "; ");
   std::ranges::copy(files.notes, std::back_inserter(entry.notes));
   metrics_.RecordLoad(known.problem.empty());

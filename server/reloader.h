@@ -27,7 +27,7 @@ class Reloader {
   Result<std::vector<std::string>> Reload();
 
   // Takes the changes that the last poll saw too, so as to pass over files that are being written.
-  // What found no memory is tried again, after ever more polls.
+  // What found no memory is tried again once there is more, after ever more polls.
   void Poll();
 
  private:
@@ -36,9 +36,13 @@ class Reloader {
     std::string taken, seen;  // Stamps.
     std::string problem;
     int64_t patience = 0, polls = 0;  // Before the next try, or zero for none; and since the last.
+    int64_t room = 0;                 // The most that it has been tried with.
   };
 
   Status Scan(bool at_once);
+  // It grows as memory is freed, on the host or on a device.
+  int64_t Room() const;
+  bool IsWorthRetrying(Known& known) const;
   // Where the files are refused, the version that is served stays.
   void Take(const ModelFiles& files, Known& known);
   // The version to serve from these files, which may be the one that is served.

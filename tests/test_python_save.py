@@ -266,7 +266,7 @@ def test_a_check_of_sizes_refuses_no_sound_module(tmp_path):
     assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
 
 
-def test_a_large_number_beside_a_slice_is_no_size(tmp_path):
+def test_a_wide_head_saves(tmp_path):
     def forward(net, x):
         return net.fc(net.rnn(x)[0][-1, :, :]).view(-1, net.words)
 
@@ -345,10 +345,14 @@ def last_before_padding(net, x):
         (headed(lambda net, x: net.rnn(-x if len(x) == 1 else x)[0]), "uses neg"),
         (headed(lambda net, x: net.rnn(-x if x.size(1) == 1 else x)[0]), "uses neg"),
         (headed(lambda net, x: net.rnn(-x if x.size(1) > 32 else x)[0]), "uses neg"),
-        (headed(lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1]), "at 65 steps"),
+        (headed(lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1]), "at 2053 steps"),
         (Net(windowed, rnn=nn.GRU(4, 5), window=150), "uses mul"),
         (headed(resetting, nn.GRUCell(4, 5)), "output differs"),
-        (headed(lambda net, x: net.rnn(-x if len(x) > 10**6 else x)[0]), "too large to be tried"),
+        (
+            headed(lambda net, x: net.rnn(-x if len(x) > 64 and x.size(1) > 16 else x)[0]),
+            "uses neg",
+        ),
+        (headed(lambda net, x: net.rnn(x[:, :3] if x.size(1) > 16 else x)[0]), "output differs"),
         (headed(lambda net, x: net.rnn(x if x.max().item() < 99 else -x)[0]), "reads them"),
         (
             headed(lambda net, x: packing(net, x, (x[..., 0] != 0).sum(0))),

@@ -92,7 +92,11 @@ class GraphModelBuilder {
     if (std::ranges::none_of(file_.graph().input(), is_open)) return tried;
     const auto process = StartProcess();
     if (process) return (*process)->output_shapes();
-    if (IsOutOfHostMemory(process.error())) return std::unexpected(process.error());
+    // A passing shortage must not decide how the model is listed.
+    const int64_t needed =
+        fallback::Process::BytesToLoad(static_cast<int64_t>(file_.ByteSizeLong()));
+    if (IsOutOfHostMemory(process.error()) && needed < HostMemory::limit() / 4)
+      return std::unexpected(process.error());
     for (Shape& shape : tried) std::ranges::fill(shape, kAnySize);
     return tried;
   }

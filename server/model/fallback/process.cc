@@ -69,6 +69,8 @@ Result<std::shared_ptr<Process>> Process::Start(std::string file, const Options&
   return process;
 }
 
+int64_t Process::BytesToLoad(int64_t file_bytes) { return kOwnBytes + kCopiesOfFile * file_bytes; }
+
 // Most calls need little, and all that is reserved is kept from other work.
 Message Process::WithRoom(int64_t least, const std::function<Message(int64_t bytes)>& attempt) {
   const auto within = [&](int64_t more) -> Message {
@@ -84,14 +86,13 @@ Message Process::WithRoom(int64_t least, const std::function<Message(int64_t byt
   const bool was_tried = !IsOutOfHostMemory(answer.error());
   if (most > (was_tried ? first : 0)) answer = within(most);
   // With less than its own limit, the want is the server's.
-  const bool wanting = !answer && answer.error().code == Code::kResourceExhausted &&
+  const bool wanting = !answer && answer.error().message == OutOfMemory().error().message &&
                        std::max(most, was_tried ? first : 0) < options_.memory_bytes;
   return wanting ? OutOfHostMemory() : std::move(answer);
 }
 
 Message Process::OpenWithRoom() {
-  return WithRoom(kOwnBytes + kCopiesOfFile * std::ssize(file_),
-                  [&](int64_t bytes) { return Open(bytes); });
+  return WithRoom(BytesToLoad(std::ssize(file_)), [&](int64_t bytes) { return Open(bytes); });
 }
 
 void Process::Allow(int64_t bytes) const {

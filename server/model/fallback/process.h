@@ -28,6 +28,9 @@ class Process {
   // Fails where ONNX Runtime refuses the file.
   static Result<std::shared_ptr<Process>> Start(std::string file, const Options& options);
 
+  // The memory that it takes to start with a file of that size.
+  static int64_t BytesToLoad(int64_t file_bytes);
+
   Process(std::string file, const Options& options) : file_(std::move(file)), options_(options) {}
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;

@@ -1,6 +1,8 @@
 """From a PyTorch module to a native model that is checked to compute the same."""
 
 import itertools
+import math
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
-from rondo.torch._thresholds import Thresholds
 from rondo.torch._tracing import ACTIVATIONS, Chain, Tracer, child, tensors_in
 
 # Unequal, so that no axis passes for the other.
 _STEPS, _BATCH = 7, 3
-_MOST_TRIED = 50_000
+# Primes, so that no reshaping for one size succeeds by chance.
+_LARGE = (2053, 1021, 509, 251, 127, 61, 31)
+_MOST_VALUES = 1 << 24  # Of the widest layer's outputs, at such a size.
 
 
 @dataclass
@@ -73,49 +76,54 @@ def _refuse(cause: str) -> NoReturn:
 def translate(module: nn.Module, example: tuple[Any, ...] | None) -> NativeModel:
     if not any(isinstance(one, nn.RNNBase | nn.RNNCellBase) for one in module.modules()):
         _refuse("it has no nn.LSTM, nn.GRU or nn.RNN, nor one of their cells")
-    thresholds = Thresholds()
     with _evaluating(module):
-        arguments, tracer, output = _trace(module, thresholds, example)
+        arguments, tracer, output = _trace(module, example)
         model = _assemble(module, _chain_of(tracer, output), tracer.weights)
         axis = _find_steps(model, arguments[0], output)
     model.batch_first = axis == 1
-    _check_other_sizes(module, model, arguments, output.shape, thresholds)
+    _check_other_sizes(module, model, arguments, output.shape)
     return model
 
 
 def _check_other_sizes(
-    module: nn.Module,
-    model: NativeModel,
-    arguments: tuple[Any, ...],
-    y_shape: torch.Size,
-    thresholds: Thresholds,
+    module: nn.Module, model: NativeModel, arguments: tuple[Any, ...], y_shape: torch.Size
 ) -> None:
-    shape, steps = arguments[0].shape, int(model.batch_first)
-    for size in _sizes_to_try(shape[steps], thresholds):
-        for axis, unit in ((steps, "steps"), (1 - steps, "sequences")):
-            resized = tuple(_resized(one, shape, axis, size, axis == steps) for one in arguments)
-            with _evaluating(module):
-                try:
-                    tracer, output = _watch(module, thresholds, *resized)
-                except Exception:  # It does not take that size.
-                    continue
-                _chain_of(tracer, output)
-                if axis != steps and size != shape[axis] and output.shape == y_shape:
-                    continue  # It is written for one size of batch.
-                if not _agrees(model, resized[0].transpose(0, steps), output):
-                    _refuse(f"at {size} {unit}, its output differs from that of its layers")
+    axis = int(model.batch_first)
 
+    def run(steps: int, batch: int) -> tuple[Tensor, Tensor] | None:
+        """Its x and its output, unless it does not take that size."""
+        resized = _resize(_resize(arguments, axis, steps, True), 1 - axis, batch, False)
+        with _evaluating(module):
+            try:
+                tracer, output = _watch(module, *resized)
+            except Exception:
+                return None
+        _chain_of(tracer, output)
+        return resized[0].transpose(0, axis), output
 
-def _sizes_to_try(steps: int, thresholds: Thresholds) -> Iterator[int]:
-    """Each run may reach more code, and so add thresholds."""
+    def check(steps: int, batch: int) -> bool:
+        found = run(steps, batch)
+        with torch.no_grad():
+            if found and found[1].isfinite().all() and not _agrees(model, *found):
+                _refuse(
+                    f"at {steps} steps, its output differs from that of its layers, for a batch "
+                    f"of {batch}"
+                )
+        return found is not None
+
+    steps, batch = arguments[0].transpose(0, axis).shape[:2]
     # A stack forgets how a long input began, and at one length any step may pass for the last.
-    tried = [2, steps + 1, 1]
-    yield from tried
-    while sizes := {max(one + past, 1) for one in thresholds.found for past in (0, 1)} - {*tried}:
-        if (size := min(sizes)) > _MOST_TRIED:
-            _refuse(f"{thresholds.found[size]} may act on a size of {size}, too large to be tried")
-        tried.append(size)
-        yield size
+    for own in (2, steps + 1, 1):
+        check(own, batch)
+    wider = run(steps, batch + 1)
+    fixed = wider is None or wider[1].shape == y_shape  # It is written for one size of batch.
+    tokens = _MOST_VALUES // max(max(weight.shape) for weight in model.weights.values())
+    series = [[(size, batch if fixed else 2) for size in _LARGE]]
+    if not fixed:
+        check(steps, 1)
+        series += [[(2, size) for size in _LARGE], [(size, 31) for size in _LARGE[-3:]]]
+    for sizes in series:  # Of each, the largest that it takes.
+        any(check(*size) for size in sizes if math.prod(size) <= tokens)
 
 
 def _find_steps(model: NativeModel, x: Tensor, output: Tensor) -> int:
@@ -131,18 +139,25 @@ def _find_steps(model: NativeModel, x: Tensor, output: Tensor) -> int:
     )
 
 
-def _resized(argument: object, shape: torch.Size, axis: int, size: int, steps: bool) -> Any:  # noqa: ANN401
-    """One of forward's arguments beside an x of that shape, for other steps or another batch."""
-    if isinstance(argument, Tensor) and argument.shape[:2] == shape[:2]:
-        return argument.index_select(axis, torch.arange(size).to(argument.device) % shape[axis])
-    if isinstance(argument, Tensor | list) and not steps and length_hint(argument) == shape[axis]:
-        rows = [index % shape[axis] for index in range(size)]
-        return argument[rows] if isinstance(argument, Tensor) else [argument[at] for at in rows]
-    if isinstance(argument, Tensor):
-        return argument.masked_fill(argument == shape[axis], size) if steps else argument
-    if isinstance(argument, list):
-        return [_resized(one, shape, axis, size, steps) for one in argument]
-    return size if isinstance(argument, int) and argument == shape[axis] else argument
+def _resize(arguments: tuple[Any, ...], axis: int, size: int, of_steps: bool) -> tuple[Any, ...]:
+    """The arguments of forward, with another size along that axis of x."""
+    shape = arguments[0].shape
+    if size == shape[axis]:
+        return arguments
+    picks = [*range(shape[axis]), *random.Random(0).choices(range(shape[axis]), k=size)][:size]
+
+    def resized(one: Any) -> Any:  # noqa: ANN401
+        if isinstance(one, Tensor) and one.shape[:2] == shape[:2]:
+            return one.index_select(axis, torch.tensor(picks).to(one.device))
+        if isinstance(one, Tensor | list) and not of_steps and length_hint(one) == shape[axis]:
+            return one[picks] if isinstance(one, Tensor) else [one[pick] for pick in picks]
+        if isinstance(one, Tensor):
+            return one.masked_fill(one == shape[axis], size) if of_steps else one
+        if isinstance(one, list):
+            return [resized(part) for part in one]
+        return size if isinstance(one, int) and one == shape[axis] else one
+
+    return tuple(map(resized, arguments))
 
 
 @contextmanager
@@ -188,24 +203,22 @@ def _call(module: nn.Module, x: Tensor, *others: object) -> Tensor:
     raise TypeError(f"it returns {type(result).__name__}, with no tensor")
 
 
-def _watch(
-    module: nn.Module, thresholds: Thresholds, x: Tensor, *others: object
-) -> tuple[Tracer, Tensor]:
+def _watch(module: nn.Module, x: Tensor, *others: object) -> tuple[Tracer, Tensor]:
     own = x.clone()  # The module may write to it.
     tracer = Tracer(module, own)
-    with tracer, thresholds.watching():
+    with tracer:
         return tracer, _call(module, own, *others)
 
 
 def _trace(
-    module: nn.Module, thresholds: Thresholds, example: tuple[Any, ...] | None
+    module: nn.Module, example: tuple[Any, ...] | None
 ) -> tuple[tuple[Any, ...], Tracer, Tensor]:
     if example is not None:
         _check_example(example)
     failures = []
     for arguments in _guesses(module) if example is None else [example]:
         try:
-            return arguments, *_watch(module, thresholds, *arguments)
+            return arguments, *_watch(module, *arguments)
         except Exception as failure:
             if example is not None:
                 raise

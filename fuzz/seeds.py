@@ -68,7 +68,7 @@ def export(module: nn.Module, **inputs: Tensor) -> onnx.ModelProto:
 def onnx_models() -> dict[str, tuple[onnx.ModelProto, Any]]:
     x, h0 = torch.ones(STEPS, BATCH, INPUTS), torch.ones(1, BATCH, HIDDEN)
     gru = export(nn.GRU(INPUTS, HIDDEN), x=x, h0=h0)
-    convolution = export(nn.Conv1d(BATCH, 2, 1), x=x)
+    convolution = export(nn.Conv1d(1, 2, 1), x=x[:, :1])
     return {
         "import": (gru, {}),
         "held": (gru, STATE),

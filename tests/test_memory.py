@@ -198,6 +198,15 @@ def test_a_small_request_cannot_make_a_graph_take_gigabytes(models):
         assert np.allclose(client.infer("attention", {"x": np.ones((1000, 1), "f")})["y"], 1)
 
 
+def test_a_request_with_no_steps_cannot_have_a_graph_compiled_for_any_width(models):
+    nodes = [helper.make_node("Tanh", ["x"], ["y"])]
+    save_graph(models, "tanh", nodes, {"x": [1, "n"]}, {"y": [1, "n"]}, config={"overlap": 1})
+    with within(100, models) as (_, client):
+        with pytest.raises(rondo.RondoError, match="only with steps"):
+            client.forward("tanh", np.zeros((0, 7, 1 << 24), "f"))
+        assert client.forward("tanh", np.zeros((0, 7, 5), "f")).y.shape[:2] == (0, 7)
+
+
 def test_half_an_hour_of_audio_is_refused_before_it_takes_gigabytes(models, data):
     shutil.copy(data / "corpus/pyannote_seg3.onnx", models)
     with within(1024, models, "--max-device-bytes=256MiB") as (_, client):

@@ -14,6 +14,8 @@ namespace {
 
 using Axes = std::span<const std::string_view>;
 
+// Such a width costs the client nothing, and the graph is compiled for it.
+constexpr int64_t kMostEmptyWidth = 1 << 18;
 constexpr std::string_view kScaleRemedy =
     "convert them as in its training, which for int16 audio is usually x / 32768";
 
@@ -48,6 +50,10 @@ Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call)
         IsFloat(x.type) ? "floats" : "integers", ShapeText(x.shape), Quoted(model.name),
         floats ? "floats" : "integers", Join(axes), Quoted(input.name), ShapeText(input.shape),
         x.shape.size() == 2 && axes.size() == 2 ? BatchAxisRemedy(x, axes) : "");
+  }
+  if (x.bytes.empty() && Elements(*shape) > kMostEmptyWidth && *shape != input.shape) {
+    return Invalid("x has shape {}, with no steps; model {} takes a width past {} only with steps",
+                   ShapeText(x.shape), Quoted(model.name), kMostEmptyWidth);
   }
   call.inputs[input.name] = x;
   call.step_shapes = {*shape};

@@ -69,10 +69,10 @@ def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_pa
         change = pool.submit(next, health)
 
         def stick():
-            second = Server(tmp_path, "--devices=cpu", f"--listen={spare}")
+            # Before the spare listens, or the call may go there.
             pool.submit(first.call, "forward", "large", {"x": torch.ones(1000, 200, 3)})
             wait_until(lambda: first.metric("rondo_batch_size_count", model="large") == 1)
-            return second
+            return Server(tmp_path, "--devices=cpu", f"--listen={spare}")
 
         play_with_both_clients(first, [first.address, spare], pool, stick)
         assert change.result() == NOT_SERVING

@@ -293,7 +293,7 @@ bool ReconnectingCall::MayRetry(const grpc::Status& status, const Reactor& call,
     return true;
   }
   return (!call.unrestored.empty() || error.code == Code::kUnavailable ||
-          error.code == Code::kCancelled) &&
+          error.code == Code::kCancelled || IsShed(error)) &&
          IsPatient();
 }
 

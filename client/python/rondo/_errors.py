@@ -25,7 +25,13 @@ class TooLargeError(RondoError):
 
 def is_busy(error: RondoError) -> bool:
     """Whether the same message may succeed later."""
-    return error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and "retry later" in error.message
+    told = "retry later" in error.message
+    return is_shed(error) or (error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and told)
+
+
+def is_shed(error: RondoError) -> bool:
+    """Whether the server's gRPC ended the call, as it does once its buffers are full."""
+    return "RST_STREAM with error code 11" in error.message
 
 
 def is_past_limit(error: RondoError) -> bool:

@@ -20,6 +20,7 @@ from rondo._errors import (
     from_status,
     is_busy,
     is_past_limit,
+    is_shed,
 )
 from rondo._operations import Pause, running_future
 from rondo._replay_log import ReplayLog
@@ -282,7 +283,7 @@ class ReconnectingCall:
                 self._log.lose(id_, cause)
             return None
         passing = call.unrestored or error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED)
-        if passing and self._is_patient():
+        if (passing or is_shed(error)) and self._is_patient():
             return None
         return next(iter(call.unrestored.values()), error)
 

@@ -155,6 +155,7 @@ def test_the_limits_follow_the_servers_memory(models):
         assert {call.code() for call in calls} <= {
             StatusCode.NOT_FOUND,
             StatusCode.RESOURCE_EXHAUSTED,
+            StatusCode.UNAVAILABLE,  # gRPC closes connections once its buffers are full.
         }
 
 

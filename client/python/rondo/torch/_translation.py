@@ -103,13 +103,16 @@ def _check_other_sizes(
 
     def check(steps: int, batch: int) -> bool:
         found = run(steps, batch)
+        if found is None:
+            return False
+        overflows = steps in _LARGE and not found[1].isfinite().all()  # As a ReLU RNN may.
         with torch.no_grad():
-            if found and found[1].isfinite().all() and not _agrees(model, *found):
+            if not overflows and not _agrees(model, *found):
                 _refuse(
                     f"at {steps} steps, its output differs from that of its layers, for a batch "
                     f"of {batch}"
                 )
-        return found is not None
+        return True
 
     steps, batch = arguments[0].transpose(0, axis).shape[:2]
     # A stack forgets how a long input began, and at one length any step may pass for the last.
@@ -301,7 +304,7 @@ def _agrees(model: NativeModel, x: Tensor, output: Tensor) -> bool:
         return False
     want = output.double().flatten()
     # A log-softmax is mostly its mean, which would hide a difference.
-    spread = want - want.mean() if len(want) > _BATCH else want
+    spread = want - want.mean() if len(want) > 1 else want
     bound = max(1e-4, 4 * torch.finfo(y.dtype).eps) * spread.norm()
     layouts = [y] if model.last_step else [y, y.transpose(0, 1)]
     return any((one.to(want).flatten() - want).norm() <= bound for one in layouts)

@@ -37,7 +37,7 @@ def takes_calls(client):
 
 
 @contextmanager
-def within(mebibytes, models, *flags, **access):
+def within(mebibytes, models, *flags, floods_grpc=False, **access):
     """A server that may grow by so much, and whose live stream loses nothing meanwhile."""
     with (
         Server(models, "--devices=cpu", "--poll-seconds=0", *flags) as server,
@@ -48,12 +48,12 @@ def within(mebibytes, models, *flags, **access):
         stream.open(1)
         stream.feed(1, x[:1])
         yield server, client
-        wait_until(lambda: takes_calls(client))
+        if floods_grpc:
+            wait_until(lambda: takes_calls(client))
         assert np.allclose(
             stream.feed(1, x[1:]), client.forward("lstm", x[:, None]).y[1], atol=1e-6
         )
-        # In so little memory gRPC's buffers can fill, and it then cancels any call.
-        assert stream.resumptions == 0 or "--max-memory-bytes=512MiB" in flags
+        assert stream.resumptions == 0 or floods_grpc  # With full buffers, gRPC cancels any call.
         assert server.memory("VmHWM") < before + mebibytes * MIB
 
 
@@ -125,7 +125,7 @@ def test_messages_that_arrive_together_are_bounded_before_they_are_whole(models,
 )
 def test_the_services_that_need_no_token_keep_within_the_memory(models, method):
     unknown_fields = b"\x10\x00" * (15 * MIB)
-    with within(512, models, "--max-memory-bytes=512MiB") as (server, _):
+    with within(512, models, "--max-memory-bytes=512MiB", floods_grpc=True) as (server, _):
         calls = send_at_once(server.address, f"/grpc.{method}", unknown_fields, 8)
     assert StatusCode.OK not in {call.code() for call in calls}
 
@@ -148,7 +148,7 @@ def test_a_compressed_message_is_held_to_the_limit_as_it_grows(models):
 
 
 def test_the_limits_follow_the_servers_memory(models):
-    with within(512, models, "--max-memory-bytes=512MiB") as (server, client):
+    with within(512, models, "--max-memory-bytes=512MiB", floods_grpc=True) as (server, client):
         with pytest.raises(rondo.RondoError, match=f"{32 * MIB}"):
             client.forward("lstm", np.zeros((3000, 1000, 3), "f"))
         calls = send_at_once(server.address, FORWARD, large_request(30), 30, connections=10)

@@ -37,8 +37,8 @@ Result<std::string> LoadedModel::Explain(int64_t streams,
     if (CheckHasSequences(*model_)) call.leading = {1};  // As for a stream's step.
     RONDO_TRY(Metered([&] { return runner_->Prepare(call, [] { return false; }); }));
   }
-  constexpr std::chrono::milliseconds kTurn(
-      10);  // Longer than a batch's: pauses disturb the times.
+  // Longer than a batch's, since pauses disturb the times.
+  constexpr std::chrono::milliseconds kTurn(10);
   std::string text;
   RONDO_TRY(device_.PerformInTurns([&] { return runner_->Explain(call, streams, text); }, kTurn));
   return text;

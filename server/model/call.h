@@ -40,6 +40,7 @@ struct Preparation {
   virtual ~Preparation() = default;
 };
 
+struct GraphPass;
 struct TrainStep;
 
 using NamedViews = std::map<std::string, TensorView, std::less<>>;
@@ -55,6 +56,9 @@ struct Request {
   std::vector<std::string_view> gradients;  // Empty for all.
   std::optional<TensorView> targets;
   bool f32_reply = false;
+  // In place of x and what goes with it, and of dy, dhn and dcn.
+  std::optional<NamedViews> inputs;
+  NamedViews output_gradients;
 };
 
 struct CallLimits {
@@ -160,8 +164,11 @@ struct Call {
   std::vector<Shape> step_shapes;
   int64_t state_batch = 1;
 
-  // For a stack. A forward pass is kept in `kept`, or a backward pass finds one there and spends
-  // it; the latter's x has no bytes.
+  // Of a call that differentiates or trains a graph, in place of its tensors above.
+  std::shared_ptr<GraphPass> graph_pass;
+
+  // A forward pass is kept in `kept`, or a backward pass finds one there and spends it; the
+  // latter's x has no bytes.
   bool weight_gradients = false;  // Whether any is among the outputs.
   std::unique_ptr<KeptPass>* kept = nullptr;
   TrainStep* train_step = nullptr;

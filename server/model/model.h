@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <variant>
@@ -19,6 +21,8 @@ namespace rondo {
 namespace graph {
 struct Graph;
 }
+
+struct Differentiable;
 
 // A file that ONNX Runtime runs, in another process.
 struct Fallback {
@@ -38,6 +42,14 @@ struct GraphSource {
   std::vector<Shape> known_shapes;
   // For a call in no sequence whose shapes are past what the engine compiles.
   Fallback fallback;
+};
+
+// What a model's file says about its training.
+struct TrainingNotes {
+  std::set<std::string> frozen;
+  std::map<std::string, std::string>
+      ties;             // From another name of a weight to the one that is kept.
+  std::string refusal;  // Why it would not train as its module does.
 };
 
 struct Model {
@@ -69,6 +81,13 @@ struct Model {
   std::string engine_reason;       // Why an ONNX file has that kind of computation.
   std::vector<std::string> notes;  // What an operator should know.
   bool expects_sequences = false;
+  std::string no_streams_reason;  // Of a graph with no state: why none follows from its file.
+
+  // Null where it is no ONNX file, or the engine cannot take that.
+  std::shared_ptr<const Differentiable> differentiable;
+  TrainingNotes training;
+  std::string module;  // What rondo.save has recorded of its arguments and results.
+
   // Of a well-known file whose config is not stored: the model without that config, for calls that
   // bring their own state.
   std::shared_ptr<const Model> stateless;

@@ -24,6 +24,7 @@ struct StatePort : Port {
   Kind kind = Kind::kCarried;
   std::optional<size_t> batch_axis;  // It grows with the batch of a call that is in no sequence.
   std::vector<double> first;         // Its leading values before the first step. The rest are zero.
+  std::string output;                // Of a graph's carried state: its next value's name.
 };
 
 // The widths of its first input, with any overlap, that a well-known file was trained for.

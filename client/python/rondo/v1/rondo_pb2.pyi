@@ -77,7 +77,21 @@ class ForwardResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., hn: _Optional[_Union[Tensor, _Mapping]] = ..., cn: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class BackwardRequest(_message.Message):
-    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "dy", "dhn", "dcn", "gradients", "tape")
+    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "dy", "dhn", "dcn", "gradients", "tape", "inputs", "output_gradients")
+    class InputsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class OutputGradientsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +104,8 @@ class BackwardRequest(_message.Message):
     DCN_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     TAPE_FIELD_NUMBER: _ClassVar[int]
+    INPUTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     x: Tensor
     lengths: Tensor
@@ -102,7 +118,9 @@ class BackwardRequest(_message.Message):
     dcn: Tensor
     gradients: _containers.RepeatedScalarFieldContainer[str]
     tape: str
-    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ...) -> None: ...
+    inputs: _containers.MessageMap[str, Tensor]
+    output_gradients: _containers.MessageMap[str, Tensor]
+    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., output_gradients: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
     __slots__ = ("gradients", "execution")
@@ -120,7 +138,7 @@ class BackwardResponse(_message.Message):
     def __init__(self, gradients: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model", "inputs")
+    __slots__ = ("model", "inputs", "keep_tape", "next_states")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,12 +148,16 @@ class InferRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    KEEP_TAPE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_STATES_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.MessageMap[str, Tensor]
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+    keep_tape: bool
+    next_states: bool
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., keep_tape: _Optional[bool] = ..., next_states: _Optional[bool] = ...) -> None: ...
 
 class InferResponse(_message.Message):
-    __slots__ = ("outputs", "execution")
+    __slots__ = ("outputs", "execution", "tape")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -145,9 +167,11 @@ class InferResponse(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    TAPE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.MessageMap[str, Tensor]
     execution: Execution
-    def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
+    tape: str
+    def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
     __slots__ = ("model", "opens", "imports", "forks", "resets", "chunks", "exports", "closes")
@@ -353,7 +377,7 @@ class ExplainResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame")
+    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame", "no_gradients_reason", "module")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -383,6 +407,8 @@ class ModelInfo(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
     FRAME_FIELD_NUMBER: _ClassVar[int]
+    NO_GRADIENTS_REASON_FIELD_NUMBER: _ClassVar[int]
+    MODULE_FIELD_NUMBER: _ClassVar[int]
     name: str
     refusal: str
     version: int
@@ -412,7 +438,9 @@ class ModelInfo(_message.Message):
     held: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     batch_first: bool
     frame: int
-    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ...) -> None: ...
+    no_gradients_reason: str
+    module: str
+    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ..., no_gradients_reason: _Optional[str] = ..., module: _Optional[str] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("name", "type", "shape")

@@ -13,6 +13,7 @@ test_suite(
     name = "gpu_tests",
     tests = [
         "//engine:executable_test",
+        "//engine/tasks:gradients_test",
         "//kernels:conformance_test",
         "//kernels:learning_test",
         "//kernels/cuda:layer_test",

@@ -35,6 +35,18 @@ cc_library(
 )
 
 cc_library(
+    name = "back_ends",
+    srcs = ["back_ends.cc"],
+    hdrs = ["back_ends.h"],
+    visibility = [":__subpackages__"],
+    deps = [
+        ":interface",
+        "//engine/cpu",
+        "//engine/cuda",
+    ],
+)
+
+cc_library(
     name = "engine",
     srcs = [
         "compile.cc",
@@ -47,9 +59,7 @@ cc_library(
     ],
     visibility = ["//visibility:public"],
     deps = [
-        ":interface",
-        "//engine/cpu",
-        "//engine/cuda",
+        ":back_ends",
         "//graph:passes",
         "//kernels:stack",
     ],

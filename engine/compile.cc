@@ -1,11 +1,9 @@
-#include "engine/cpu/compile.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "base/format.h"
+#include "engine/back_ends.h"
 #include "engine/compiled.h"
-#include "engine/cuda/compile.h"
 
 namespace rondo::engine {
 namespace {
@@ -77,10 +75,8 @@ class Compiler {
     }
     const auto* graph = std::get_if<graph::Graph>(&stage.work);
     if (graph == nullptr) return own;
-    const auto* processor = dynamic_cast<const rondo::cpu::Backend*>(&backend_);
     RONDO_ASSIGN(std::unique_ptr<const ProgramCode> code,
-                 processor ? cpu::Compile(*graph, *processor, compiled_.faults)
-                           : cuda::Compile(*graph, backend_, options_, compiled_.faults));
+                 CompileProgram(*graph, backend_, options_, compiled_.faults));
     const ProgramCode::Needs needs = code->needs();
     needs_.weight_bytes += needs.weight_bytes;
     needs_.row_bytes = std::max(needs_.row_bytes, needs.row_bytes);
@@ -134,7 +130,7 @@ Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const
   RONDO_TRY(CheckFits(LargestSize(graph) * SizeOf(DType::kI64), backend));
   auto compiled = std::make_shared<Compiled>();
   compiled->precision = options.precision;
-  compiled->on_host = dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;
+  compiled->on_host = IsOnHost(backend);
   SortPorts(graph, *compiled);
   const int64_t work = Work(graph);
   RONDO_ASSIGN(const Schedule step, ScheduleStep(graph));

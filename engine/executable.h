@@ -22,6 +22,7 @@ struct CompileOptions {
   // Whether the same model is likely to be compiled for many other sizes. Its generated kernels
   // then take their sizes as arguments, and so are compiled once.
   bool sizes_vary = false;
+  bool one_row = false;  // Whether every launch has just one.
 };
 
 // All that can be worked out for a back end without touching it. Immutable.

@@ -124,6 +124,7 @@ int64_t BytesOf(const Plan& plan, const Step& step);
 struct PlanOptions {
   // Whether products touch only scratch memory, and reductions only that and constants.
   bool sums_on_scratch = false;
+  bool reads_outputs = false;  // Whether a value that is an output needs no other memory.
 };
 
 // The graph has no recurrence. Fault n of the plan is `faults[n - 1]`, which it adds.

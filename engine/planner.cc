@@ -100,6 +100,10 @@ class Planner {
 
   bool CanWriteInPlace(const View& result) const {
     const Node& node = graph_.nodes[result.node];
+    if (shared_.options.reads_outputs && depth_ == 0 && !inlined_[result.node]) {
+      return result.Shows(node.size) && !node.operands.empty() && !node.as<graph::ResultOf>() &&
+             !destinations_.contains(result.node);
+    }
     const bool sums = node.as<graph::Product>() || node.as<graph::Reduce>();
     const bool may = depth_ > 0 || !shared_.options.sums_on_scratch;
     return uses_[result.node] == 1 && result.Shows(node.size) &&
@@ -214,7 +218,7 @@ class Planner {
     } else if (const auto* constant = node.as<graph::Constant>()) {
       place.storage =
           shared_.AddStorage({Storage::Kind::kConstant, node.type, node.size, 0, constant->values});
-    } else if (const auto* result = node.as<graph::LoopResult>()) {
+    } else if (const auto* result = node.as<graph::ResultOf>()) {
       place = loop_results_.at(node.operands[0].node)[result->output];
     } else if (const auto* loop = node.as<graph::Loop>()) {
       loop_results_[id] = AddLoop(node, *loop);

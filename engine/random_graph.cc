@@ -15,15 +15,16 @@ using graph::Op;
 using graph::Reduction;
 using graph::Value;
 
-constexpr int64_t kMostElements = 600;
+constexpr int64_t kMostElements = 600, kMostWeights = 60'000;
 
 class Generator {
  public:
-  explicit Generator(uint32_t seed) : random_(seed) {}
+  Generator(uint32_t seed, bool trained) : random_(seed), trained_(trained) {}
 
   graph::Graph Make() && {
     x_ = builder_.AddInput({"x", DType::kF32, {Between(1, 4), Between(1, 6), Between(2, 12)}});
     ids_ = builder_.AddInput({"ids", DType::kI64, {Between(1, 4)}});
+    if (trained_) weights_ = builder_.AddInput({"weights", DType::kF32, {kMostWeights}});
     pool_ = {x_, Lookup(Weights({kRandomIds, 6}, 1))};
     std::vector<Value> next_states;
     for (int64_t count = Between(4, 14); count > 0; --count) {
@@ -38,7 +39,7 @@ class Generator {
     }
     graph::Graph graph = std::move(builder_).Finish();
     for (int32_t state = 0; state < std::ssize(next_states); ++state)
-      graph.states.push_back({2 + state, state});
+      graph.states.push_back({(trained_ ? 3 : 2) + state, state});
     return graph;
   }
 
@@ -60,7 +61,12 @@ class Generator {
     return values;
   }
   Value Weights(const Shape& shape, int64_t depth) {
-    return builder_.Floats(shape, Numbers(Elements(shape), depth));
+    if (!trained_ || Between(0, 3) == 0)
+      return builder_.Floats(shape, Numbers(Elements(shape), depth));
+    const Value part =
+        builder_.Slice(weights_, 0, Between(0, kMostWeights - Elements(shape)), Elements(shape));
+    return builder_.Apply(Op::kMul, builder_.Reshape(part, shape),
+                          builder_.Float(1.5 / std::sqrt(depth)));
   }
 
   // One of the latest values, in a new layout.
@@ -215,6 +221,13 @@ class Generator {
     const Shape h = {std::ssize(weights), Between(1, 2), spec.hidden_size};
     std::vector<Value> state(spec.c_size() > 0 ? 2 : 1);
     for (Value& own : state) own = first ? first(h) : Shaped(Any(), h);
+    if (trained_ && Between(0, 3) > 0) {
+      const int64_t rows = spec.gates_size();
+      const std::array operands = {Weights({h[0], rows, spec.input_size}, 4 * spec.input_size),
+                                   Weights({h[0], rows, spec.hidden_size}, 4 * spec.hidden_size),
+                                   Weights({h[0], rows}, 4), Weights({h[0], rows}, 4)};
+      return builder_.Recur(spec, Shaped(x, {steps, h[1], spec.input_size}), state, operands);
+    }
     return builder_.Recur({spec, std::make_shared<StackWeights>(weights)},
                           Shaped(x, {steps, h[1], spec.input_size}), state);
   }
@@ -257,13 +270,14 @@ class Generator {
   }
 
   std::mt19937 random_;
+  bool trained_;
   graph::Builder builder_;
-  Value x_, ids_;
+  Value x_, ids_, weights_;
   std::vector<Value> pool_;
 };
 
 }  // namespace
 
-graph::Graph RandomGraph(uint32_t seed) { return Generator(seed).Make(); }
+graph::Graph RandomGraph(uint32_t seed, bool trained) { return Generator(seed, trained).Make(); }
 
 }  // namespace rondo::testing

@@ -23,6 +23,7 @@ cc_library(
     deps = [
         "//base:tensor",
         "//base:text",
+        "//kernels:random",
         "//kernels:spec",
     ],
 )
@@ -30,6 +31,7 @@ cc_library(
 cc_library(
     name = "passes",
     srcs = [
+        "batch.cc",
         "expand.cc",
         "fuse.cc",
         "schedule.cc",

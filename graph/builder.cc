@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include "graph/interpreter.h"
@@ -38,8 +40,9 @@ std::vector<T> Pick(const std::vector<T>& all, const View& view) {
 void CheckOperands(Op op, std::span<const Value> operands) {
   bool sound = std::ssize(operands) == Arity(op);
   for (size_t index = 0; sound && index < operands.size(); ++index) {
-    const bool floats = (op >= Op::kRelu && op <= Op::kToInteger) || op == Op::kLeakyRelu ||
-                        op == Op::kElu || (op == Op::kSelect && index == 0);
+    const bool floats = (op >= Op::kRelu && op <= Op::kToInteger) ||
+                        (op >= Op::kLeakyRelu && op <= Op::kRandom) ||
+                        (op == Op::kSelect && index == 0);
     const bool integers = op == Op::kToFloat || (op >= Op::kBitAnd && op <= Op::kIndex);
     sound = operands[index].type == (floats     ? Type::kFloat
                                      : integers ? Type::kInteger
@@ -49,6 +52,22 @@ void CheckOperands(Op op, std::span<const Value> operands) {
 }
 
 }  // namespace
+
+Shape CommonModes(std::span<const Layout> layouts) {
+  std::set<int64_t> blocks = {1};  // The elements in each mode and those within it.
+  for (const Layout& layout : layouts) {
+    int64_t block = 1;
+    for (const Layout::Mode& mode : layout.modes() | std::views::reverse) {
+      block *= mode.size;
+      const auto nests = [&](int64_t other) { return other % block == 0 || block % other == 0; };
+      if (std::ranges::all_of(blocks, nests)) blocks.insert(block);
+    }
+  }
+  Shape shape;
+  for (const auto [inner, outer] : blocks | std::views::pairwise)
+    shape.insert(shape.begin(), outer / inner);
+  return shape;
+}
 
 Builder::Builder() : Builder(Limits()) {}
 
@@ -101,6 +120,22 @@ Value Builder::Add(Node::Kind kind, Type type, int64_t size, std::span<const Val
     return Append(depth, std::move(node));
   }
   return Folded(node, operands, std::vector{type})[0];
+}
+
+std::vector<Value> Builder::AddWithResults(Node::Kind kind, std::span<const Shape> shapes,
+                                           std::span<const Value> operands) {
+  Node node{std::move(kind), Type::kFloat, 0, {}, origin_};
+  const int32_t depth = std::ranges::max(operands | std::views::transform(&Value::depth));
+  for (const Value& operand : operands) node.operands.push_back(ViewAt(depth, operand));
+  const View whole{Append(depth, std::move(node)).view.node};
+  std::vector<Value> results;
+  for (const Shape& shape : shapes) {
+    CheckShape({Elements(shape)});
+    const ResultOf result{static_cast<int32_t>(results.size())};
+    results.push_back(
+        Reshape(Append(depth, {result, Type::kFloat, Elements(shape), {whole}}), shape));
+  }
+  return results;
 }
 
 std::vector<Value> Builder::Folded(const Node& node, std::span<const Value> operands,

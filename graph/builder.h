@@ -44,6 +44,10 @@ auto Catching(const Build& build) -> Result<decltype(build())> try {
   return std::unexpected(std::move(thrown.error));
 }
 
+// The shape with an axis for each mode of the first layout, split further where another has two
+// modes there. The layouts have one size.
+Shape CommonModes(std::span<const Layout> layouts);
+
 // What depends on constants alone is computed at once, and is a constant too. What does not change
 // from pass to pass is put outside its loop. Changes of layout seldom add a node. Axes count from
 // zero and are never negative, and any size may be zero. Not thread-safe.
@@ -104,8 +108,13 @@ class Builder {
   // broadcast against each other. Every matrix product and convolution is this, on some views.
   Value Contract(const Value& a, const Value& b, std::span<const int64_t> axes);
 
-  // Gives y, the last h and any last c, with the axes that Recurrence has for them.
+  // These give y, the last h and any last c, with the axes that Recurrence has for them.
   std::vector<Value> Recur(Recurrence layer, const Value& x, std::span<const Value> state);
+  std::vector<Value> Recur(const LayerSpec& spec, const Value& x, std::span<const Value> state,
+                           std::span<const Value> weights);
+  // From the gradients at the results of the latter, whose y that is, to those at its operands.
+  std::vector<Value> RecurBackward(const Value& y, std::span<const Value> gradients,
+                                   bool of_weights);
 
   // Takes the carried values and a slice of each scanned one, without its first axis. Gives the
   // next carried values, in the same shapes, and then what is to be stacked. It is called once,
@@ -116,16 +125,30 @@ class Builder {
   std::vector<Value> Repeat(int64_t count, std::span<const Value> carried,
                             std::span<const Value> scanned, const Body& body);
 
-  // Gives what is to stand for a node with those operands, or nothing to keep it as it is.
-  using Rule = std::function<std::optional<Value>(const Node&, std::span<const Value> operands)>;
+  // Gives what is to stand for the value or the results of a node with those operands, or nothing
+  // to keep it as it is.
+  using Rule = std::function<std::vector<Value>(const Node&, std::span<const Value> operands)>;
   // Another graph's outputs, for those inputs. Its states are ordinary inputs and outputs here.
   std::vector<Value> Call(const Graph& graph, std::span<const Value> inputs, const Rule& rule = {});
+  // The value or the results of one of its nodes, given those of the nodes before it.
+  std::vector<Value> CallNode(const Node& node, std::span<const std::vector<Value>> earlier,
+                              std::span<const Value> inputs, const Rule& rule = {});
 
   // For passes: a node as it is, with operands that have the axes which its kind asks for.
   Value Add(Node::Kind kind, Type type, int64_t size, std::span<const Value> operands);
+  // With its elements in row-major order, in a node of its own.
+  Value Copy(const Value& x);
   // The elements of `x` that a view would show of a node with the same values.
   Value Select(const Value& x, const View& view);
   const Node& NodeOf(const Value& value) const;
+
+  using Order = std::vector<int64_t>;
+  // The axes of tensors of one rank, from the outermost in memory to the innermost.
+  static Order MemoryOrder(std::span<const Value> values);
+  // A tensor of that shape, from its elements in that order of axes.
+  Value Arrange(const Value& flat, const Shape& shape, const Order& order);
+  // With a single axis for each list of axes.
+  static Value Group(const Value& x, std::initializer_list<Order> groups);
 
  private:
   struct Scope {
@@ -133,23 +156,22 @@ class Builder {
     std::vector<Value> captured;     // Whole nodes from outside, which are the body's last inputs.
     std::map<NodeId, NodeId> twins;  // For a node of the scope around it, the one that stands here.
   };
-  using Order = std::vector<int64_t>;
 
-  // The axes of tensors of one rank, from the outermost in memory to the innermost.
-  static Order MemoryOrder(std::span<const Value> values);
-  // A tensor of that shape, from its elements in that order of axes.
-  Value Arrange(const Value& flat, const Shape& shape, const Order& order);
-  // With a single axis for each list of axes.
-  static Value Group(const Value& x, std::initializer_list<Order> groups);
   std::vector<Value> BroadcastAll(std::span<const Value> values);
   Value Append(int32_t depth, Node node);
+  // A node whose results are floats of those shapes.
+  std::vector<Value> AddWithResults(Node::Kind kind, std::span<const Shape> shapes,
+                                    std::span<const Value> operands);
   Value Sum(Reduction reduction, std::span<const Value> operands, std::span<const int64_t> axes);
   std::vector<Value> CallLoop(const Loop& loop, std::span<const Value> operands, const Rule& rule);
   std::vector<Value> AddLoop(Loop loop, std::span<const Value> operands);
   void CheckShape(const Shape& shape) const;
 
+  // Checks a recurrence's operands, and gives the shapes of its results.
+  std::vector<Shape> ResultShapes(const LayerSpec& spec, int64_t ways, const Value& x,
+                                  std::span<const Value> state) const;
+
   View ViewAt(int32_t depth, const Value& value);
-  Value Copy(const Value& x);
   // Replaces an axis by those of a tensor of its indices, which begins at `first`.
   Value Along(const Value& x, int64_t axis, int64_t first, std::span<const Layout> indices);
   const Constant::Values& ValuesOf(const Value& value, Type type);

@@ -52,7 +52,7 @@ std::vector<Value> Builder::AddLoop(Loop loop, std::span<const Value> operands) 
   std::vector<Value> results;
   results.reserve(types.size());
   for (int32_t index = 0; index < std::ssize(types); ++index) {
-    results.push_back(Append(depth, {LoopResult{index}, types[index], sizes[index], {whole}}));
+    results.push_back(Append(depth, {ResultOf{index}, types[index], sizes[index], {whole}}));
   }
   return results;
 }
@@ -150,37 +150,43 @@ std::vector<Value> Builder::CallLoop(const Loop& loop, std::span<const Value> op
   });
 }
 
+std::vector<Value> Builder::CallNode(const Node& node, std::span<const std::vector<Value>> earlier,
+                                     std::span<const Value> inputs, const Rule& rule) {
+  origin_ = node.origin;
+  if (const auto* result = node.as<ResultOf>())
+    return {earlier[node.operands[0].node][result->output]};
+  if (const auto* constant = node.as<Constant>())
+    return {Shared({node.size}, node.type, constant->values)};
+  if (const auto* input = node.as<Input>()) {
+    if (inputs[input->port].type != node.type) {
+      Throw(Code::kInvalidArgument, "an input has another type than its graph takes");
+    }
+    return {Reshape(inputs[input->port], {node.size})};
+  }
+  std::vector<Value> operands;
+  operands.reserve(node.operands.size());
+  for (const View& view : node.operands) operands.push_back(Select(earlier[view.node][0], view));
+  if (const auto* loop = node.as<Loop>()) return CallLoop(*loop, operands, rule);
+  if (std::vector<Value> other = rule ? rule(node, operands) : std::vector<Value>(); !other.empty())
+    return other;
+  if (const auto* layer = node.as<TrainedRecurrence>()) {
+    const std::span<const Value> all = operands;
+    return Recur(layer->spec, all[0], all.subspan(1, all.size() - 5), all.last(4));
+  }
+  if (const auto* gradient = node.as<RecurrenceGradient>())
+    return RecurBackward(operands[0], std::span(operands).subspan(1), gradient->of_weights);
+  if (node.as<Gather>() && operands[0].view.axes[0].modes().size() > 1) {
+    operands[0] = Select(Copy(earlier[node.operands[0].node][0]), node.operands[0]);
+  }
+  return {Add(node.kind, node.type, node.size, operands)};
+}
+
 std::vector<Value> Builder::Call(const Graph& graph, std::span<const Value> inputs,
                                  const Rule& rule) {
   const std::string origin = origin_;
-  std::vector<std::vector<Value>> values;  // One for each node, or a loop's results.
-  for (const Node& node : graph.nodes) {
-    origin_ = node.origin;
-    if (const auto* result = node.as<LoopResult>()) {
-      values.push_back({values[node.operands[0].node][result->output]});
-      continue;
-    }
-    std::vector<Value> operands;
-    operands.reserve(node.operands.size());
-    for (const View& view : node.operands) operands.push_back(Select(values[view.node][0], view));
-    if (const auto* input = node.as<Input>()) {
-      if (inputs[input->port].type != node.type) {
-        Throw(Code::kInvalidArgument, "an input has another type than its graph takes");
-      }
-      values.push_back({Reshape(inputs[input->port], {node.size})});
-    } else if (const auto* constant = node.as<Constant>()) {
-      values.push_back({Shared({node.size}, node.type, constant->values)});
-    } else if (const auto* loop = node.as<Loop>()) {
-      values.push_back(CallLoop(*loop, operands, rule));
-    } else if (const std::optional<Value> other = rule ? rule(node, operands) : std::nullopt) {
-      values.push_back({*other});
-    } else {
-      if (node.as<Gather>() && operands[0].view.axes[0].modes().size() > 1) {
-        operands[0] = Select(Copy(values[node.operands[0].node][0]), node.operands[0]);
-      }
-      values.push_back({Add(node.kind, node.type, node.size, operands)});
-    }
-  }
+  std::vector<std::vector<Value>> values;
+  values.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) values.push_back(CallNode(node, values, inputs, rule));
   origin_ = origin;
   std::vector<Value> outputs;
   outputs.reserve(graph.results.size());

@@ -1,5 +1,6 @@
 // Reductions, products and recurrences.
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "graph/builder.h"
@@ -86,9 +87,8 @@ Value Builder::Contract(const Value& a, const Value& b, std::span<const int64_t>
                  order);
 }
 
-std::vector<Value> Builder::Recur(Recurrence layer, const Value& x, std::span<const Value> state) {
-  const LayerSpec spec = layer.spec;
-  const int64_t ways = std::ssize(*layer.weights);
+std::vector<Shape> Builder::ResultShapes(const LayerSpec& spec, int64_t ways, const Value& x,
+                                         std::span<const Value> state) const {
   if (x.rank() != 3 || x.size(2) != spec.input_size || x.type != Type::kFloat ||
       spec.input_size == 0) {
     Throw(Code::kInvalidArgument, "its input has shape {}; it needs floats [steps, batch, {}]",
@@ -100,21 +100,51 @@ std::vector<Value> Builder::Recur(Recurrence layer, const Value& x, std::span<co
   if (state.size() != (spec.c_size() > 0 ? 2 : 1) || !std::ranges::all_of(state, fits)) {
     Throw(Code::kInvalidArgument, "its first state needs to be floats {}", ShapeText(h));
   }
+  std::vector shapes(1 + state.size(), h);
+  shapes[0] = y;
+  return shapes;
+}
+
+std::vector<Value> Builder::Recur(Recurrence layer, const Value& x, std::span<const Value> state) {
+  const std::vector<Shape> shapes = ResultShapes(layer.spec, std::ssize(*layer.weights), x, state);
   std::vector<Value> values = {x};
   values.insert(values.end(), state.begin(), state.end());
-  if (Elements(y) == 0) {
-    values[0] = Floats(y, {});
+  if (x.size() == 0) {
+    values[0] = Floats(shapes[0], {});
     return values;
   }
-  const Value all =
-      Add(std::move(layer), Type::kFloat, Elements(y) + std::ssize(state) * Elements(h), values);
+  const Value all = Add(std::move(layer), Type::kFloat,
+                        Elements(shapes[0]) + std::ssize(state) * Elements(shapes[1]), values);
   int64_t first = 0;
-  for (Value& value : values) {
-    const Shape& shape = first == 0 ? y : h;
+  for (auto [value, shape] : std::views::zip(values, shapes)) {
     value = Reshape(Slice(all, 0, first, Elements(shape)), shape);
     first += Elements(shape);
   }
   return values;
+}
+
+std::vector<Value> Builder::Recur(const LayerSpec& spec, const Value& x,
+                                  std::span<const Value> state, std::span<const Value> weights) {
+  const std::vector<Shape> shapes = ResultShapes(spec, weights[0].size(0), x, state);
+  std::vector<Value> values = {x};
+  values.insert(values.end(), state.begin(), state.end());
+  if (x.size() == 0) {
+    values[0] = Floats(shapes[0], {});
+    return values;
+  }
+  values.insert(values.end(), weights.begin(), weights.end());
+  return AddWithResults(TrainedRecurrence{spec}, shapes, values);
+}
+
+std::vector<Value> Builder::RecurBackward(const Value& y, std::span<const Value> gradients,
+                                          bool of_weights) {
+  const Node& layer = scopes_[y.depth].graph.nodes[NodeOf(y).operands[0].node];
+  std::vector<Shape> shapes;
+  for (const View& operand : layer.operands) shapes.push_back(operand.shape());
+  if (!of_weights) shapes.resize(gradients.size());
+  std::vector<Value> operands = {y};
+  operands.insert(operands.end(), gradients.begin(), gradients.end());
+  return AddWithResults(RecurrenceGradient{of_weights}, shapes, operands);
 }
 
 }  // namespace rondo::graph

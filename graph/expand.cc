@@ -9,17 +9,33 @@ namespace {
 
 constexpr int64_t kMostSmallWeights = 1 << 13;
 
+// The operands that a trained recurrence has for those weights.
+std::vector<Value> WeightsOf(Builder& builder, const Recurrence& layer) {
+  std::vector<Value> all;
+  for (const Weight weight : {kWeightIh, kWeightHh, kBiasIh, kBiasHh}) {
+    std::vector<float> values;
+    for (const LayerWeights& own : *layer.weights)
+      values.insert(values.end(), own[weight].begin(), own[weight].end());
+    Shape shape = {std::ssize(*layer.weights), layer.spec.gates_size()};
+    if (!IsBias(weight)) shape.push_back(layer.spec.extent(weight).columns);
+    all.push_back(builder.Floats(shape, std::move(values)));
+  }
+  return all;
+}
+
 // Spells one recurrence out. States are [directions, batch, hidden].
 class Expander {
  public:
-  Expander(Builder& builder, const Recurrence& layer)
-      : builder_(builder), layer_(layer), ways_(std::ssize(*layer.weights)) {}
+  Expander(Builder& builder, const LayerSpec& spec, std::span<const Value> weights)
+      : builder_(builder), spec_(spec), weights_(weights), ways_(weights[0].size(0)) {}
 
-  Value Expand(std::span<const Value> operands) {
+  // From x and the first state, to y and the last state.
+  std::vector<Value> Expand(std::span<const Value> operands) {
     const Value& x = operands[0];
     const int64_t steps = x.size(0);
     // A small cell that only adds its two products does better with them as one, step by step.
-    const bool together = !IsGru(layer_.spec.cell) && layer_.spec.parameters() <= kMostSmallWeights;
+    const bool together = !IsGru(spec_.cell) && spec_.parameters() <= kMostSmallWeights &&
+                          builder_.IsConstant(weights_[0]);
     const auto feed = [&](const Value& inputs) { return Affine(inputs, kWeightIh, kBiasIh); };
     const Value rows = builder_.Reshape(x, {steps, 1, x.size(1), x.size(2)});
     const Value fed = InOwnOrder(
@@ -37,8 +53,7 @@ class Expander {
     const Value y = InOwnOrder(builder_.Reshape(results.back(), {steps, h[0], h[1], h[2]}));
     results.pop_back();
     results.insert(results.begin(), builder_.Transpose(y, std::array<int64_t, 4>{0, 2, 1, 3}));
-    for (Value& result : results) result = builder_.Reshape(result, {result.size()});
-    return builder_.Concat(results, 0);
+    return results;
   }
 
  private:
@@ -53,20 +68,15 @@ class Expander {
 
   // Of those gates, as [directions, 1, outputs, columns].
   Value Rows(Weight weight, int64_t first, int64_t gates) {
-    const int64_t size = std::ssize((*layer_.weights)[0][weight]) / Gates(layer_.spec.cell);
-    std::vector<float> values;
-    for (const LayerWeights& own : *layer_.weights) {
-      const float* begin = own[weight].data() + first * size;
-      values.insert(values.end(), begin, begin + gates * size);
-    }
-    const int64_t units = layer_.spec.hidden_size;
-    return builder_.Floats({ways_, 1, gates * units, size / units}, std::move(values));
+    const int64_t units = spec_.hidden_size;
+    const Value part = builder_.Slice(weights_[weight], 1, first * units, gates * units);
+    return builder_.Reshape(part, {ways_, 1, part.size(1), part.size() / ways_ / part.size(1)});
   }
 
   // From [..., directions or 1, batch, columns] to [..., directions, batch, outputs]. No count of
   // gates means all.
   Value Affine(const Value& x, Weight weight, Weight bias, int64_t first = 0, int64_t gates = 0) {
-    if (gates == 0) gates = Gates(layer_.spec.cell);
+    if (gates == 0) gates = Gates(spec_.cell);
     Shape shape = x.shape();
     shape.insert(shape.end() - 1, 1);
     const Value sums = builder_.Contract(builder_.Reshape(x, shape), Rows(weight, first, gates),
@@ -77,11 +87,11 @@ class Expander {
   }
 
   Value Gate(const Value& sums, int64_t gate) {
-    return builder_.Slice(sums, 2, gate * layer_.spec.hidden_size, layer_.spec.hidden_size);
+    return builder_.Slice(sums, 2, gate * spec_.hidden_size, spec_.hidden_size);
   }
 
   std::vector<Value> Step(const Value& fed, std::span<const Value> state) {
-    const Cell cell = layer_.spec.cell;
+    const Cell cell = spec_.cell;
     if (IsGru(cell)) return {GruStep(fed, state[0])};
     const Value sums = builder_.Apply(Op::kAdd, Affine(state[0], kWeightHh, kBiasHh), fed);
     if (cell != Cell::kLstm) {
@@ -100,7 +110,7 @@ class Expander {
   }
 
   Value GruStep(const Value& fed, const Value& h) {
-    const bool before = layer_.spec.cell == Cell::kGruResetBefore;
+    const bool before = spec_.cell == Cell::kGruResetBefore;
     const Value own = Affine(h, kWeightHh, kBiasHh, 0, before ? 2 : 3);
     const auto gate = [&](int64_t index) {
       return builder_.Apply(Op::kSigmoid,
@@ -115,13 +125,30 @@ class Expander {
   }
 
   Builder& builder_;
-  const Recurrence& layer_;
+  const LayerSpec& spec_;
+  std::span<const Value> weights_;
   int64_t ways_;
 };
 
-}  // namespace
+// What stands for a recurrence of either kind, where it `stays` as a trained one or is spelled out.
+std::vector<Value> Replace(Builder& builder, const Node& node, std::span<const Value> operands,
+                           bool stays) {
+  if (const auto* trained = node.as<TrainedRecurrence>()) {
+    if (stays) return {};
+    return Expander(builder, trained->spec, operands.last(4))
+        .Expand(operands.first(operands.size() - 4));
+  }
+  const Recurrence& layer = *node.as<Recurrence>();
+  const std::vector<Value> weights = WeightsOf(builder, layer);
+  std::vector<Value> results =
+      stays ? builder.Recur(layer.spec, operands[0], operands.subspan(1), weights)
+            : Expander(builder, layer.spec, weights).Expand(operands);
+  for (Value& result : results) result = builder.Reshape(result, {result.size()});
+  return {builder.Concat(results, 0)};
+}
 
-Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(const Node&)>& keep) {
+Result<Graph> Expand(const Graph& graph, const std::function<bool(const Node&)>& keep,
+                     bool as_trained) {
   return Catching([&] {
     Builder builder;
     std::vector<Value> inputs;
@@ -131,10 +158,11 @@ Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(con
       return !std::less()(&node, graph.nodes.data()) && !std::less()(&graph.nodes.back(), &node);
     };
     const std::vector<Value> outputs =
-        builder.Call(graph, inputs, [&](const Node& node, auto operands) -> std::optional<Value> {
-          const auto* layer = node.as<Recurrence>();
-          if (layer == nullptr || (outermost(node) && keep(node))) return std::nullopt;
-          return Expander(builder, *layer).Expand(operands);
+        builder.Call(graph, inputs, [&](const Node& node, auto operands) -> std::vector<Value> {
+          if (!node.as<Recurrence>() && !node.as<TrainedRecurrence>()) return {};
+          const bool stays = outermost(node) && keep(node);
+          if (stays && !as_trained) return {};
+          return Replace(builder, node, operands, stays);
         });
     for (size_t index = 0; index < outputs.size(); ++index) {
       builder.AddOutput(graph.outputs[index].name, graph.outputs[index].type, outputs[index]);
@@ -143,6 +171,16 @@ Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(con
     expanded.states = graph.states;
     return expanded;
   });
+}
+
+}  // namespace
+
+Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(const Node&)>& keep) {
+  return Expand(graph, keep, /*as_trained=*/false);
+}
+
+Result<Graph> ExpandForGradients(const Graph& graph, const std::function<bool(const Node&)>& keep) {
+  return Expand(graph, keep, /*as_trained=*/true);
 }
 
 }  // namespace rondo::graph

@@ -37,8 +37,14 @@ struct Describer {
   std::string operator()(const Recurrence& layer) const {
     return Format("{} of {}", Name(layer.spec.cell), layer.spec.hidden_size);
   }
+  std::string operator()(const TrainedRecurrence& layer) const {
+    return (*this)(Recurrence{layer.spec});
+  }
+  std::string operator()(const RecurrenceGradient&) const { return "gradient of"; }
+  std::string operator()(const MatrixProduct&) const { return "matrix product"; }
+  std::string operator()(const Scatter&) const { return "scatter"; }
   std::string operator()(const Loop& loop) const { return Format("loop {} times", loop.count); }
-  std::string operator()(const LoopResult& result) const {
+  std::string operator()(const ResultOf& result) const {
     return Format("result {} of", result.output);
   }
 
@@ -76,6 +82,11 @@ double WorkOf(const Node& node) {
     return times(node.operands[0].size() / layer->spec.input_size,
                  std::ssize(*layer->weights) * layer->spec.parameters());
   }
+  if (const auto* layer = node.as<TrainedRecurrence>()) {
+    return times(node.operands[0].size() / layer->spec.input_size,
+                 node.operands[1].axes[0].size() * layer->spec.parameters());
+  }
+  if (node.as<MatrixProduct>()) return times(node.size, node.operands[0].axes[2].size());
   if (const auto* loop = node.as<Loop>()) return times(loop->count, Work(*loop->body));
   if (node.as<Reduce>()) return times(node.size, node.operands[0].axes[1].size());
   return node.operands.empty() ? 0 : static_cast<double>(node.size);
@@ -114,6 +125,25 @@ std::vector<int32_t> CountUses(const Graph& graph) {
   }
   for (const View& result : graph.results) ++uses[result.node];
   return uses;
+}
+
+std::map<NodeId, std::map<int32_t, NodeId>> FindResults(const Graph& graph) {
+  std::map<NodeId, std::map<int32_t, NodeId>> results;
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    if (const auto* result = node.as<ResultOf>())
+      results[node.operands[0].node][result->output] = id;
+  }
+  return results;
+}
+
+bool IsMatrix(const View& view) {
+  const auto within = [](const Layout& inner, const Layout& outer) {
+    return inner.contiguous() && outer.modes().size() <= 1 &&
+           (outer.size() == 1 || outer.At(1) >= inner.size());
+  };
+  const Layout &rows = view.axes[view.axes.size() - 2], &depth = view.axes.back();
+  return within(depth, rows) || within(rows, depth);
 }
 
 Shape View::shape() const {

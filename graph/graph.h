@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <variant>
@@ -125,6 +126,31 @@ struct Recurrence {
   std::shared_ptr<const StackWeights> weights;  // For each direction.
 };
 
+// The next four are for gradients, where weights are inputs. Only a graph's tasks have them.
+
+// As Recurrence, with four more operands: the weights of x and of h [directions, gates * hidden,
+// columns], and their biases [directions, gates * hidden]. Its results are y, h and any c.
+struct TrainedRecurrence {
+  LayerSpec spec;
+};
+
+// Operands: the whole y of a trained recurrence, and then the gradient at each of its results. The
+// results are the gradients at its operands, those at the weights only where they are wanted.
+struct RecurrenceGradient {
+  bool of_weights = true;
+};
+
+// Operands [groups, rows, depth] and [groups, columns, depth], for which IsMatrix holds. The value
+// is their product [groups, rows, columns].
+struct MatrixProduct {};
+
+// Operands [count, width] and indices [count]. The value is [entries, width], each of whose rows is
+// the sum of those with its index.
+struct Scatter {};
+
+// Whether the last two axes have one mode each, and one of them lies without gaps within the other.
+bool IsMatrix(const View& view);
+
 struct Graph;
 
 // Runs a body `count` times, which is once at least. Operands are the body's inputs, in its order:
@@ -137,19 +163,24 @@ struct Loop {
   std::shared_ptr<const Graph> body;
 };
 
-// Its operand names a loop, and has no axes. The value is an output of the loop's body: the last
-// of one that is carried, and otherwise all [count, size].
-struct LoopResult {
+// Its operand has no axes, and names a node that has results in place of a value. Those of a loop
+// are the outputs of its body: the last of one that is carried, and otherwise all [count, size].
+struct ResultOf {
   int32_t output = 0;
 };
 
 struct Node {
-  using Kind = std::variant<Input, Constant, Map, Gather, Join, Reduce, Product, Recurrence, Loop,
-                            LoopResult>;
+  using Kind =
+      std::variant<Input, Constant, Map, Gather, Join, Reduce, Product, Recurrence, Loop, ResultOf,
+                   TrainedRecurrence, RecurrenceGradient, MatrixProduct, Scatter>;
 
   template <typename T>
   const T* as() const {
     return std::get_if<T>(&kind);
+  }
+
+  bool has_results() const {
+    return as<Loop>() || as<TrainedRecurrence>() || as<RecurrenceGradient>();
   }
 
   Kind kind;
@@ -191,6 +222,9 @@ struct Graph {
 
 // For each node, how many operands and results view it.
 std::vector<int32_t> CountUses(const Graph& graph);
+
+// For each node that has results, the node of each, where there is one.
+std::map<NodeId, std::map<int32_t, NodeId>> FindResults(const Graph& graph);
 
 // Removes the nodes that no output needs.
 void Prune(Graph& graph);

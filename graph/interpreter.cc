@@ -36,7 +36,8 @@ Source SourceOf(const Node& node, const Scalars& computed) {
 double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 // A row of a matrix times a vector, plus the row's bias.
-double Affine(const std::vector<float>& matrix, const std::vector<float>& bias, int64_t row,
+template <typename T>
+double Affine(const std::vector<T>& matrix, const std::vector<T>& bias, int64_t row,
               std::span<const Scalar> x) {
   double sum = bias.empty() ? 0 : bias[row];
   for (size_t at = 0; at < x.size(); ++at) sum += matrix[row * x.size() + at] * x[at].real;
@@ -44,8 +45,8 @@ double Affine(const std::vector<float>& matrix, const std::vector<float>& bias, 
 }
 
 // One step of one sequence, in place.
-void AdvanceCell(Cell cell, const LayerWeights& weights, std::span<const Scalar> x,
-                 std::span<Scalar> h, std::span<Scalar> c) {
+void AdvanceCell(Cell cell, const auto& weights, std::span<const Scalar> x, std::span<Scalar> h,
+                 std::span<Scalar> c) {
   const int64_t units = std::ssize(h);
   const Scalars before(h.begin(), h.end());
   const auto fed = [&](int64_t gate, int64_t unit) {
@@ -169,23 +170,39 @@ class Evaluator {
   }
 
   Values operator()(const Recurrence& layer) {
-    const Shape shape = node_.operands[0].shape();
-    const int64_t steps = shape[0], batch = shape[1], ways = std::ssize(*layer.weights);
-    const int64_t units = layer.spec.hidden_size, cells = layer.spec.c_size();
-    const Scalars x = Read(0);
-    Scalars h = Read(1), c = cells > 0 ? Read(2) : Scalars();
-    for (int64_t row = 0; row < ways * batch; ++row) {
-      const int64_t way = row / batch;
-      const std::span own = std::span(h).subspan(row * units, units);
-      for (int64_t pass = 0; pass < steps; ++pass) {
-        const int64_t token = (way == 0 ? pass : steps - 1 - pass) * batch + row % batch;
-        AdvanceCell(layer.spec.cell, (*layer.weights)[way],
-                    std::span(x).subspan(token * shape[2], shape[2]), own,
-                    std::span(c).subspan(row * cells, cells));
-        std::ranges::copy(own, &out_[(token * ways + way) * units]);
-      }
+    auto next = out_.begin();
+    for (const Scalars& result : Recur(layer.spec, *layer.weights))
+      next = std::ranges::copy(result, next).out;
+    return Done();
+  }
+
+  Values operator()(const TrainedRecurrence& layer) {
+    std::vector<PerWeight<std::vector<double>>> weights(node_.operands[1].axes[0].size());
+    for (const Weight weight : {kWeightIh, kWeightHh, kBiasIh, kBiasHh}) {
+      const Scalars all = Read(sources_.size() - 4 + weight);
+      for (size_t at = 0; at < all.size(); ++at)
+        weights[at * weights.size() / all.size()][weight].push_back(all[at].real);
     }
-    std::ranges::copy(c, std::ranges::copy(h, &out_[steps * batch * ways * units]).out);
+    return Recur(layer.spec, weights);
+  }
+
+  Values operator()(const MatrixProduct&) {
+    const Scalars a = Read(0), b = Read(1);
+    const int64_t rows = node_.operands[0].axes[1].size(), depth = node_.operands[0].axes[2].size();
+    const int64_t columns = node_.operands[1].axes[1].size();
+    for (int64_t at = 0; at < node_.size; ++at) {
+      const int64_t row = at / columns, column = row / rows * columns + at % columns;
+      for (int64_t term = 0; term < depth; ++term)
+        out_[at].real += a[row * depth + term].real * b[column * depth + term].real;
+    }
+    return Done();
+  }
+
+  Values operator()(const Scatter&) {
+    const Scalars values = Read(0), indices = Read(1);
+    const size_t width = values.size() / indices.size();
+    for (size_t at = 0; at < values.size(); ++at)
+      out_[indices[at / width].integer * width + at % width].real += values[at].real;
     return Done();
   }
 
@@ -212,6 +229,26 @@ class Evaluator {
 
  private:
   Scalars Read(size_t operand) const { return sources_[operand].Read(node_.operands[operand]); }
+
+  // Gives y, the last h and any last c.
+  std::vector<Scalars> Recur(const LayerSpec& spec, const auto& weights) const {
+    const Shape shape = node_.operands[0].shape();
+    const int64_t steps = shape[0], batch = shape[1], ways = std::ssize(weights);
+    const int64_t units = spec.hidden_size, cells = spec.c_size();
+    const Scalars x = Read(0);
+    Scalars y(steps * batch * ways * units), h = Read(1), c = cells > 0 ? Read(2) : Scalars();
+    for (int64_t row = 0; row < ways * batch; ++row) {
+      const int64_t way = row / batch;
+      const std::span own = std::span(h).subspan(row * units, units);
+      for (int64_t pass = 0; pass < steps; ++pass) {
+        const int64_t token = (way == 0 ? pass : steps - 1 - pass) * batch + row % batch;
+        AdvanceCell(spec.cell, weights[way], std::span(x).subspan(token * shape[2], shape[2]), own,
+                    std::span(c).subspan(row * cells, cells));
+        std::ranges::copy(own, &y[(token * ways + way) * units]);
+      }
+    }
+    return {std::move(y), std::move(h), std::move(c)};
+  }
 
   Values Done() {
     std::vector<Scalars> values;
@@ -258,7 +295,7 @@ Result<std::vector<Scalars>> Interpret(const Graph& graph, std::span<const Scala
     const Node& node = graph.nodes[id];
     if (const auto* input = node.as<Input>()) {
       values[id][0] = inputs[input->port];
-    } else if (const auto* result = node.as<LoopResult>()) {
+    } else if (const auto* result = node.as<ResultOf>()) {
       values[id][0] = values[node.operands[0].node][result->output];
     } else if (!node.as<Constant>()) {
       std::vector<Source> sources(node.operands.size());

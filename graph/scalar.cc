@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
 
 #include "base/dtype.h"
+#include "kernels/random.h"
 
 namespace rondo::graph {
 namespace {
@@ -101,6 +103,9 @@ double OfFloats(Op op, double a, double b) {
       return a < 0 ? a * b : a;
     case Op::kElu:
       return a < 0 ? std::expm1(a) * b : a;
+    case Op::kRandom:
+      return Uniform(std::bit_cast<uint32_t>(static_cast<float>(a)),
+                     std::bit_cast<uint32_t>(static_cast<float>(b)));
     default:
       return OfOneFloat(op, a);
   }
@@ -169,14 +174,14 @@ Scalar Compare(Op op, auto a, auto b) {
 
 std::string_view Name(Op op) {
   constexpr std::array kNames = {
-      "copy",       "neg",      "abs",    "sign",     "relu",          "sigmoid",     "tanh",
-      "sqrt",       "exp",      "log",    "softplus", "erf",           "sin",         "cos",
-      "tan",        "asin",     "acos",   "atan",     "sinh",          "cosh",        "asinh",
-      "acosh",      "atanh",    "floor",  "ceil",     "round",         "round_f16",   "round_bf16",
-      "to_integer", "to_float", "add",    "sub",      "mul",           "div",         "remainder",
-      "pow",        "max",      "min",    "less",     "less_or_equal", "equal",       "leaky_relu",
-      "elu",        "bit_and",  "bit_or", "bit_xor",  "shift_left",    "shift_right", "index",
-      "select"};
+      "copy",        "neg",        "abs",      "sign",     "relu",   "sigmoid",       "tanh",
+      "sqrt",        "exp",        "log",      "softplus", "erf",    "sin",           "cos",
+      "tan",         "asin",       "acos",     "atan",     "sinh",   "cosh",          "asinh",
+      "acosh",       "atanh",      "floor",    "ceil",     "round",  "round_f16",     "round_bf16",
+      "detach",      "to_integer", "to_float", "add",      "sub",    "mul",           "div",
+      "remainder",   "pow",        "max",      "min",      "less",   "less_or_equal", "equal",
+      "leaky_relu",  "elu",        "random",   "bit_and",  "bit_or", "bit_xor",       "shift_left",
+      "shift_right", "index",      "select"};
   static_assert(kNames.size() == std::to_underlying(Op::kSelect) + 1);
   return kNames[std::to_underlying(op)];
 }

@@ -44,6 +44,7 @@ enum class Op : uint8_t {
   kRound,      // Halves go to the even neighbour.
   kRoundF16,   // To the nearest f16.
   kRoundBF16,  // To the nearest bf16.
+  kDetach,     // A copy through which no gradient flows. No back end has it.
   kToInteger,  // Towards zero. What no integer holds gives the lowest.
   // Of one integer.
   kToFloat,
@@ -62,6 +63,8 @@ enum class Op : uint8_t {
   // Of two floats: x, and the factor for an x below zero.
   kLeakyRelu,
   kElu,
+  // Of two floats, whose bits are a key and a counter: a number from 0 up to 1.
+  kRandom,
   // Of two integers. A shift by 64 or more gives zero, and one to the right fills with zeros.
   kBitAnd,
   kBitOr,

@@ -8,10 +8,8 @@
 namespace rondo::graph {
 namespace {
 
-// The most elements that are followed, of one node or view and of all together. A larger copy
-// stays as it is.
+// The most elements of one node or view that are followed. A larger copy stays as it is.
 constexpr int64_t kMostElements = 1 << 19;
-constexpr int64_t kMostInAll = 1 << 25;
 constexpr size_t kMostParts = 64;
 
 // An element of a node in the new graph.
@@ -219,6 +217,7 @@ class Simplifier {
 
   // Whether a node of that kind can read through such a view.
   static bool Takes(const Node& reader, const View& view) {
+    if (reader.as<MatrixProduct>()) return IsMatrix(view);
     if (view.axes.size() != 2 || !(reader.as<Loop>() || reader.as<Gather>())) return true;
     return view.axes[0].modes().size() <= 1 && (reader.as<Gather>() || view.axes[1].contiguous());
   }
@@ -280,8 +279,7 @@ class Simplifier {
 
 }  // namespace
 
-Graph SimplifyLayouts(const Graph& graph) {
-  int64_t budget = kMostInAll;
+Graph SimplifyLayouts(const Graph& graph, int64_t budget) {
   return Simplifier(graph, budget).Run();
 }
 

@@ -51,7 +51,15 @@ cc_library(
         "matrix.h",
         "step_arguments.h",
     ],
-    deps = ["//base:dtype"],
+    deps = [
+        ":random",
+        "//base:dtype",
+    ],
+)
+
+cc_library(
+    name = "random",
+    hdrs = ["random.h"],
 )
 
 cc_library(

@@ -83,4 +83,25 @@ Matrix Backend::Dense(const Matrix& from, DType type, Buffer& holder) {
   return holder;
 }
 
+void Backend::AddRows(const Matrix& from, std::span<const int32_t> to_rows, const Matrix& to) {
+  if (!ok()) return;
+  // The rows are sorted by where they go, by counting.
+  std::vector<int32_t> places(to.rows), starts = {0}, targets;
+  for (const int32_t row : to_rows) {
+    if (row >= 0) ++places[row];
+  }
+  for (int32_t row = 0; row < to.rows; ++row) {
+    const int32_t count = std::exchange(places[row], starts.back());
+    if (count == 0) continue;
+    targets.push_back(row);
+    starts.push_back(places[row] + count);
+  }
+  if (targets.empty()) return;
+  std::vector<int32_t> members(starts.back());
+  for (int32_t row = 0; row < std::ssize(to_rows); ++row) {
+    if (to_rows[row] >= 0) members[places[to_rows[row]]++] = row;
+  }
+  SumGroups(from, {Upload(members), Upload(starts), Upload(targets)}, to);
+}
+
 }  // namespace rondo

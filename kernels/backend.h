@@ -115,9 +115,12 @@ class Backend {
 
   // Adds the sum of each group of the rows of `from` to its row of `to`.
   virtual void SumGroups(const Matrix& from, const Groups& groups, const Matrix& to) = 0;
+  // Adds row i of `from` to row `to_rows[i]` of `to`, unless that is negative.
+  void AddRows(const Matrix& from, std::span<const int32_t> to_rows, const Matrix& to);
   // Writes the sum of each row's squares to the column `to`.
   virtual void SumSquares(const Matrix& from, const Matrix& to) = 0;
   virtual void Score(const Scoring& scoring) = 0;
+  virtual void Drop(const Dropout& dropout, const Matrix& values) = 0;
   virtual void Descend(const Descent& descent) = 0;
 
  private:

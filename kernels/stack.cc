@@ -134,8 +134,17 @@ Resumable StackPass::Forward(Matrix x, State state) {
     outputs_[layer] = backend_.Allocate(type, {x.rows, spec_.output_size()});
     co_yield elements_of(ForwardLayer(layer, x, state));
     if (options_.pass == Pass::kForward) (layer == 0 ? input_ : outputs_[layer - 1]) = {};
-    x = outputs_[layer];
+    if (layer + 1 < spec_.layers) x = AfterDropout(layer);
   }
+}
+
+Matrix StackPass::AfterDropout(int64_t layer) {
+  const Matrix& y = outputs_[layer];
+  if (options_.dropout.rate == 0) return y;
+  Buffer wide = backend_.CopyOf(y, DType::kF32);
+  backend_.Drop(options_.dropout.At(layer), wide);
+  return dropped_.emplace_back(y.type == wide.type ? std::move(wide)
+                                                   : backend_.CopyOf(wide, y.type));
 }
 
 Resumable StackPass::ForwardLayer(int64_t layer, Matrix x, State state) {
@@ -185,6 +194,7 @@ Resumable StackPass::Backward(Matrix dy, State dstate) {
     Buffer dx =
         backend_.Allocate(DType::kF32, {dy.rows, spec_.at(layer * spec_.directions).input_size});
     co_yield elements_of(BackwardLayer(layer, dy, dx, dstate));
+    if (layer > 0) backend_.Drop(options_.dropout.At(layer - 1), dx);
     dy = dx_ = std::move(dx);
   }
 }

@@ -61,6 +61,7 @@ class StackPass {
     int64_t window_tokens = 1 << 16;
     // Windows beyond this much tape keep only their first state, and are computed again.
     int64_t tape_bytes = int64_t{2} << 30;
+    Dropout dropout;  // Between the layers.
   };
 
   StackPass(const Stack& stack, const Packing& packing, const Options& options);
@@ -110,6 +111,8 @@ class StackPass {
   ForwardArguments RestoreWindow(int64_t index, const Window& window);
   State StateOf(const State& all, int64_t index, const Part& part) const;
   Buffer Reversed(const Matrix& from);
+  // The input of the layer above that one.
+  Matrix AfterDropout(int64_t layer);
 
   const Stack& stack_;
   const StackSpec& spec_;
@@ -119,7 +122,7 @@ class StackPass {
   std::vector<Part> parts_;
   std::list<std::array<int32_t, 2>> cuts_;  // The offsets of those that are no whole window.
   Buffer reversal_, input_, dx_;
-  std::vector<Buffer> outputs_;
+  std::vector<Buffer> outputs_, dropped_;
   std::vector<Run> runs_;
 };
 

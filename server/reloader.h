@@ -30,6 +30,8 @@ class Reloader {
   // What found no memory is tried again once there is more, after ever more polls.
   void Poll();
 
+  const LoadLimits& limits() const { return limits_; }
+
  private:
   // A stamp is empty for a model that the folder lacks.
   struct Known {

@@ -27,7 +27,7 @@ Result<Storage> OpenStorage(const ServerOptions& options, const Runtime& runtime
     const int64_t highest = runtime.catalog()[trainer.model().name].highest_version;
     RONDO_ASSIGN(const int64_t version,
                  PublishVersion(options.models, {trainer.model(), weights, trainer.state().origin,
-                                                 highest, force}));
+                                                 highest, force, reloader.limits()}));
     RONDO_ASSIGN(const std::vector<std::string> problems, reloader.Reload());
     RONDO_ASSIGN(const std::shared_ptr<const Version> served, runtime.Find(trainer.model().name));
     if (served->model->version >= version) return version;

@@ -13,6 +13,7 @@
 
 #include "graph/scalar.h"
 #include "kernels/cpu/activations-inl.h"
+#include "kernels/random.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace rondo::engine::cpu::HWY_NAMESPACE {
@@ -88,6 +89,32 @@ HWY_INLINE Vector Softplus(Vector x) {
   return hn::IfThenZeroElse(x < All(0), x) + hn::Log1p(kTag, simd::Exp(hn::Neg(hn::Abs(x))));
 }
 
+// Minimax fits of erf(x) / x below 1, and of log(1 - erf(x)) from there to 4, within 1e-7.
+HWY_INLINE Vector Erf(Vector x) {
+  const Vector size = hn::Abs(x);
+  const Vector near =
+      x * simd::Polynomial(x * x, 1.12837917F, -0.376126258F, 0.112835851F, -0.0268538111F,
+                           0.00518832563F, -0.000801017171F, 7.85377597e-05F);
+  const Vector log =
+      simd::Polynomial(hn::Min(size, All(4)) - All(1), -1.84960552F, -2.63896682F, -0.843118328F,
+                       -0.0415007152F, 0.0098909295F, -0.00182618728F, 0.000185579675F);
+  return hn::IfThenElse(size >= All(1), hn::CopySign(All(1) - simd::ExpPlus(log, 0), x), near);
+}
+
+// As kernels/random.h.
+HWY_INLINE Vector Random(Vector key, Vector counter) {
+  const hn::RebindToUnsigned<decltype(kTag)> words;
+  const auto scramble = [&](auto bits) HWY_ATTR {
+    bits = hn::Xor(bits, hn::ShiftRight<16>(bits)) * hn::Set(words, kFirstFactor);
+    bits = hn::Xor(bits, hn::ShiftRight<13>(bits)) * hn::Set(words, kSecondFactor);
+    return hn::Xor(bits, hn::ShiftRight<16>(bits));
+  };
+  const auto bits =
+      scramble(scramble(hn::BitCast(words, key) + hn::Set(words, 1)) + hn::BitCast(words, counter));
+  const hn::RebindToSigned<decltype(kTag)> integers;
+  return hn::ConvertTo(kTag, hn::BitCast(integers, hn::ShiftRight<8>(bits))) * All(0x1p-24F);
+}
+
 HWY_INLINE Vector Truth(hn::Mask<decltype(kTag)> holds) {
   return hn::IfThenElseZero(holds, All(1));
 }
@@ -112,6 +139,7 @@ inline HWY_NOINLINE void ApplyToFloats(Op op, int64_t count, float* out, const f
     RONDO_UNARY(kExp, Exp(x));
     RONDO_UNARY(kLog, Log(x));
     RONDO_UNARY(kSoftplus, Softplus(x));
+    RONDO_UNARY(kErf, Erf(x));
     RONDO_UNARY(kFloor, hn::Floor(x));
     RONDO_UNARY(kCeil, hn::Ceil(x));
     RONDO_UNARY(kRound, hn::Round(x));
@@ -127,6 +155,7 @@ inline HWY_NOINLINE void ApplyToFloats(Op op, int64_t count, float* out, const f
     RONDO_BINARY(kEqual, Truth(x == y));
     RONDO_BINARY(kLeakyRelu, hn::IfThenElse(x < All(0), x * y, x));
     RONDO_BINARY(kElu, Elu(x, y));
+    RONDO_BINARY(kRandom, Random(x, y));
     RONDO_CASE(kSelect, (Vector x, Vector y, Vector z), hn::IfThenElse(x == All(0), z, y), first,
                second, third);
     default:

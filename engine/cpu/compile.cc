@@ -14,10 +14,10 @@ using rondo::cpu::DivideUp;
 constexpr int64_t kWorkPerThread = 1 << 20;
 
 struct CpuCode final : ProgramCode {
-  CpuCode(Plan own, const rondo::cpu::Backend& backend)
+  CpuCode(Plan own, const rondo::cpu::Backend& backend, bool one_row)
       : plan(std::move(own)),
         kernels(StepKernelsFor(backend.instruction_set().panel_width)),
-        routines(MakeRoutines(plan, kernels.width)),
+        routines(MakeRoutines(plan, kernels.width, !one_row)),
         threads(backend.workers().count()) {
     for (const Step& step : plan.steps) {
       reports.push_back({step.Text(), BytesOf(plan, step)});
@@ -119,10 +119,11 @@ std::unique_ptr<Program> CpuCode::Load(Backend& backend) const {
 }  // namespace
 
 Result<std::unique_ptr<const ProgramCode>> Compile(const graph::Graph& graph,
-                                                   const rondo::cpu::Backend& backend,
+                                                   const rondo::cpu::Backend& backend, bool one_row,
                                                    std::vector<Error>& faults) {
-  RONDO_ASSIGN(Plan plan, MakePlan(graph, {.sums_on_scratch = true}, faults));
-  return std::make_unique<CpuCode>(std::move(plan), backend);
+  RONDO_ASSIGN(Plan plan,
+               MakePlan(graph, {.sums_on_scratch = !one_row, .reads_outputs = one_row}, faults));
+  return std::make_unique<CpuCode>(std::move(plan), backend, one_row);
 }
 
 }  // namespace rondo::engine::cpu

@@ -16,7 +16,7 @@ namespace rondo::engine::cpu {
 
 // It adds the plan's faults.
 Result<std::unique_ptr<const ProgramCode>> Compile(const graph::Graph& graph,
-                                                   const rondo::cpu::Backend& backend,
+                                                   const rondo::cpu::Backend& backend, bool one_row,
                                                    std::vector<Error>& faults);
 
 }  // namespace rondo::engine::cpu

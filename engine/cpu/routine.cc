@@ -91,13 +91,13 @@ Routine WithUnits(LoopRoutine loop) { return {std::move(loop)}; }
 
 class Maker {
  public:
-  Maker(const Plan& plan, int64_t width) : plan_(plan), width_(width) {
+  Maker(const Plan& plan, int64_t width, bool may_tile) : plan_(plan), width_(width) {
     Lives lives(plan);
     lives.NoteInTurn(plan.steps);
     arena_ = LayOut(plan, lives.all());
     routines_.scratch_words = arena_.words;
     routines_.registers = kReduceRegisters;
-    routines_.tiles = arena_.words * width * 4 <= kMostTileBytes;
+    routines_.tiles = may_tile && arena_.words * width * 4 <= kMostTileBytes;
   }
 
   Routines Make() && {
@@ -254,6 +254,8 @@ class Maker {
 
 }  // namespace
 
-Routines MakeRoutines(const Plan& plan, int64_t width) { return Maker(plan, width).Make(); }
+Routines MakeRoutines(const Plan& plan, int64_t width, bool may_tile) {
+  return Maker(plan, width, may_tile).Make();
+}
 
 }  // namespace rondo::engine::cpu

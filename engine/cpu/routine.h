@@ -114,6 +114,6 @@ struct Routines {
 };
 
 // A tile has `width` rows.
-Routines MakeRoutines(const Plan& plan, int64_t width);
+Routines MakeRoutines(const Plan& plan, int64_t width, bool may_tile);
 
 }  // namespace rondo::engine::cpu

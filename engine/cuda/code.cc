@@ -13,8 +13,6 @@ namespace {
 
 using graph::Layout;
 
-// Of one kernel, whose parameter may have 4 KiB.
-constexpr size_t kMostPorts = 96;
 // NVRTC takes about half a minute over this much.
 constexpr size_t kMostSourceBytes = 768 << 10;
 
@@ -184,7 +182,7 @@ class Maker {
 
 Result<GpuCode> MakeGpuCode(const graph::Graph& graph, const CompileOptions& options, bool hopper,
                             std::vector<Error>& faults) {
-  RONDO_ASSIGN(const Plan plan, MakePlan(graph, {}, faults));
+  RONDO_ASSIGN(const Plan plan, MakePlan(graph, {.reads_outputs = options.one_row}, faults));
   return Maker(plan, options, hopper).Make();
 }
 

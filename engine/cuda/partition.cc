@@ -102,8 +102,9 @@ class Partitioner {
     std::vector<Kernel> kernels;
     while (!steps.empty()) {
       size_t count = 0;
+      std::set<int32_t> ports;
       while (count < std::min(steps.size(), kMostSteps) &&
-             FitsBlock(steps[count], in_loop, count > 0))
+             FitsBlock(steps[count], in_loop, count > 0) && AddPorts(steps[count], ports))
         ++count;
       const Step& first = steps[0];
       Kernel& kernel = kernels.emplace_back();
@@ -119,6 +120,14 @@ class Partitioner {
       steps = steps.subspan(std::max(count, 1UZ));
     }
     return kernels;
+  }
+
+  // Returns whether they still fit one kernel.
+  bool AddPorts(const Step& step, std::set<int32_t>& ports) const {
+    step.ForEachAccess([&](const Access& access, bool /*writes*/) {
+      if (plan_.storages[access.storage].kind == Storage::Kind::kPort) ports.insert(access.storage);
+    });
+    return ports.size() <= kMostPorts;
   }
 
   Generated Generate(std::span<const Step> steps, bool spread) {

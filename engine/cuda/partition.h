@@ -17,6 +17,9 @@ constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) 
 // Of a block, on every GPU from sm_80 on.
 inline constexpr int kMostSharedBytes = 96 << 10;
 
+// Of one kernel, whose parameter may have 4 KiB.
+inline constexpr size_t kMostPorts = 96;
+
 // A kernel that is generated for its steps. Either one block takes a row through all of them, with
 // their values in shared memory, or several blocks share a row of one large step.
 struct Generated {

@@ -73,6 +73,12 @@ DEVICE i64 op_pow(i64 a, i64 b) {
   for (u64 rest = b; rest != 0; rest >>= 1, factor *= factor) power *= rest % 2 ? factor : 1;
   return power;
 }
+DEVICE unsigned Scramble(unsigned bits) {
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+  return bits ^ bits >> 16;
+}
+BINARY(float, random, (Scramble(Scramble(__float_as_uint(a) + 1) + __float_as_uint(b)) >> 8) * 0x1p-24f)
 DEVICE float op_round_f16(float a) {
   asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %0; cvt.f32.f16 %0, h; }" : "+f"(a));
   return a;

@@ -178,6 +178,10 @@ void Backend::Score(const Scoring& scoring) {
   if (ok()) cpu::Score(scoring);
 }
 
+void Backend::Drop(const Dropout& dropout, const Matrix& values) {
+  if (ok() && dropout.rate > 0) cpu::Drop(dropout, values);
+}
+
 void Backend::Descend(const Descent& descent) {
   if (ok()) cpu::Descend(descent);
 }

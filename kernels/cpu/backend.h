@@ -48,6 +48,7 @@ class Backend : public rondo::Backend, public LayerPacker {
   void SumGroups(const Matrix& from, const Groups& groups, const Matrix& to) override;
   void SumSquares(const Matrix& from, const Matrix& to) override;
   void Score(const Scoring& scoring) override;
+  void Drop(const Dropout& dropout, const Matrix& values) override;
   void Descend(const Descent& descent) override;
 
  private:

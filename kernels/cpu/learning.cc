@@ -16,11 +16,12 @@ Row RowOf(const Matrix& matrix, int64_t row) { return {matrix.row(row), size_t(m
 
 // Each returns one row's loss, and writes its gradient times `scale`.
 
-double SquaredError(Row y, Row target, float scale, Row dy) {
+double SumTerms(const Scoring& scoring, int64_t row) {
   double sum = 0;
-  for (auto [got, want, gradient] : std::views::zip(y, target, dy)) {
-    sum += double{got - want} * (got - want);
-    gradient = 2 * (got - want) * scale;
+  for (int64_t column = 0; column < scoring.y.columns; ++column) {
+    const Scoring::Term term = scoring.TermAt(row, column);
+    sum += term.loss;
+    scoring.dy.row(row)[column] = term.slope * scoring.scale;
   }
   return sum;
 }
@@ -62,12 +63,19 @@ void SumSquares(const Matrix& from, const Matrix& to) {
 }
 
 void Score(const Scoring& scoring) {
-  const auto& [loss, all_y, targets, scale, losses, all_dy] = scoring;
-  for (int64_t row = 0; row < all_y.rows; ++row) {
-    const Row y = RowOf(all_y, row), dy = RowOf(all_dy, row);
-    *losses.row(row) = static_cast<float>(
-        loss == Loss::kSquaredError ? SquaredError(y, RowOf(targets, row), scale, dy)
-                                    : CrossEntropy(loss, y, *targets.row<int32_t>(row), scale, dy));
+  for (int64_t row = 0; row < scoring.y.rows; ++row) {
+    *scoring.losses.row(row) = static_cast<float>(
+        OfClasses(scoring.loss)
+            ? CrossEntropy(scoring.loss, RowOf(scoring.y, row), *scoring.targets.row<int32_t>(row),
+                           scoring.scale, RowOf(scoring.dy, row))
+            : SumTerms(scoring, row));
+  }
+}
+
+void Drop(const Dropout dropout, const Matrix& values) {
+  for (int64_t row = 0; row < values.rows; ++row) {
+    for (auto [column, value] : std::views::enumerate(RowOf(values, row)))
+      value *= dropout.FactorAt(row, column);
   }
 }
 

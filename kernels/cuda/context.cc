@@ -137,6 +137,11 @@ void Context::Score(const Scoring& scoring) {
   if (ok() && !scoring.y.empty()) Record(RONDO_CUDA(LaunchScore, scoring, stream()));
 }
 
+void Context::Drop(const Dropout& dropout, const Matrix& values) {
+  if (!ok() || values.empty() || dropout.rate == 0) return;
+  Record(RONDO_CUDA(LaunchDrop, dropout, values, stream()));
+}
+
 void Context::Descend(const Descent& descent) {
   if (ok() && !descent.weights.empty()) Record(RONDO_CUDA(LaunchDescend, descent, stream()));
 }

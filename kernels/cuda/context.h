@@ -60,6 +60,7 @@ class Context : public Backend {
   void SumGroups(const Matrix& from, const Groups& groups, const Matrix& to) override;
   void SumSquares(const Matrix& from, const Matrix& to) override;
   void Score(const Scoring& scoring) override;
+  void Drop(const Dropout& dropout, const Matrix& values) override;
   void Descend(const Descent& descent) override;
 
   // Element i of `to` becomes element `sources[i] - 1` of `from`, which is f32, or zero where that

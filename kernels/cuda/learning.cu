@@ -1,6 +1,6 @@
-// The kernels that training adds. Score and SumSquares give a warp a row, SumGroups gives a block a
-// warp's width of one group, and the others give a thread an element. Sums are taken in a fixed
-// order.
+// The kernels that training adds. Score, SumSquares and Drop give a warp a row, SumGroups gives a
+// block a warp's width of one group, and the others give a thread an element. Sums are taken in a
+// fixed order.
 #include <cfloat>
 
 #include "kernels/cuda/operations.h"
@@ -48,13 +48,12 @@ __global__ void SumSquares(Matrix from, Matrix to) {
 
 // These two return the row's loss, and write its gradient.
 
-__device__ float SquaredError(const Scoring& in, const float* y, float* dy) {
-  const float* target = in.targets.row(WarpRow());
+__device__ float SumTerms(const Scoring& in, float* dy) {
   float sum = 0;
   for (int64_t j = threadIdx.x; j < in.y.columns; j += kWarp) {
-    const float miss = y[j] - target[j];
-    sum += miss * miss;
-    dy[j] = 2 * miss * in.scale;
+    const Scoring::Term term = in.TermAt(WarpRow(), j);
+    sum += term.loss;
+    dy[j] = term.slope * in.scale;
   }
   return WarpSum(sum);
 }
@@ -82,9 +81,14 @@ __global__ void Score(Scoring in) {
   if (WarpRow() >= in.y.rows) return;
   const float* y = in.y.row(WarpRow());
   float* dy = in.dy.row(WarpRow());
-  const float loss =
-      in.loss == Loss::kSquaredError ? SquaredError(in, y, dy) : CrossEntropy(in, y, dy);
+  const float loss = OfClasses(in.loss) ? CrossEntropy(in, y, dy) : SumTerms(in, dy);
   if (threadIdx.x == 0) *in.losses.row(WarpRow()) = loss;
+}
+
+__global__ void Drop(Dropout dropout, Matrix values) {
+  if (WarpRow() >= values.rows) return;
+  for (int64_t j = threadIdx.x; j < values.columns; j += kWarp)
+    values.row(WarpRow())[j] *= dropout.FactorAt(WarpRow(), j);
 }
 
 __global__ void Descend(Descent descent) {
@@ -114,6 +118,10 @@ cudaError_t LaunchSumSquares(const Matrix& from, const Matrix& to, cudaStream_t 
 
 cudaError_t LaunchScore(const Scoring& scoring, cudaStream_t stream) {
   return LaunchOnRows(Score, scoring.y.rows, stream, scoring);
+}
+
+cudaError_t LaunchDrop(const Dropout& dropout, const Matrix& values, cudaStream_t stream) {
+  return LaunchOnRows(Drop, values.rows, stream, dropout, values);
 }
 
 cudaError_t LaunchDescend(const Descent& descent, cudaStream_t stream) {

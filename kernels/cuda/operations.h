@@ -23,6 +23,7 @@ cudaError_t LaunchSumGroups(const Matrix& from, const Groups& groups, const Matr
                             cudaStream_t stream);
 cudaError_t LaunchSumSquares(const Matrix& from, const Matrix& to, cudaStream_t stream);
 cudaError_t LaunchScore(const Scoring& scoring, cudaStream_t stream);
+cudaError_t LaunchDrop(const Dropout& dropout, const Matrix& values, cudaStream_t stream);
 cudaError_t LaunchDescend(const Descent& descent, cudaStream_t stream);
 cudaError_t LaunchPick(const Matrix& from, const Matrix& sources, const Matrix& to,
                        cudaStream_t stream);

@@ -19,6 +19,7 @@ cc_library(
         "stack_reader.cc",
         "stack_reader.h",
         "state_dict.cc",
+        "training_notes.cc",
     ],
     hdrs = [
         "config.h",
@@ -26,6 +27,7 @@ cc_library(
         "model_hash.h",
         "native_model.h",
         "state_dict.h",
+        "training_notes.h",
     ],
     linkopts = ["-lcrypto"],
     visibility = [":__subpackages__"],
@@ -37,6 +39,7 @@ cc_library(
         "//files:safetensors",
         "//proto:config",
         "//server/model",
+        "@env//:json",
     ],
 )
 
@@ -85,6 +88,8 @@ cc_library(
     srcs = [
         "checkpoints.cc",
         "publish.cc",
+        "version_file.cc",
+        "version_file.h",
     ],
     hdrs = [
         "checkpoints.h",

@@ -67,6 +67,7 @@ Result<TrainerState> ParseTrainer(const std::string& text) try {
       .last = {.gradient_norm = NumberOf(json.at("gradient_norm")), .skipped = json.at("skipped")}};
   if (json.contains("loss")) state.last.loss = NumberOf(json["loss"]);
   if (json.contains("checksum")) state.last_checksum = json["checksum"].get<uint32_t>();
+  state.seed = json.value("seed", uint64_t{0});
   state.layers = json.value("layers", "");
   state.origin = json.value("origin", TrainerOrigin());
   const std::optional precision = ParsePrecision(json.at("precision").get<std::string>());
@@ -99,6 +100,7 @@ Status WriteCheckpoint(const fs::path& folder, std::string_view caller, std::str
                {"steps", state.steps},
                {"gradient_norm", state.last.gradient_norm},
                {"skipped", state.last.skipped},
+               {"seed", state.seed},
                {"layers", state.layers},
                {"origin", state.origin}};
   if (state.last_checksum) json["checksum"] = *state.last_checksum;

@@ -10,6 +10,7 @@
 #include "server/loader/config_guess.h"
 #include "server/loader/model_hash.h"
 #include "server/loader/stack_reader.h"
+#include "server/loader/training_notes.h"
 
 namespace rondo {
 namespace {
@@ -127,8 +128,12 @@ Result<Model> BuildModel(NamedTensors tensors, std::string_view json, const Meta
     return Invalid(
         R"(the config's "state", "held", "constants", "batchAxis", "overlap", "frame" and "graph" are for ONNX files)");
   }
+  std::map<std::string, std::string> ties = metadata;
+  std::erase_if(ties, [&](const auto& tie) { return !tensors.contains(tie.second); });
   RONDO_ASSIGN(BareStack stack, BuildStack(std::move(tensors), config, metadata));
   Model model = ModelOfStack(std::move(stack), config);
+  model.training.ties = std::move(ties);
+  RONDO_TRY(ReadTrainingNotes(metadata, model));
   RONDO_ASSIGN(model.batch_first, IsBatchFirst(config, metadata));
   return model;
 }

@@ -13,19 +13,15 @@
 
 #include "base/text.h"
 #include "files/file.h"
-#include "files/safetensors.h"
 #include "server/loader/config.h"
 #include "server/loader/discovery.h"
-#include "server/loader/model_hash.h"
-#include "server/loader/native_model.h"
+#include "server/loader/version_file.h"
 #include "server/loader/weights_files.h"
 
 namespace rondo {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr const char* kPublisherKey = "rondo.publisher";
 
 std::unexpected<Error> CannotWrite(const fs::path& path, const std::error_code& error) {
   return Fail(Code::kFailedPrecondition, "cannot write to {}: {}", JsonString(path.native()),
@@ -70,12 +66,6 @@ class LastVersionFile {
   int descriptor_;
 };
 
-struct VersionFile {
-  int64_t version = 0;
-  NamedTensors tensors;
-  Metadata metadata;
-};
-
 Result<ModelFiles> FilesOf(const fs::path& folder, const Model& model) {
   RONDO_ASSIGN(std::vector<ModelFiles> all, FindModels(folder));
   const auto files = std::ranges::find(all, model.name, &ModelFiles::name);
@@ -84,46 +74,32 @@ Result<ModelFiles> FilesOf(const fs::path& folder, const Model& model) {
               Quoted(model.name));
 }
 
-Result<VersionFile> ReadNewest(const ModelFiles& files) {
-  Result<NamedTensors> tensors = Fail(
-      Code::kFailedPrecondition,
-      "model {} has no safetensors file, so it takes no trained version; fetch the weights instead",
-      Quoted(files.name));
+// The newest that has the model's format and can be read, with its number.
+Result<std::pair<int64_t, std::unique_ptr<VersionFile>>> ReadNewest(
+    const ModelFiles& files, const Publication& publication) {
+  RONDO_ASSIGN(const std::string config, ReadConfig(files.config));
+  const bool onnx = publication.model.from_onnx;
+  Result<std::unique_ptr<VersionFile>> read =
+      Fail(Code::kFailedPrecondition,
+           "model {} has no {} file, so it takes no trained version; fetch the weights instead",
+           Quoted(files.name), onnx ? "ONNX" : "safetensors");
   for (const auto& [version, path] : files.versions) {
     const std::optional file = WeightsFile::Of(path);
-    if (!file || file->format != WeightsFormat::kSafetensors) continue;
-    Metadata metadata;
-    tensors = ReadSafetensors(path, &metadata);
-    if (tensors) return VersionFile{version, *std::move(tensors), std::move(metadata)};
+    if (!file || file->format != (onnx ? WeightsFormat::kOnnx : WeightsFormat::kSafetensors))
+      continue;
+    read = VersionFile::Read(path, config, publication);
+    if (read) return std::pair(version, *std::move(read));
   }
-  return std::unexpected(tensors.error());
-}
-
-// Whatever precision the config has had.
-bool HasHash(const VersionFile& file, const std::string& config, const std::string& hash) {
-  const Result<Model> model = BuildModel(file.tensors, config, file.metadata);
-  if (!model) return false;
-  if (model->identity.hash == hash) return true;
-  BareStack stack = model->stack();
-  return std::ranges::any_of(std::array{DType::kF32, DType::kF16, DType::kBF16}, [&](DType type) {
-    stack.spec.precision = type;
-    return HashOf(stack) == hash;
-  });
+  return std::unexpected(read.error());
 }
 
 // That the newest version is the trainer's own, or the one that it began with, or older than that.
-Status CheckNotSuperseded(const ModelFiles& files, const VersionFile& file,
-                          const std::string& config, const TrainerOrigin& origin) {
+Status CheckNotSuperseded(const ModelFiles& files, int64_t version, const VersionFile& file,
+                          const TrainerOrigin& origin) {
   const int64_t newest = files.versions.begin()->first;
   if (newest < origin.version) return {};
-  if (newest == file.version) {
-    const auto publisher = file.metadata.find(kPublisherKey);
-    if (publisher != file.metadata.end() &&
-        std::ranges::contains(origin.trainers, publisher->second))
-      return {};
-  }
-  if (newest == origin.version && (newest != file.version || HasHash(file, config, origin.hash)))
-    return {};
+  if (newest == version && std::ranges::contains(origin.trainers, file.publisher())) return {};
+  if (newest == origin.version && (newest != version || file.IsOrigin())) return {};
   return Fail(Code::kFailedPrecondition,
               "the trainer began with version {} of model {}, and someone else has {} version "
               "{}; begin a trainer from that, or publish over it with force",
@@ -131,21 +107,11 @@ Status CheckNotSuperseded(const ModelFiles& files, const VersionFile& file,
               newest);
 }
 
-// The newest file with the trained weights in it, so that what the config ignores is still there.
-Result<VersionFile> Merge(const ModelFiles& files, const Publication& publication) {
-  RONDO_ASSIGN(VersionFile file, ReadNewest(files));
-  RONDO_ASSIGN(const std::string config, ReadConfig(files.config));
-  if (!publication.force) RONDO_TRY(CheckNotSuperseded(files, file, config, publication.origin));
-  for (const auto& [name, tensor] : publication.weights) file.tensors[name] = tensor;
-  file.metadata[kPublisherKey] = publication.origin.trainers.back();
-  if (publication.model.batch_first) file.metadata[kLayoutKey] = kBatchFirstLayout;
-  const Result<Model> loaded = BuildModel(file.tensors, config, file.metadata);
-  BareStack trained = publication.model.stack();
-  trained.SetParameters(publication.weights);
-  if (loaded) trained.spec.precision = loaded->precision;
-  if (loaded && loaded->identity.hash == HashOf(trained)) return file;
-  return Fail(Code::kFailedPrecondition, "the files of model {} now describe other layers",
-              Quoted(files.name));
+Result<std::string> Merge(const ModelFiles& files, const Publication& publication) {
+  RONDO_ASSIGN(const auto newest, ReadNewest(files, publication));
+  const auto& [version, file] = newest;
+  if (!publication.force) RONDO_TRY(CheckNotSuperseded(files, version, *file, publication.origin));
+  return file->WithTrainedWeights();
 }
 
 // Makes `partial` the first free version after `highest`. Renaming onto a folder that is not empty
@@ -176,11 +142,12 @@ Result<int64_t> Install(const fs::path& partial, const LastVersionFile& last, in
 Result<std::optional<int64_t>> TryToPublish(const fs::path& folder, const fs::path& partial,
                                             const Publication& publication) {
   RONDO_ASSIGN(const ModelFiles files, FilesOf(folder, publication.model));
-  RONDO_ASSIGN(const VersionFile file, Merge(files, publication));
+  RONDO_ASSIGN(const std::string bytes, Merge(files, publication));
   std::error_code error;
   fs::create_directories(partial, error);
   if (error) return CannotWrite(partial.parent_path(), error);
-  RONDO_TRY(WriteSafetensors(partial / "model.safetensors", file.tensors, file.metadata));
+  RONDO_TRY(WriteFile(partial / (publication.model.from_onnx ? "model.onnx" : "model.safetensors"),
+                      bytes));
 
   const LastVersionFile last(partial.parent_path());
   RONDO_ASSIGN(const ModelFiles now, FilesOf(folder, publication.model));

@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "base/result.h"
+#include "server/loader/load_limits.h"
 #include "server/model/model.h"
 #include "server/model/training/trainer_state.h"
 
@@ -19,6 +20,7 @@ struct Publication {
   const TrainerOrigin& origin;
   int64_t highest_served = 0;  // Which may be gone from the folder.
   bool force = false;          // Even over a newer version of someone else's.
+  LoadLimits limits;
 };
 
 // Writes the model's next version, which it returns. The version appears whole or not at all, also

@@ -2,12 +2,14 @@ cc_library(
     name = "model",
     srcs = [
         "bare_stack.cc",
+        "differentiable.cc",
         "model.cc",
         "rearrange.cc",
         "signature.cc",
     ],
     hdrs = [
         "bare_stack.h",
+        "differentiable.h",
         "model.h",
         "port.h",
         "rearrange.h",
@@ -58,6 +60,7 @@ cc_library(
     visibility = ["//server/runtime:__subpackages__"],
     deps = [
         "//server/model/fallback:runner",
+        "//server/model/gradients:runner",
         "//server/model/graph:runner",
         "//server/model/stack",
     ],

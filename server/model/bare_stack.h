@@ -1,4 +1,4 @@
-// A recurrent stack with a few plain layers around it: the models that have a backward pass.
+// A recurrent stack with a few plain layers around it.
 #pragma once
 
 #include <cstdint>

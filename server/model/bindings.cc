@@ -14,6 +14,9 @@ namespace {
 using Order = Binding::Order;
 using Role = Binding::Role;
 
+constexpr std::array kInputGradients = {std::pair("dx", "grad.x"), std::pair("dh0", "grad.h0"),
+                                        std::pair("dc0", "grad.c0")};
+
 std::string OwnName(Role role) {
   constexpr std::array kNames = {"x", "lengths", "h0", "c0", "y", "hn", "cn"};
   return kNames.at(std::to_underlying(role));
@@ -116,6 +119,50 @@ std::vector<std::string> OptionalInputsOf(const BareStack& stack) {
     if (binding.is_input() && binding.carried) names.push_back(binding.name);
   }
   return names;
+}
+
+Status ByStackNames(const Model& model, Request& request) {
+  if (request.inputs) {
+    for (const std::string& name : *request.inputs | std::views::keys) {
+      if (name == "x" || name == "lengths" || name == "h0" || name == "c0") continue;
+      return Invalid(R"(model {} takes "x", "lengths", "h0" and "c0" here, and no {})",
+                     Quoted(model.name), Quoted(name));
+    }
+    RONDO_ASSIGN(const Request own, ByOwnNames(model, *std::exchange(request.inputs, {})));
+    request.x = own.x;
+    request.h0 = own.h0;
+    request.c0 = own.c0;
+    if (own.lengths) request.lengths = own.lengths;
+  }
+  for (const auto& [name, gradient] : std::exchange(request.output_gradients, {})) {
+    if (name != "y" && name != "hn" && name != "cn") {
+      return Invalid(
+          R"(there is a gradient at {}; model {} takes those at "y", "hn" and "cn" here)",
+          Quoted(name), Quoted(model.name));
+    }
+    (name == "y" ? request.dy : name == "hn" ? request.dhn : request.dcn) = gradient;
+  }
+  return {};
+}
+
+Result<Call> CheckStackBackward(const Model& model, Request request, bool by_name,
+                                const CallLimits& limits) {
+  request.pass = Pass::kBackward;
+  RONDO_TRY(ByStackNames(model, request));
+  for (std::string_view& name : request.gradients) {
+    for (const auto& [own, named] : kInputGradients) name = by_name && name == named ? own : name;
+  }
+  RONDO_ASSIGN(Call call, Call::Check(model, request, limits));
+  // Token ids have no gradient of their own shape.
+  if (by_name && call.token_ids && request.gradients.empty()) call.outputs.erase("dx");
+  call.by_name = by_name;
+  return call;
+}
+
+void NameGradients(NamedTensors& gradients) {
+  for (const auto& [own, named] : kInputGradients) {
+    if (auto found = gradients.extract(own)) gradients[named] = std::move(found.mapped());
+  }
 }
 
 Result<Call> BindCall(const Model& model, const NamedViews& inputs, const CallLimits& limits) {

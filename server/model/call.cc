@@ -1,6 +1,7 @@
 #include "server/model/call.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.h"
 
@@ -17,6 +18,25 @@ Call Call::WithoutSteps(const Model& model, const CallLimits& limits) {
           .first_state = model.signature.first_state,
           .reply_limit = limits.message_bytes,
           .work = model.work};
+}
+
+Status Call::SetLengths(const std::optional<TensorView>& given, int64_t padded_steps,
+                        int64_t rows) {
+  if (given && (!IsIndex(given->type) || given->shape != Shape{rows})) {
+    return Invalid("lengths is {} {}; it needs to be i32 or i64 [{}], for the batch of x ({})",
+                   Name(given->type), ShapeText(given->shape), rows,
+                   batch_first ? "batch, steps" : "steps, batch");
+  }
+  steps = padded_steps;
+  lengths = given ? given->ToIntegers() : std::vector(rows, steps);
+  for (const auto [row, length] : std::views::enumerate(lengths)) {
+    if (length < 0 || length > steps) {
+      return Invalid("lengths[{}] is {}; it needs to be from 0 to {}, the steps of x", row, length,
+                     steps);
+    }
+    tokens += length;
+  }
+  return {};
 }
 
 void Call::AddRow(const StreamRow& row, int64_t length) {
@@ -73,9 +93,10 @@ Status CheckHasSequences(const Model& model) {
 }
 
 Status CheckHasGradients(const Model& model) {
-  if (model.is_stack()) return {};
-  return Fail(Code::kFailedPrecondition, "model {} is a graph, which runs forward only, because {}",
-              Quoted(model.name), model.engine_reason);
+  if (model.is_stack() || model.differentiable) return {};
+  return Fail(Code::kFailedPrecondition,
+              "model {} runs on ONNX Runtime, and so forward only, because {}", Quoted(model.name),
+              model.engine_reason);
 }
 
 Status CheckFloats(const Model& model, std::string_view name,

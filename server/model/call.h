@@ -95,6 +95,7 @@ struct Call {
   enum class Place : uint8_t { kAlone, kStartOfSequence, kLaterInSequence };
   using Outputs = std::vector<std::pair<std::string, Tensor>>;
 
+  // A graph's backward pass is CheckGraphPass's.
   static Result<Call> Check(const Model& model, const Request& request, const CallLimits& limits);
 
   // `inputs` may have first states too, and has the held inputs, unless a sequence has those
@@ -112,6 +113,8 @@ struct Call {
                                   int64_t chunks, const CallLimits& limits);
   static Call WithoutSteps(const Model& model, const CallLimits& limits);
 
+  // Gives it so many rows. Without `given`, each has all the steps.
+  Status SetLengths(const std::optional<TensorView>& given, int64_t padded_steps, int64_t rows);
   // The caller has checked the row's token ids.
   void AddRow(const StreamRow& row, int64_t length);
   // A stack trusts token ids, so they are checked before its batch. A graph checks its own. The

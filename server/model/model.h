@@ -48,7 +48,10 @@ struct GraphSource {
 struct TrainingNotes {
   std::set<std::string> frozen;
   std::map<std::string, std::string>
-      ties;             // From another name of a weight to the one that is kept.
+      ties;  // From another name of a weight to the one that is kept.
+  // Of a bare stack: the dropout on each operation's input and on the last one's output, or none.
+  std::vector<float> dropout_before, dropout_after;
+  float dropout_between_layers = 0;
   std::string refusal;  // Why it would not train as its module does.
 };
 
@@ -65,6 +68,8 @@ struct Model {
   int64_t state_bytes() const { return BytesOf(identity.snapshot); }
   // What its own files describe, and so what is listed.
   const Model& as_stored() const { return stateless ? *stateless : *this; }
+  // A well-known file trains with its config, and a causal one on whole sequences.
+  const Model& as_trained() const { return expects_sequences ? *this : as_stored(); }
 
   std::string name;
   int64_t version = 1;

@@ -64,7 +64,19 @@ inline std::unexpected<Error> Abandoned() {
 // Weight gradients and kept passes are of a whole batch, so a call with either runs alone.
 inline bool CanShareBatch(const Call& a, const Call& b) {
   return a.pass == b.pass && a.token_ids == b.token_ids && a.preparation == b.preparation &&
-         !a.weight_gradients && !b.weight_gradients && a.kept == nullptr && b.kept == nullptr;
+         !a.weight_gradients && !b.weight_gradients && a.kept == nullptr && b.kept == nullptr &&
+         !a.graph_pass && !b.graph_pass;
+}
+
+// Runs `work`, and adds to `bytes` what it leaves in use. Other work takes its turn at each pause.
+Resumable CountingBytes(Resumable work, const auto& pool, int64_t& bytes) {
+  bytes -= pool.bytes_in_use();
+  for (const Pause pause : work) {
+    bytes += pool.bytes_in_use();
+    co_yield pause;
+    bytes -= pool.bytes_in_use();
+  }
+  bytes += pool.bytes_in_use();
 }
 
 }  // namespace rondo

@@ -1,16 +1,27 @@
 #include "server/model/runners.h"
 
 #include "server/model/fallback/fallback_runner.h"
+#include "server/model/gradients/gradient_runner.h"
 #include "server/model/graph/graph_runner.h"
 #include "server/model/stack/stack_runner.h"
 
 namespace rondo {
 
-std::unique_ptr<ModelRunner> MakeRunner(Backend& backend, const Model& model) {
+namespace {
+
+std::unique_ptr<ModelRunner> RunnerOfComputation(Backend& backend, const Model& model) {
   if (model.is_stack()) return MakeStackRunner(backend, model);
   if (std::holds_alternative<GraphSource>(model.computation))
     return MakeGraphRunner(backend, model);
   return MakeFallbackRunner(backend, model, std::get<Fallback>(model.computation));
+}
+
+}  // namespace
+
+std::unique_ptr<ModelRunner> MakeRunner(Backend& backend, const Model& model) {
+  std::unique_ptr<ModelRunner> runner = RunnerOfComputation(backend, model);
+  return model.differentiable ? WithGradients(backend, model, std::move(runner))
+                              : std::move(runner);
 }
 
 }  // namespace rondo

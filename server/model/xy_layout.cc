@@ -109,9 +109,9 @@ class PaddedChecker {
         call_(call),
         batch_(call.leading[request.batch_first ? 0 : 1]) {}
 
-  Status Check(Axes axes) {
+  Status Check() {
     RONDO_TRY(CheckSizes());
-    RONDO_TRY(ReadLengths(axes));
+    RONDO_TRY(call_.SetLengths(request_.lengths, call_.steps, batch_));
     for (int64_t row = 0; row < batch_ && !request_.x.bytes.empty(); ++row) {
       RONDO_TRY(call_.CheckTokenIds(model_, row, call_.Position(row, 0), call_.stride(),
                                     call_.lengths[row]));
@@ -132,23 +132,6 @@ class PaddedChecker {
     if (batch_ > limits_.batch) {
       return Fail(Code::kResourceExhausted, "x has a batch of {}; the limit is {} (--max-batch)",
                   batch_, limits_.batch);
-    }
-    return {};
-  }
-
-  Status ReadLengths(Axes axes) {
-    const std::optional<TensorView>& lengths = request_.lengths;
-    if (lengths && (!IsIndex(lengths->type) || lengths->shape != Shape{batch_})) {
-      return Invalid("lengths is {} {}; it needs to be i32 or i64 [{}], for the batch of x ({})",
-                     Name(lengths->type), ShapeText(lengths->shape), batch_, Join(axes));
-    }
-    call_.lengths = lengths ? lengths->ToIntegers() : std::vector(batch_, call_.steps);
-    for (const auto [row, length] : std::views::enumerate(call_.lengths)) {
-      if (length < 0 || length > call_.steps) {
-        return Invalid("lengths[{}] is {}; it needs to be from 0 to {}, the steps of x", row,
-                       length, call_.steps);
-      }
-      call_.tokens += length;
     }
     return {};
   }
@@ -221,7 +204,6 @@ class PaddedChecker {
 }  // namespace
 
 Result<Call> Call::Check(const Model& model, const Request& request, const CallLimits& limits) {
-  if (request.pass == Pass::kBackward) RONDO_TRY(CheckHasGradients(model));
   std::array<std::string_view, 2> axes = {"steps", "batch"};
   if (request.batch_first) std::swap(axes[0], axes[1]);
   RONDO_ASSIGN(Call call, CallOfX(model, request.x, axes, limits));
@@ -229,7 +211,7 @@ Result<Call> Call::Check(const Model& model, const Request& request, const CallL
   call.batch_first = request.batch_first;
   call.rows_fail_alone = false;
   if (request.f32_reply) call.reply_type = DType::kF32;
-  RONDO_TRY(PaddedChecker(model, request, limits, call).Check(axes));
+  RONDO_TRY(PaddedChecker(model, request, limits, call).Check());
   return call;
 }
 

@@ -3,8 +3,10 @@
 #include <absl/crc/crc32c.h>
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "base/text.h"
@@ -19,10 +21,18 @@ Result<std::optional<TensorView>> ReadIf(bool present, std::string_view name,
 }
 
 Result<Request> ReadInputs(Pass pass, const auto& message) {
-  if (!message.has_x()) return Invalid("x is missing; every request needs it");
   Request request{.pass = pass, .batch_first = message.batch_first()};
-  RONDO_ASSIGN(request.x, ViewOf("x", message.x()));
   RONDO_ASSIGN(request.lengths, ReadIf(message.has_lengths(), "lengths", message.lengths()));
+  if constexpr (requires { message.inputs(); }) {
+    if (!message.inputs().empty()) {
+      if (message.has_x() || message.has_h0() || message.has_c0())
+        return Invalid("inputs by name stand for x, h0 and c0; send either them or those");
+      RONDO_ASSIGN(request.inputs, ViewsOf("input", message.inputs()));
+      return request;
+    }
+  }
+  if (!message.has_x()) return Invalid("x is missing; every request needs it");
+  RONDO_ASSIGN(request.x, ViewOf("x", message.x()));
   RONDO_ASSIGN(request.h0, ReadIf(message.has_h0(), "h0", message.h0()));
   RONDO_ASSIGN(request.c0, ReadIf(message.has_c0(), "c0", message.c0()));
   return request;
@@ -32,6 +42,9 @@ Status ReadOutputGradients(const auto& message, Request& request) {
   RONDO_ASSIGN(request.dy, ReadIf(message.has_dy(), "dy", message.dy()));
   RONDO_ASSIGN(request.dhn, ReadIf(message.has_dhn(), "dhn", message.dhn()));
   RONDO_ASSIGN(request.dcn, ReadIf(message.has_dcn(), "dcn", message.dcn()));
+  RONDO_ASSIGN(request.output_gradients, ViewsOf("the gradient at", message.output_gradients()));
+  if (!request.output_gradients.empty() && (request.dy || request.dhn || request.dcn))
+    return Invalid("gradients by name stand for dy, dhn and dcn; send either them or those");
   return {};
 }
 
@@ -40,14 +53,47 @@ uint32_t ChecksumOf(const v1::StepRequest& message) {
   absl::crc32c_t sum = absl::ComputeCrc32c(
       Format("{} {} {} {} {}", message.batch_first(), message.carry_state(), int{message.loss()},
              message.has_learning_rate(), message.learning_rate()));
+  const auto add = [&](const v1::Tensor& tensor) {
+    sum = absl::ExtendCrc32c(sum, Format(";{}", int{tensor.type()}));
+    for (const int64_t size : tensor.shape()) sum = absl::ExtendCrc32c(sum, Format(" {}", size));
+    sum = absl::ExtendCrc32c(sum, tensor.data());
+  };
   for (const v1::Tensor* tensor :
        {&message.x(), &message.lengths(), &message.h0(), &message.c0(), &message.targets(),
         &message.dy(), &message.dhn(), &message.dcn()}) {
-    sum = absl::ExtendCrc32c(sum, Format(";{}", int{tensor->type()}));
-    for (const int64_t size : tensor->shape()) sum = absl::ExtendCrc32c(sum, Format(" {}", size));
-    sum = absl::ExtendCrc32c(sum, tensor->data());
+    add(*tensor);
   }
+  for (const auto* named : {&message.inputs(), &message.output_gradients()}) {
+    for (const std::string& name : *named | std::views::keys | std::ranges::to<std::set>()) {
+      sum = absl::ExtendCrc32c(sum, name);
+      add(named->at(name));
+    }
+  }
+  sum = absl::ExtendCrc32c(sum, message.output());
+  for (const double quantile : message.quantiles())
+    sum = absl::ExtendCrc32c(sum, Format(" {}", quantile));
+  if (message.has_huber_delta())
+    sum = absl::ExtendCrc32c(sum, Format(";{}", message.huber_delta()));
   return static_cast<uint32_t>(sum);
+}
+
+Result<std::optional<LossSettings>> ReadLoss(const v1::StepRequest& message) {
+  // By their numbers in the message, from 1 on.
+  constexpr std::array kLosses = {
+      Loss::kSquaredError,          Loss::kCrossEntropyOfLogits, Loss::kAbsoluteError, Loss::kHuber,
+      Loss::kBinaryOfProbabilities, Loss::kBinaryOfLogits,       Loss::kQuantile,      Loss::kMean};
+  static_assert(kLosses.size() == v1::Loss_MAX);
+  if (!v1::Loss_IsValid(message.loss())) return Invalid("there is no loss {}", int{message.loss()});
+  if (message.loss() == v1::LOSS_UNSPECIFIED) {
+    if (message.output().empty() && message.quantiles().empty() && !message.has_huber_delta())
+      return std::nullopt;
+    return Invalid("an output's name, quantiles and a delta are for a loss, and the step has none");
+  }
+  LossSettings loss{kLosses[message.loss() - 1],
+                    message.output(),
+                    {message.quantiles().begin(), message.quantiles().end()}};
+  if (message.has_huber_delta()) loss.huber_delta = message.huber_delta();
+  return loss;
 }
 
 Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
@@ -108,7 +154,7 @@ Result<Request> ReadRequest(const v1::BackwardRequest& message) {
   if (message.tape().empty()) {
     RONDO_ASSIGN(request, ReadInputs(Pass::kBackward, message));
   } else if (message.has_x() || message.has_lengths() || message.has_h0() || message.has_c0() ||
-             message.batch_first() || message.time_first()) {
+             message.batch_first() || message.time_first() || !message.inputs().empty()) {
     return Invalid("a tape stands for x, lengths, h0, c0 and the layout; send either it or those");
   }
   RONDO_TRY(ReadOutputGradients(message, request));
@@ -121,11 +167,15 @@ Result<StepRequest> ReadRequest(const v1::StepRequest& message) {
   RONDO_ASSIGN(step.request, ReadInputs(Pass::kForward, message));
   RONDO_TRY(ReadOutputGradients(message, step.request));
   RONDO_ASSIGN(step.request.targets, ReadIf(message.has_targets(), "targets", message.targets()));
-  if (!v1::Loss_IsValid(message.loss())) return Invalid("there is no loss {}", int{message.loss()});
-  if (message.loss() == v1::LOSS_MEAN_SQUARED_ERROR) step.loss = LossKind::kMeanSquaredError;
-  if (message.loss() == v1::LOSS_CROSS_ENTROPY) step.loss = LossKind::kCrossEntropy;
+  RONDO_ASSIGN(step.loss, ReadLoss(message));
   if (message.has_learning_rate()) step.learning_rate = message.learning_rate();
   step.checksum = ChecksumOf(message);
+  return step;
+}
+
+Result<StepRequest> ReadRequest(const v1::EvaluateRequest& message) {
+  StepRequest step{.carry_state = message.carry_state()};
+  RONDO_ASSIGN(step.request, ReadInputs(Pass::kForward, message));
   return step;
 }
 
@@ -156,8 +206,11 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& m
 
 void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
                    v1::InferResponse& message) {
-  for (auto& [name, tensor] : call.ReadOutputs(model, std::move(outcome.tensors))) {
-    (*message.mutable_outputs())[name] = ToProto(std::move(tensor));
+  if (call.graph_pass) {
+    ToProto(std::move(outcome.tensors), *message.mutable_outputs());
+  } else {
+    for (auto& [name, tensor] : call.ReadOutputs(model, std::move(outcome.tensors)))
+      (*message.mutable_outputs())[name] = ToProto(std::move(tensor));
   }
   WriteExecution(model, outcome, *message.mutable_execution());
   message.mutable_execution()->set_model_hash(model.identity.hash);

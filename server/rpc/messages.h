@@ -17,6 +17,7 @@ namespace rondo {
 Result<Request> ReadRequest(const v1::ForwardRequest& message);
 Result<Request> ReadRequest(const v1::BackwardRequest& message);
 Result<StepRequest> ReadRequest(const v1::StepRequest& message);
+Result<StepRequest> ReadRequest(const v1::EvaluateRequest& message);
 
 // That a request with those fields leaves no doubt about the layout of its x.
 Status CheckLayout(const Model& model, bool batch_first, bool time_first);

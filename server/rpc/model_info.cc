@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "server/model/differentiable.h"
 #include "server/model/first_states.h"
 
 namespace rondo {
@@ -22,7 +23,6 @@ void Describe(const BareStack& stack, v1::ModelInfo& info) {
   info.set_hidden_size(spec.hidden_size);
   info.set_projection_size(spec.projection_size);
   info.set_vocabulary_size(stack.embedding ? stack.embedding->extent.rows : 0);
-  for (const std::string& gradient : stack.GradientNames()) info.add_gradients(gradient);
 }
 
 void DescribeStates(const Model& model, v1::ModelInfo& info) {
@@ -47,6 +47,10 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_streamable(CheckHasSequences(model) &&
                       (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);
+  for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
+  if (const Status has = CheckHasGradients(model); !has)
+    info.set_no_gradients_reason(has.error().message);
+  info.set_module(stored.module);
   info.set_precision(Name(model.precision));
   info.set_input_size(model.signature.input_size);
   info.set_output_size(model.signature.output_size);

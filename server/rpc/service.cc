@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "rondo/v1/rondo.pb.h"
+#include "server/model/bindings.h"
+#include "server/model/gradients/graph_pass.h"
 #include "server/rpc/guarded_service.h"
 #include "server/rpc/input_types.h"
 #include "server/rpc/messages.h"
@@ -12,14 +14,30 @@
 namespace rondo {
 namespace {
 
-// A job for the least busy device of the request's model.
-Result<Job> JobOf(const ServerContext& server, const auto& message) {
-  RONDO_ASSIGN(const std::shared_ptr<const Version> version, server.runtime.Find(message.model()));
-  RONDO_ASSIGN(const Request request, ReadRequest(message));
-  RONDO_TRY(CheckLayout(*version->model, message.batch_first(), message.time_first()));
-  RONDO_ASSIGN(Call call,
-               Metered([&] { return Call::Check(*version->model, request, server.limits); }));
-  return Job{.call = std::move(call), .loaded = version->Least(&Device::jobs)};
+// The version that takes a request. Its inputs by name get their ports' types, which `room` keeps.
+Result<std::shared_ptr<const Version>> VersionFor(const ServerContext& server,
+                                                  const std::string& model, Request& request,
+                                                  NamedTensors& room) {
+  RONDO_ASSIGN(std::shared_ptr<const Version> version, server.runtime.Find(model));
+  if (!request.inputs) return version;
+  version = version->For(*request.inputs).shared_from_this();
+  RONDO_TRY(Metered(
+      [&] { return ConvertToPortTypes(*version->model, server.limits, *request.inputs, room); }));
+  return version;
+}
+
+// A job for the least busy device.
+Result<Job> JobOf(const Version& version, const auto& check) {
+  RONDO_ASSIGN(Call call, Metered(check));
+  return Job{.call = std::move(call), .loaded = version.Least(&Device::jobs)};
+}
+
+Result<Call> CheckBackward(const Model& model, const Request& request, const CallLimits& limits) {
+  if (!TakesGraphPass(model, request))
+    return CheckStackBackward(model, request, request.inputs.has_value(), limits);
+  RONDO_ASSIGN(Call call, CheckGraphPass(model, request, limits));
+  RONDO_TRY(AskForGradients(model, request, call));
+  return call;
 }
 
 // `write` fills in the response.
@@ -46,13 +64,20 @@ class RondoService final : public GuardedService {
   Status Forward(UnaryCall& call, const v1::ForwardRequest& request,
                  v1::ForwardResponse& response) {
     call.set_model(request.model());
-    RONDO_ASSIGN(Job job, JobOf(server(), request));
-    // Only a caller who could spend a tape gets one.
-    const bool keeps =
-        request.keep_tape() && job.loaded->model().is_stack() && call.Check(Right::kGradients);
+    RONDO_ASSIGN(const auto version, server().runtime.Find(request.model()));
+    const Model& model = *version->model;
+    RONDO_ASSIGN(const Request read, ReadRequest(request));
+    RONDO_TRY(CheckLayout(model, request.batch_first(), request.time_first()));
+    bool keeps = request.keep_tape() && MayKeepTape(call, model, read);
+    RONDO_ASSIGN(Job job, JobOf(*version, [&]() -> Result<Call> {
+                   RONDO_ASSIGN(Call plain, Call::Check(model, read, server().limits));
+                   keeps = keeps && (model.is_stack() || plain.tokens > 0);
+                   return keeps && !model.is_stack() ? CheckGraphPass(model, read, server().limits)
+                                                     : plain;
+                 }));
     const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
-    return Submit(std::move(job), call, [&, this, tape](const Model& model, Outcome& outcome) {
-      WriteResponse(model, outcome, response);
+    return Submit(std::move(job), call, [&, this, tape](const Model& own, Outcome& outcome) {
+      WriteResponse(own, outcome, response);
       if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
     });
   }
@@ -60,38 +85,61 @@ class RondoService final : public GuardedService {
   Status Backward(UnaryCall& call, const v1::BackwardRequest& request,
                   v1::BackwardResponse& response) {
     call.set_model(request.model());
+    RONDO_ASSIGN(Request read, ReadRequest(request));
+    const auto converted = std::make_shared<NamedTensors>();
     Job job;
     std::shared_ptr<Tape> tape;
     if (request.tape().empty()) {
-      RONDO_ASSIGN(job, JobOf(server(), request));
+      RONDO_ASSIGN(const auto version, VersionFor(server(), request.model(), read, *converted));
+      const Model& model = *version->model;
+      if (!read.inputs) RONDO_TRY(CheckLayout(model, request.batch_first(), request.time_first()));
+      RONDO_ASSIGN(job,
+                   JobOf(*version, [&] { return CheckBackward(model, read, server().limits); }));
     } else {
-      RONDO_ASSIGN(Request read, ReadRequest(request));
       RONDO_ASSIGN(std::tie(tape, job.call),
                    server().tapes.Spend(call.caller(), request.tape(), request.model(),
                                         std::move(read), server().limits));
       job.loaded = tape->loaded();
     }
-    return Submit(std::move(job), call, [&response, tape](const Model& model, Outcome& outcome) {
-      WriteResponse(model, outcome, response);
-    });
+    const bool renames = job.call.by_name && !job.call.graph_pass;
+    return Submit(std::move(job), call,
+                  [&response, tape, converted, renames](const Model& model, Outcome& outcome) {
+                    if (renames) NameGradients(outcome.tensors);
+                    WriteResponse(model, outcome, response);
+                  });
   }
 
   Status Infer(UnaryCall& call, const v1::InferRequest& request, v1::InferResponse& response) {
     call.set_model(request.model());
-    RONDO_ASSIGN(const auto served, server().runtime.Find(request.model()));
-    RONDO_ASSIGN(NamedViews inputs, ViewsOf("input", request.inputs()));
-    const Version* version = &served->For(inputs);
+    Request read;
+    RONDO_ASSIGN(read.inputs, ViewsOf("input", request.inputs()));
     const auto converted = std::make_shared<NamedTensors>();
-    RONDO_ASSIGN(const Call named, Metered([&]() -> Result<Call> {
-                   const CallLimits& limits = server().limits;
-                   RONDO_TRY(ConvertToPortTypes(*version->model, limits, inputs, *converted));
-                   return Call::CheckNamed(*version->model, inputs, {}, Call::Place::kAlone,
-                                           limits);
+    RONDO_ASSIGN(const auto version, VersionFor(server(), request.model(), read, *converted));
+    const Model& model = *version->model;
+    const bool keeps = request.keep_tape() && MayKeepTape(call, model, read);
+    const bool gives_states =
+        request.next_states() && model.expects_sequences && !model.signature.states.empty();
+    RONDO_ASSIGN(Job job, JobOf(*version, [&]() -> Result<Call> {
+                   if (!TakesGraphPass(model, read) || !(keeps || gives_states))
+                     return Call::CheckNamed(model, read.inputs.value(), {}, Call::Place::kAlone,
+                                             server().limits);
+                   RONDO_ASSIGN(Call pass, CheckGraphPass(model, read, server().limits));
+                   if (gives_states) AskForNextStates(pass);
+                   return pass;
                  }));
-    return Submit({.call = named, .loaded = version->Least(&Device::jobs)}, call,
-                  [named, converted, &response](const Model& model, Outcome& outcome) {
-                    WriteResponse(model, named, outcome, response);
+    const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
+    const Call named = job.call;
+    return Submit(std::move(job), call,
+                  [&, this, named, converted, tape](const Model& own, Outcome& outcome) {
+                    WriteResponse(own, named, outcome, response);
+                    if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
                   });
+  }
+
+  // Only a caller who could spend a tape gets one.
+  static bool MayKeepTape(UnaryCall& call, const Model& model, const Request& request) {
+    return (model.differentiable || !TakesGraphPass(model, request)) &&
+           call.Check(Right::kGradients);
   }
 
   Status ListModels(UnaryCall& call, const v1::ListModelsRequest& /*request*/,

@@ -3,12 +3,15 @@
 #include <spdlog/spdlog.h>
 
 #include <new>
+#include <ranges>
 #include <utility>
 
 #include "base/text.h"
 #include "proto/translate.h"
 #include "rondo/v1/training.pb.h"
+#include "server/model/differentiable.h"
 #include "server/rpc/guarded_service.h"
+#include "server/rpc/input_types.h"
 #include "server/rpc/messages.h"
 
 namespace rondo {
@@ -32,6 +35,7 @@ void WriteInfo(const Trainers::Summary& summary, v1::TrainerInfo& info) {
   info.set_device(summary.device);
   info.set_precision(Name(summary.precision));
   info.set_steps(summary.steps);
+  info.set_seed(summary.seed);
   info.mutable_frozen()->Assign(summary.frozen.begin(), summary.frozen.end());
   const OptimizerSettings& settings = summary.optimizer;
   v1::Optimizer& optimizer = *info.mutable_optimizer();
@@ -45,12 +49,37 @@ void WriteInfo(const Trainers::Summary& summary, v1::TrainerInfo& info) {
   optimizer.set_clip_norm(settings.clip_norm);
 }
 
-// For that many copies of a stack's weights on the host.
+// For that many copies of a model's weights on the host.
 Result<Reservation> RoomFor(const Model& model, int64_t copies) {
   RONDO_TRY(CheckHasGradients(model));
-  const BareStack& stack = model.stack();
-  const int64_t values = stack.work() + (stack.embedding ? stack.embedding->extent.size() : 0);
+  int64_t values = 0;
+  if (model.is_stack()) {
+    values = model.stack().work() +
+             (model.stack().embedding ? model.stack().embedding->extent.size() : 0);
+  } else {
+    for (const auto& [name, weight] : model.differentiable->weights)
+      values += Elements(weight.shape);
+  }
   return Reservation::Take(copies * values * SizeOf(DType::kF32));
+}
+
+// Its inputs get their ports' types, which `room` keeps.
+Result<StepRequest> ReadStep(const Model& model, const auto& message, const CallLimits& limits,
+                             NamedTensors& room) {
+  RONDO_ASSIGN(StepRequest step, ReadRequest(message));
+  Request& request = step.request;
+  if (!request.inputs) RONDO_TRY(CheckLayout(model, message.batch_first(), message.time_first()));
+  if (!request.inputs && model.signature.states.empty()) {
+    if (model.signature.inputs.size() > 1 || request.h0 || request.c0) {
+      return Invalid("model {} takes {} by name, and no x, h0 or c0", Quoted(model.name),
+                     Abridged(model.signature.inputs | std::views::transform(&Port::name) |
+                              std::views::transform(Quoted)));
+    }
+    request.inputs = {{model.signature.inputs[0].name, request.x}};
+  }
+  if (request.inputs && !model.is_stack())
+    RONDO_TRY(ConvertToPortTypes(model, limits, *request.inputs, room));
+  return step;
 }
 
 // Runs the work of a call that has waited for its turn, and returns what ends the call.
@@ -73,6 +102,7 @@ class TrainingService final : public GuardedService {
     using Self = TrainingService;
     Add("CreateTrainer", &Self::CreateTrainer, Right::kTrain);
     Add("Step", &Self::Step, Right::kTrain, Method::kStep);
+    Add("Evaluate", &Self::Evaluate, Right::kTrain, Method::kForward);
     Add("GetWeights", &Self::GetWeights, Right::kTrain);
     Add("SaveCheckpoint", &Self::SaveCheckpoint, Right::kTrain);
     Add("Publish", &Self::Publish, Right::kTrain);
@@ -96,8 +126,9 @@ class TrainingService final : public GuardedService {
   Status Step(UnaryCall& call, const v1::StepRequest& request, v1::StepResponse& response) {
     return OnTrainer(call, request, [&](Trainer& trainer) -> Result<Outcome> {
       call.set_model(trainer.model().name);
-      RONDO_ASSIGN(const StepRequest step, ReadRequest(request));
-      RONDO_TRY(CheckLayout(trainer.model(), request.batch_first(), request.time_first()));
+      NamedTensors converted;
+      RONDO_ASSIGN(const StepRequest step,
+                   ReadStep(trainer.model(), request, server().limits, converted));
       RONDO_ASSIGN(Outcome outcome, trainer.Step(step, server().limits));
       const StepReport& report = trainer.state().last;
       response.set_step(trainer.state().steps);
@@ -109,14 +140,29 @@ class TrainingService final : public GuardedService {
     });
   }
 
+  Status Evaluate(UnaryCall& call, const v1::EvaluateRequest& request,
+                  v1::EvaluateResponse& response) {
+    return OnTrainer(call, request, [&](const Trainer& trainer) -> Result<Outcome> {
+      call.set_model(trainer.model().name);
+      NamedTensors converted;
+      RONDO_ASSIGN(const StepRequest step,
+                   ReadStep(trainer.model(), request, server().limits, converted));
+      RONDO_ASSIGN(Outcome outcome, trainer.Evaluate(step, request.training(), server().limits));
+      ToProto(std::move(outcome.tensors), *response.mutable_outputs());
+      WriteExecution(trainer.model(), outcome, *response.mutable_execution());
+      return outcome;
+    });
+  }
+
   Status GetWeights(UnaryCall& call, const v1::GetWeightsRequest& request,
                     v1::GetWeightsResponse& response) {
     return OnTrainer(call, request, [&](const Trainer& trainer) -> Status {
       RONDO_ASSIGN(const Reservation room, RoomFor(trainer.model(), 2));
       RONDO_ASSIGN(NamedTensors weights, trainer.Weights());
-      for (auto& [name, tensor] : weights) {
-        (*response.mutable_weights())[name] = ToProto(std::move(tensor));
+      for (const auto& [other, kept] : trainer.model().training.ties) {
+        if (weights.contains(kept)) weights.try_emplace(other, weights[kept]);
       }
+      ToProto(std::move(weights), *response.mutable_weights());
       response.set_steps(trainer.state().steps);
       return CheckReplyBytes(static_cast<int64_t>(response.ByteSizeLong()), server().limits);
     });
@@ -180,8 +226,8 @@ class TrainingService final : public GuardedService {
   }
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
-    RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 server().runtime.Find(request.model()));
+    RONDO_ASSIGN(std::shared_ptr<const Version> version, server().runtime.Find(request.model()));
+    if (&version->model->as_trained() != version->model.get()) version = version->stateless;
     RONDO_ASSIGN(const Reservation room, RoomFor(*version->model, 6));
     RONDO_ASSIGN(TrainerState state, request.checkpoint().empty() ? Begin(*version->model, request)
                                                                   : Resume(caller, request));
@@ -195,13 +241,18 @@ class TrainingService final : public GuardedService {
                      Quoted(request.precision()));
     }
     const std::vector<std::string> frozen(request.frozen().begin(), request.frozen().end());
-    return Trainer::Begin(model, ReadOptimizer(request.optimizer()), frozen, precision);
+    RONDO_ASSIGN(TrainerState state,
+                 Trainer::Begin(model, ReadOptimizer(request.optimizer()), frozen, precision));
+    state.seed = request.seed();
+    return state;
   }
 
   Result<TrainerState> Resume(const std::string& caller,
                               const v1::CreateTrainerRequest& request) const {
-    if (request.has_optimizer() || !request.frozen().empty() || !request.precision().empty()) {
-      return Invalid("a checkpoint has its own optimiser, frozen tensors and precision; give none");
+    if (request.has_optimizer() || !request.frozen().empty() || !request.precision().empty() ||
+        request.seed() != 0) {
+      return Invalid(
+          "a checkpoint has its own optimiser, frozen tensors, precision and seed; give none");
     }
     return server().storage.read_checkpoint(caller, request.checkpoint());
   }

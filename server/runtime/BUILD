@@ -58,6 +58,7 @@ cc_library(
         "//kernels/cpu",
         "//kernels/cuda",
         "//server/model:runners",
+        "//server/model/gradients:graph_pass",
     ],
 )
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "server/model/bindings.h"
+#include "server/model/gradients/graph_pass.h"
 #include "server/runtime/device.h"
 #include "server/runtime/handles.h"
 
@@ -16,24 +18,40 @@ constexpr int64_t kHostBytes = 16 << 10;
 
 Tape::Tape(std::shared_ptr<LoadedModel> loaded, Call& forward)
     : loaded_(std::move(loaded)),
-      x_{forward.input("x")->type, forward.input("x")->shape},
-      lengths_(Tensor::FromIntegers({forward.batch()}, forward.lengths)),
-      batch_first_(forward.batch_first) {
+      forward_(forward),
+      lengths_(Tensor::FromIntegers({forward.batch()}, forward.lengths)) {
   forward.kept = &pass_;
+  forward_.inputs.clear();
+  forward_.owned = nullptr;
+  if (!forward.graph_pass) {
+    x_ = {forward.input("x")->type, forward.input("x")->shape};
+    return;
+  }
+  forward_.graph_pass = std::make_shared<GraphPass>(*forward.graph_pass);
+  forward_.graph_pass->OwnInputs();
 }
 
 Tape::~Tape() { loaded_->device().Dispose(std::move(pass_)); }
 
 int64_t Tape::bytes() const {
-  return std::max<int64_t>(pass_->bytes, 0) + 3 * std::ssize(lengths_.bytes) + kHostBytes;
+  int64_t bytes = std::max<int64_t>(pass_->bytes, 0) + 4 * std::ssize(lengths_.bytes) + kHostBytes;
+  if (!forward_.graph_pass) return bytes;
+  for (const TensorView& input : forward_.graph_pass->inputs) bytes += std::ssize(input.bytes);
+  return bytes;
 }
 
 Result<Call> Tape::Backward(Request request, const CallLimits& limits) {
-  request.pass = Pass::kBackward;
-  request.x = x_;
-  request.lengths = lengths_.view();
-  request.batch_first = batch_first_;
-  RONDO_ASSIGN(Call call, Call::Check(loaded_->model(), request, limits));
+  const Model& model = loaded_->model();
+  Call call = forward_;
+  if (call.graph_pass) {
+    call.graph_pass = std::make_shared<GraphPass>(*call.graph_pass);
+    RONDO_TRY(AskForGradients(model, request, call));
+  } else {
+    request.x = x_;
+    request.lengths = lengths_.view();
+    request.batch_first = forward_.batch_first;
+    RONDO_ASSIGN(call, CheckStackBackward(model, std::move(request), by_name(), limits));
+  }
   call.kept = &pass_;
   return call;
 }

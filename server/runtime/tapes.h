@@ -28,14 +28,16 @@ class Tape {
   const std::shared_ptr<LoadedModel>& loaded() const { return loaded_; }
   int64_t bytes() const;
 
+  // Whether its forward pass went by the model's own names.
+  bool by_name() const { return forward_.by_name; }
   // The call that spends the tape. `request` has the gradients at the outputs, and no inputs.
   Result<Call> Backward(Request request, const CallLimits& limits);
 
  private:
   std::shared_ptr<LoadedModel> loaded_;
-  TensorView x_;  // Without its bytes.
+  Call forward_;  // Without a stack's inputs, and with its own copy of a graph's.
+  TensorView x_;  // A stack's, without its bytes.
   Tensor lengths_;
-  bool batch_first_;
   std::unique_ptr<KeptPass> pass_;
 };
 

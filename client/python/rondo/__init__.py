@@ -6,9 +6,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from rondo._client import AsyncClient, BackwardReply, Client, ForwardReply
+from rondo._client import AsyncClient, Client
 from rondo._connections import Tls
 from rondo._errors import RondoError
+from rondo._replies import BackwardReply, ForwardReply
 from rondo._stream import AsyncStream, SequenceError, Stream, StreamReply
 from rondo._trainer import AsyncTrainer, StepReply, Trainer
 from rondo.v1.rondo_pb2 import Execution, ModelInfo, Snapshot

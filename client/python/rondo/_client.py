@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from google.protobuf.message import Message
@@ -14,29 +13,15 @@ from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
 from rondo._replay_log import ReplayLog
+from rondo._replies import BackwardReply, ForwardReply
 from rondo._stream import AsyncStream, Stream
-from rondo._tensors import Array, Decoder, Named, fill, fill_named, layout
+from rondo._tensors import Array, Decoder, Named, fill, fill_named, fill_pass, layout
 from rondo._trainer import AsyncTrainer, Trainer
 from rondo.v1 import rondo_pb2, training_pb2
-from rondo.v1.rondo_pb2 import Execution, ModelInfo
+from rondo.v1.rondo_pb2 import ModelInfo
 
 StreamT = TypeVar("StreamT", Stream, AsyncStream)
 TrainerT = TypeVar("TrainerT", Trainer, AsyncTrainer)
-
-
-@dataclass(frozen=True)
-class ForwardReply:
-    y: Array
-    hn: Array  # None for a graph model.
-    cn: Array  # None but for an LSTM.
-    execution: Execution
-    tape: str | None  # None unless one was asked for, and the server had room.
-
-
-@dataclass(frozen=True)
-class BackwardReply:
-    gradients: dict[str, Array]  # "dx", "dh0", "dc0", and "grad." before each weight's name.
-    execution: Execution
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
@@ -87,7 +72,16 @@ class _Client(Generic[StreamT, TrainerT]):
         """x is [steps, batch, inputs], or token ids [steps, batch], unless `batch_first`.
 
         A model that is known to be batch-first needs `batch_first` to be given, as True or False.
+        Where x is a dict, this is `infer` with the next states too, and perhaps a tape.
         """
+        if isinstance(x, Mapping):
+            if any(one is not None for one in (lengths, h0, c0, batch_first)):
+                raise ValueError("inputs by name take no lengths, h0, c0 or batch_first")
+            named = rondo_pb2.InferRequest(model=model, keep_tape=keep_tape, next_states=True)
+            fill_named(named.inputs, x)
+            inferred: rondo_pb2.InferResponse = yield from self._call(named)
+            outputs = Decoder.like_any(x).decode_named(inferred.outputs)
+            return ForwardReply(outputs, None, None, inferred.execution, inferred.tape or None)
         request = rondo_pb2.ForwardRequest(model=model, keep_tape=keep_tape, **layout(batch_first))
         fill(request, x=x, lengths=lengths, h0=h0, c0=c0)
         response: rondo_pb2.ForwardResponse = yield from self._call(request)
@@ -110,13 +104,16 @@ class _Client(Generic[StreamT, TrainerT]):
         dcn: Array = None,
         gradients: str | Iterable[str] | None = None,
     ) -> Plan[BackwardReply]:
-        """Takes the inputs of `forward`, or its tape. Returns the `gradients` named, or all."""
+        """Takes the inputs of `forward`, or its tape. Returns the `gradients` named, or all.
+
+        `x` and `dy` may be dicts, by the model's own names.
+        """
         wanted = None if gradients is None else _names(gradients)
         if wanted == []:
             raise ValueError("gradients is empty; name some, or leave it out for all")
         stated = {} if tape and not batch_first else layout(batch_first)  # A tape has its own.
         request = rondo_pb2.BackwardRequest(model=model, tape=tape, gradients=wanted, **stated)
-        fill(request, x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
+        fill_pass(request, x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
         response: rondo_pb2.BackwardResponse = yield from self._call(request)
         decoder = Decoder.like(next((one for one in (x, dy, dhn, dcn) if one is not None), None))
         return BackwardReply(decoder.decode_named(response.gradients), response.execution)
@@ -197,10 +194,14 @@ class _Client(Generic[StreamT, TrainerT]):
         *,
         frozen: str | Iterable[str] = (),
         precision: Literal["f32", "f16", "bf16"] | None = None,
+        seed: int = 0,
     ) -> Plan[TrainerT]:
-        """It begins with the weights that are served. `frozen` names tensors or modules."""
+        """It begins with the weights that are served. `frozen` names tensors or modules.
+
+        Its dropout follows from `seed`.
+        """
         request = training_pb2.CreateTrainerRequest(
-            model=model, optimizer=optimizer, frozen=_names(frozen), precision=precision
+            model=model, optimizer=optimizer, frozen=_names(frozen), precision=precision, seed=seed
         )
         return (yield from self._create_trainer(request))
 

@@ -88,6 +88,14 @@ def fill_named(into: Mapping[str, rondo_pb2.Tensor], arrays: Named | None) -> No
         encode(f'"{name}"', array, into[name], _ALL_TYPES)
 
 
+def fill_pass(message: Any, **arrays: Array) -> None:  # noqa: ANN401
+    """As `fill`, where `x` and `dy` may be dicts by the model's own names."""
+    for name, field in (("x", "inputs"), ("dy", "output_gradients")):
+        if isinstance(arrays.get(name), Mapping):
+            fill_named(getattr(message, field), arrays.pop(name))
+    fill(message, **arrays)
+
+
 @dataclass(frozen=True)
 class Decoder:
     """Gives replies the kind of an array: NumPy's, or PyTorch's on that array's device."""
@@ -97,6 +105,8 @@ class Decoder:
 
     @staticmethod
     def like(array: Array) -> "Decoder":
+        if isinstance(array, Mapping):
+            return Decoder.like_any(array)
         if _is_tensor(array):
             return Decoder(device=array.device)
         dtype = getattr(array, "dtype", None)

@@ -1,9 +1,11 @@
 """A private copy of a model's weights, which trains on the server."""
 
+import importlib
 import threading
 import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from google.protobuf.message import Message
 from grpc import StatusCode
@@ -11,7 +13,8 @@ from grpc import StatusCode
 from rondo._connections import Connection, Connections, UnaryCall
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Pause, Plan, operation
-from rondo._tensors import Array, Decoder, fill, layout
+from rondo._replies import ForwardReply
+from rondo._tensors import Array, Decoder, fill_pass, layout
 from rondo.v1 import training_pb2
 from rondo.v1.rondo_pb2 import Execution
 
@@ -19,6 +22,12 @@ _LOSSES = {
     None: training_pb2.LOSS_UNSPECIFIED,
     "mse": training_pb2.LOSS_MEAN_SQUARED_ERROR,
     "cross_entropy": training_pb2.LOSS_CROSS_ENTROPY,
+    "l1": training_pb2.LOSS_MEAN_ABSOLUTE_ERROR,
+    "huber": training_pb2.LOSS_HUBER,
+    "quantile": training_pb2.LOSS_QUANTILE,
+    "binary_cross_entropy": training_pb2.LOSS_BINARY_CROSS_ENTROPY,
+    "binary_cross_entropy_with_logits": training_pb2.LOSS_BINARY_CROSS_ENTROPY_WITH_LOGITS,
+    "output": training_pb2.LOSS_OUTPUT,
 }
 # After these, nobody knows whether the server acted.
 _UNANSWERED = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
@@ -58,7 +67,10 @@ class _Trainer:
         x: Array,
         targets: Array = None,
         *,
-        loss: Literal["mse", "cross_entropy"] | None = None,
+        loss: str | None = None,
+        output: str | None = None,
+        quantiles: Iterable[float] = (),
+        delta: float | None = None,
         lengths: Array = None,
         h0: Array = None,
         c0: Array = None,
@@ -71,21 +83,30 @@ class _Trainer:
     ) -> Plan[StepReply]:
         """One update, from `targets` and a `loss`, or from the gradients at the outputs.
 
+        `x` and `dy` may be dicts, by the model's own names. `output` names the one that the loss is
+        of. `quantiles` are for the loss "quantile", and `delta` for "huber".
+
         A step that was sent is applied once. Where this call ends without an answer, the next one
         sends that step again first, and if it has the same arguments, returns that step's reply.
         """
+        losses = ", ".join(f'"{name}"' for name in _LOSSES if name)
         if loss not in _LOSSES:
-            raise ValueError(f'the loss is {loss!r}; there are "mse" and "cross_entropy"')
-        if (loss is None) != (targets is None):
-            raise ValueError('targets and a loss, "mse" or "cross_entropy", need each other')
+            raise ValueError(f"the loss is {loss!r}; there are {losses}")
+        if (loss in (None, "output")) != (targets is None):
+            raise ValueError(f'targets and a loss need each other, but for "output" of {losses}')
         request = training_pb2.StepRequest(
             trainer=self.info.id,
             carry_state=carry_state,
             loss=_LOSSES[loss],
             learning_rate=learning_rate,
+            output=output,
+            quantiles=map(float, quantiles),
+            huber_delta=delta,
             **layout(batch_first),
         )
-        fill(request, x=x, lengths=lengths, h0=h0, c0=c0, targets=targets, dy=dy, dhn=dhn, dcn=dcn)
+        fill_pass(
+            request, x=x, lengths=lengths, h0=h0, c0=c0, targets=targets, dy=dy, dhn=dhn, dcn=dcn
+        )
         # Two at once would get one number.
         if not self._stepping.acquire(blocking=False):
             raise RuntimeError("a trainer takes one step at a time; wait for the last one's reply")
@@ -99,10 +120,41 @@ class _Trainer:
             self._stepping.release()
 
     @operation
+    def forward(
+        self,
+        x: Array,
+        *,
+        lengths: Array = None,
+        h0: Array = None,
+        c0: Array = None,
+        batch_first: bool | None = None,
+        carry_state: bool = False,
+        training: bool = False,
+    ) -> Plan[ForwardReply]:
+        """As the client's, with this trainer's weights and in f32. It changes nothing.
+
+        With `training`, it computes as the next step will, with that step's dropout.
+        """
+        request = training_pb2.EvaluateRequest(
+            trainer=self.info.id, carry_state=carry_state, training=training, **layout(batch_first)
+        )
+        fill_pass(request, x=x, lengths=lengths, h0=h0, c0=c0)
+        response: training_pb2.EvaluateResponse = yield from self._insist(request)
+        outputs = Decoder.like(x).decode_named(response.outputs)
+        if isinstance(x, Mapping):
+            return ForwardReply(outputs, None, None, response.execution, None)
+        y = outputs.get("y", next(iter(outputs.values())) if len(outputs) == 1 else outputs)
+        return ForwardReply(y, outputs.get("hn"), outputs.get("cn"), response.execution, None)
+
+    @operation
     def weights(self) -> Plan[dict[str, Array]]:
         """NumPy arrays in f32, by their names in the model's file."""
-        response = yield from self._insist(training_pb2.GetWeightsRequest(trainer=self.info.id))
-        return {name: Decoder().decode(response.weights[name]) for name in sorted(response.weights)}
+        return (yield from self._weights(Decoder()))
+
+    @operation
+    def state_dict(self) -> Plan[dict[str, Array]]:
+        """The same as PyTorch tensors, for a module's `load_state_dict`."""
+        return (yield from self._weights(Decoder(importlib.import_module("torch").device("cpu"))))
 
     @operation
     def save_checkpoint(self, name: str) -> Plan[int]:
@@ -124,6 +176,10 @@ class _Trainer:
     @operation
     def delete(self) -> Plan[None]:
         yield from self._call(training_pb2.DeleteTrainerRequest(trainer=self.info.id))
+
+    def _weights(self, decoder: Decoder) -> Plan[dict[str, Array]]:
+        response = yield from self._insist(training_pb2.GetWeightsRequest(trainer=self.info.id))
+        return decoder.decode_named(response.weights)
 
     def _leave(self, *, failing: bool) -> Plan[None]:
         try:

@@ -18,6 +18,8 @@ cc_library(
 cc_library(
     name = "onnx",
     srcs = [
+        "gradients.cc",
+        "gradients.h",
         "graph_model.cc",
         "graph_model.h",
         "graph_source.cc",
@@ -29,11 +31,17 @@ cc_library(
         "signature.h",
         "state_guess.cc",
         "state_guess.h",
+        "trained_file.cc",
+        "weights.cc",
+        "weights.h",
         "well_known.cc",
         "well_known.h",
         "well_known_files.h",
     ],
-    hdrs = ["onnx_model.h"],
+    hdrs = [
+        "onnx_model.h",
+        "trained_file.h",
+    ],
     visibility = ["//server/loader:__pkg__"],
     deps = [
         ":file",

@@ -118,7 +118,7 @@ Result<Model> Parse(std::string_view bytes, const ExternalData& external) {
   if (bytes.size() > kMaxBytes || !model.ParseFromString(bytes) || !model.has_graph()) {
     return Invalid("its {} bytes are no ONNX model: is the file cut short?", bytes.size());
   }
-  model.clear_training_info();
+  if (!IsSavedModule(model)) model.clear_training_info();
   RONDO_TRY(ForEach<Model::OperatorSet>(model, CheckOpset));
   uint64_t room =
       std::min<uint64_t>(kMaxBytes - bytes.size(), std::max<int64_t>(external.max_bytes, 0));
@@ -127,6 +127,10 @@ Result<Model> Parse(std::string_view bytes, const ExternalData& external) {
     return CheckBytes(tensor);
   }));
   return model;
+}
+
+bool IsSavedModule(const Model& file) {
+  return std::ranges::contains(file.metadata_props(), "rondo.frozen", &Tensor::Entry::key);
 }
 
 Status ForEach(google::protobuf::Message& message, const google::protobuf::Descriptor* type,

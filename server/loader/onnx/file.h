@@ -16,6 +16,9 @@ namespace rondo::onnx {
 // The result holds the external data too, so whatever runs it opens no file.
 Result<Model> Parse(std::string_view bytes, const ExternalData& external);
 
+// Whether rondo.save has written it, and so says how it trains.
+bool IsSavedModule(const Model& file);
+
 // Calls `visit` with each message of that type in `message`, at any depth, the inner ones first.
 Status ForEach(google::protobuf::Message& message, const google::protobuf::Descriptor* type,
                const std::function<Status(google::protobuf::Message&)>& visit);

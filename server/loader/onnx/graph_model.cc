@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "server/loader/config.h"
 #include "server/loader/onnx/file.h"
+#include "server/loader/onnx/gradients.h"
 #include "server/loader/onnx/graph_source.h"
 #include "server/loader/onnx/signature.h"
 #include "server/loader/onnx/state_guess.h"
@@ -75,6 +76,7 @@ class GraphModelBuilder {
 
   std::string FileForProcess() const {
     Model file = file_;
+    file.clear_training_info();
     // As inputs with a default, these are not folded: ONNX Runtime 1.24 fails on an If that it
     // folds.
     for (const Value& input : declared_.input()) {
@@ -115,6 +117,7 @@ class GraphModelBuilder {
                         std::make_shared<fallback::Process>(FileForProcess(), ProcessOptions()));
     rondo::Model model = rondo::Model::Of(signature_, std::move(tried.source), std::move(hash));
     model.work = tried.work;
+    RONDO_TRY(AddGradients(file_, declared_, *tried.importer, signature_, limits_, model));
     return model;
   }
 

@@ -5,7 +5,6 @@
 #include <ranges>
 #include <utility>
 
-#include "server/loader/onnx/import/importer.h"
 #include "server/model/graph/step_graph.h"
 
 namespace rondo::onnx {
@@ -59,13 +58,13 @@ Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signatur
                                     const LoadLimits& limits) {
   RONDO_ASSIGN(const std::shared_ptr<const Importer> importer,
                Importer::Open(file, limits.memory_bytes));
-  TriedSource tried;
+  TriedSource tried{.importer = importer};
   tried.source.import = [importer](std::span<const Shape> inputs) {
     return importer->Import(inputs);
   };
   Error error;
   for (std::vector<Shape>& shapes : ShapesToTry(signature)) {
-    const Result<graph::Graph> step = StepGraph(tried.source, signature, shapes, 1);
+    const Result<graph::Graph> step = StepGraph(tried.source.import, signature, shapes, 1);
     if (step && NestedLoops(*step) > kMostNestedLoops)
       return Fail(Code::kUnimplemented, "its loops lie more than {} deep", kMostNestedLoops);
     if (step) {

@@ -7,12 +7,14 @@
 #include "base/result.h"
 #include "onnx/onnx.pb.h"
 #include "server/loader/load_limits.h"
+#include "server/loader/onnx/import/importer.h"
 #include "server/model/model.h"
 
 namespace rondo::onnx {
 
 struct TriedSource {
   GraphSource source;
+  std::shared_ptr<const Importer> importer;
   // At its known shapes.
   std::vector<Shape> output_shapes;
   int64_t work = 1;

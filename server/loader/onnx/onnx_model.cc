@@ -11,6 +11,7 @@
 #include "server/loader/model_hash.h"
 #include "server/loader/native_model.h"
 #include "server/loader/onnx/file.h"
+#include "server/loader/onnx/gradients.h"
 #include "server/loader/onnx/graph_model.h"
 #include "server/loader/onnx/rewrite.h"
 #include "server/loader/onnx/stack/recogniser.h"
@@ -63,6 +64,7 @@ std::string HashOfGraph(std::string_view bytes, onnx::Model& file, const v1::Mod
 Result<BareStack> FindStack(const onnx::Model& file, const v1::ModelConfig& config,
                             const LoadLimits& limits) {
   if (config.graph()) return Invalid("its config asks for the graph");
+  if (onnx::IsSavedModule(file)) return Invalid("rondo.save has written it as a graph");
   if (config.overlap() > 0) return Invalid("its config has an overlap");
   if (!LaterSettings(config).empty()) return Invalid("its config holds more than a plain state");
   return onnx::RecogniseStack(file, config, limits.memory_bytes);
@@ -86,6 +88,7 @@ Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::Mo
     }
     Model model = ModelOfStack(*std::move(stack), config);
     model.engine_reason = "its nodes are proven to be a bare stack";
+    RONDO_TRY(onnx::AddGradientsToStack(std::move(file), config, limits, model));
     return model;
   }
   RONDO_ASSIGN(Model model, onnx::BuildGraphModel(std::move(file), declared, config,

@@ -116,6 +116,7 @@ class StateReader {
                      Quoted(state.name), axis);
     }
     RONDO_TRY(SetFirst(pair, state));
+    state.output = pair.output();
     if (pair.keep_output()) return CopyOutput(pair.output());
     RONDO_ASSIGN(*outputs_.Add(), Claim(*graph_.mutable_output(), pair.output(), "output"));
     return {};

@@ -11,6 +11,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
+#include "onnx/onnx.pb.h"
 #include "server/loader/config.h"
 #include "server/loader/onnx/well_known_files.h"
 
@@ -41,8 +42,14 @@ std::string DescribeWidth(const v1::ModelConfig& known) {
 }  // namespace
 
 std::optional<WellKnown> WellKnown::Find(std::string_view file) {
-  const std::string hash = Sha256(file);
+  std::string hash = Sha256(file);
+  if (ModelMetadata metadata; file.contains(kTrainedFromKey) && metadata.ParseFromString(file)) {
+    for (const Tensor::Entry& entry : metadata.metadata_props()) {
+      if (entry.key() == kTrainedFromKey) hash = entry.value();
+    }
+  }
   WellKnown known;
+  known.sha256_ = hash;
   for (const WellKnownFile& row : kWellKnownFiles) {
     if (row.sha256 != hash) continue;
     known.title_ = row.title;

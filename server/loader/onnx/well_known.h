@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,8 +13,12 @@ namespace rondo::onnx {
 
 class WellKnown {
  public:
+  // In the metadata of a file that has such a one's nodes and trained weights: that one's SHA-256.
+  static constexpr std::string_view kTrainedFromKey = "rondo.trained_from";
+
   static std::optional<WellKnown> Find(std::string_view file);
 
+  const std::string& sha256() const { return sha256_; }
   std::string_view title() const { return title_; }
 
   // A stored config with what it leaves out. Nothing where it has the server hold anything itself,
@@ -24,6 +29,7 @@ class WellKnown {
   std::optional<TrainedWidths> WidthsUnder(const v1::ModelConfig& config) const;
 
  private:
+  std::string sha256_;
   std::string_view title_;
   std::vector<v1::ModelConfig> configs_;  // They differ in their constants. The first is usual.
 };

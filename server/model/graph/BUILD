@@ -2,7 +2,7 @@ cc_library(
     name = "step_graph",
     srcs = ["step_graph.cc"],
     hdrs = ["step_graph.h"],
-    visibility = ["//server/loader:__subpackages__"],
+    visibility = ["//server:__subpackages__"],
     deps = [
         "//graph",
         "//server/model",

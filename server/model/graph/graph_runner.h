@@ -1,4 +1,4 @@
-// Runs a graph model on the engine, forward only.
+// Runs a graph model forward on the engine.
 #pragma once
 
 #include <memory>

@@ -82,7 +82,8 @@ Result<std::shared_ptr<CompiledStep>> ShapeCache::Compile(const std::vector<Shap
 Result<std::shared_ptr<CompiledStep>> ShapeCache::CompileUnmetered(const std::vector<Shape>& shapes,
                                                                    int64_t state_batch,
                                                                    bool sizes_vary) const {
-  RONDO_ASSIGN(const graph::Graph graph, StepGraph(source_, model_.signature, shapes, state_batch));
+  RONDO_ASSIGN(const graph::Graph graph,
+               StepGraph(source_.import, model_.signature, shapes, state_batch));
   auto step = std::make_shared<CompiledStep>();
   step->shapes = shapes;
   step->state_batch = state_batch;

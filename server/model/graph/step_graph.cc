@@ -31,9 +31,14 @@ std::vector<Shape> FileShapes(const Signature& signature, std::span<const Shape>
   return all;
 }
 
+int64_t CountCarried(const Signature& signature) {
+  return std::ranges::count(signature.states, Kind::kCarried, &StatePort::kind);
+}
+
 Status CheckNextStates(const graph::Graph& file, const Signature& signature,
                        std::span<const Port> stored) {
-  const auto next = file.outputs | std::views::drop(signature.outputs.size());
+  const auto next = file.outputs | std::views::drop(signature.outputs.size()) |
+                    std::views::take(CountCarried(signature));
   for (const auto& [state, output] : std::views::zip(stored, next)) {
     RONDO_TRY(CheckNextState(state, output.shape));
     if (graph::TypeOf(state.type) == graph::TypeOf(output.type)) continue;
@@ -62,13 +67,18 @@ graph::Graph Compose(const graph::Graph& file, const Signature& signature,
     inputs.pop_back();
     next.back() = builder.Slice(inputs[0], axis, shapes[0].back(), overlap);
   }
+  for (const graph::Port& port : file.inputs | std::views::drop(inputs.size()))
+    inputs.push_back(builder.AddInput(port));
   const std::vector<Value> outputs = builder.Call(file, inputs);
   const size_t shown = signature.outputs.size();
   for (size_t index = 0; index < shown; ++index)
     builder.AddOutput(signature.outputs[index].name, file.outputs[index].type, outputs[index]);
-  std::ranges::copy(outputs | std::views::drop(shown), next.begin());
+  std::copy_n(outputs.begin() + std::ssize(signature.outputs), CountCarried(signature),
+              next.begin());
   for (const auto& [state, value] : std::views::zip(signature.states, next))
     builder.AddOutput(state.name, state.type, value);
+  for (size_t index = shown + CountCarried(signature); index < outputs.size(); ++index)
+    builder.AddOutput(file.outputs[index].name, file.outputs[index].type, outputs[index]);
   graph::Graph step = std::move(builder).Finish();
   for (size_t index = 0; index < next.size(); ++index) {
     step.states.push_back(
@@ -79,14 +89,15 @@ graph::Graph Compose(const graph::Graph& file, const Signature& signature,
 
 }  // namespace
 
-Result<graph::Graph> StepGraph(const GraphSource& source, const Signature& signature,
-                               std::span<const Shape> shapes, int64_t batch) {
+Result<graph::Graph> StepGraph(const decltype(GraphSource::import)& import,
+                               const Signature& signature, std::span<const Shape> shapes,
+                               int64_t batch) {
   const std::vector<Port> stored = signature.StoredStates(batch);
   Shape overlap_shape;
   if (signature.overlap() > 0) {
     RONDO_ASSIGN(overlap_shape, OverlapShape(signature, shapes[0], batch));
   }
-  RONDO_ASSIGN(graph::Graph file, source.import(FileShapes(signature, shapes, stored)));
+  RONDO_ASSIGN(graph::Graph file, import(FileShapes(signature, shapes, stored)));
   if (const int64_t work = graph::Work(file); work > kMaxWork) {
     return Fail(Code::kResourceExhausted,
                 "one call would take {} operations; the limit is {}, so send smaller inputs", work,

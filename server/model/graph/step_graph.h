@@ -10,8 +10,10 @@
 namespace rondo {
 
 // `shapes` are those of the signature's inputs, and `batch` is what its states follow. The graph
-// has the signature's inputs and outputs, and then an input and an output for each state.
-Result<graph::Graph> StepGraph(const GraphSource& source, const Signature& signature,
-                               std::span<const Shape> shapes, int64_t batch);
+// has the signature's inputs and outputs, and then an input and an output for each state. Any
+// further ports of the file come last.
+Result<graph::Graph> StepGraph(const decltype(GraphSource::import)& import,
+                               const Signature& signature, std::span<const Shape> shapes,
+                               int64_t batch);
 
 }  // namespace rondo

@@ -42,9 +42,22 @@ Resumable DenseLayers::InWindows(int64_t rows, int64_t work_per_row,
   }
 }
 
-Resumable DenseLayers::Forward(Matrix x, Trace& trace) const {
+Dropout DenseLayers::DropoutAt(const Trace& trace, size_t index) {
+  return Dropout{trace.dropout.empty() ? 0 : trace.dropout[index], trace.key}.At(
+      static_cast<int64_t>(index));
+}
+
+void DenseLayers::AddValue(const Matrix& value, Trace& trace) const {
+  const Dropout dropout = DropoutAt(trace, trace.values.size());
+  trace.undropped.push_back(value);
   trace.values.push_back(
-      operations_.empty() ? x : backend_.Dense(x, DType::kF32, trace.owned.emplace_back()));
+      dropout.rate == 0 ? value : trace.owned.emplace_back(backend_.CopyOf(value, DType::kF32)));
+  backend_.Drop(dropout, trace.values.back());
+}
+
+Resumable DenseLayers::Forward(Matrix x, Trace& trace) const {
+  AddValue(operations_.empty() ? x : backend_.Dense(x, DType::kF32, trace.owned.emplace_back()),
+           trace);
   for (size_t index = 0; index < operations_.size(); ++index) {
     x = trace.values.back();
     Buffer y;
@@ -68,18 +81,19 @@ Resumable DenseLayers::Forward(Matrix x, Trace& trace) const {
       }));
     }
     if (trace.pass == Pass::kForward) trace.owned.clear();
-    trace.values.push_back(trace.owned.emplace_back(std::move(y)));
+    AddValue(Matrix(trace.owned.emplace_back(std::move(y))), trace);
   }
 }
 
 Resumable DenseLayers::Backward(Buffer& gradient, const Trace& trace,
                                 const GradientSink& sink) const {
   for (size_t index = operations_.size(); index-- > 0;) {
+    backend_.Drop(DropoutAt(trace, index + 1), gradient);
     const Matrix& x = trace.values[index];
     if (const auto* activation = std::get_if<Activation>(&operations_[index])) {
       co_yield elements_of(
           InWindows(x.rows, x.columns * kActivationWork, [&](int64_t first, int64_t count) {
-            backend_.ActivateBackward(*activation, trace.values[index + 1].Rows(first, count),
+            backend_.ActivateBackward(*activation, trace.undropped[index + 1].Rows(first, count),
                                       gradient.Rows(first, count));
           }));
       continue;
@@ -104,6 +118,7 @@ Resumable DenseLayers::Backward(Buffer& gradient, const Trace& trace,
     }
     gradient = std::move(dx);
   }
+  backend_.Drop(DropoutAt(trace, 0), gradient);
 }
 
 }  // namespace rondo

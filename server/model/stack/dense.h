@@ -24,8 +24,11 @@ class DenseLayers {
   struct Trace {
     Pass pass = Pass::kForward;  // The last that will run.
     Matrix last_tokens;          // For a last-step layer.
+    // The dropout on each of the values, or none, and its key.
+    std::span<const float> dropout;
+    uint32_t key = 0;
     std::vector<Buffer> owned;
-    std::vector<Matrix> values;  // The input, and each layer's output.
+    std::vector<Matrix> undropped, values;  // The input, and each layer's output.
   };
 
   DenseLayers(Backend& backend, std::span<const Operation> operations);
@@ -43,6 +46,8 @@ class DenseLayers {
     Buffer weight, bias;
   };
 
+  static Dropout DropoutAt(const Trace& trace, size_t index);
+  void AddValue(const Matrix& value, Trace& trace) const;
   // Calls `work` with the first and the count of a window's worth of rows at a time.
   Resumable InWindows(int64_t rows, int64_t work_per_row,
                       std::function<void(int64_t, int64_t)> work) const;

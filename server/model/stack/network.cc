@@ -34,11 +34,13 @@ std::string Describe(std::span<const Operation> operations) {
 
 }  // namespace
 
-Network::Trace::Trace(const Network& network, Packing order, Pass last)
+Network::Trace::Trace(const Network& network, Packing order, Pass last, const TrainingNotes& notes,
+                      uint32_t key)
     : packing(std::move(order)),
-      before{last},
-      after{last},
-      stack(network.stack_, packing, {last}) {}
+      before{.pass = last, .dropout = notes.dropout_before, .key = NextKey(key, 0)},
+      after{.pass = last, .dropout = notes.dropout_after, .key = NextKey(key, 1)},
+      stack(network.stack_, packing,
+            {.pass = last, .dropout = {notes.dropout_between_layers, NextKey(key, 2)}}) {}
 
 Network::Network(Backend& backend, const BareStack& model, DType precision)
     : model_(model),
@@ -141,22 +143,9 @@ Resumable Network::Backward(const Batch& batch, Buffer& gradient, Trace& trace,
 }
 
 void Network::AddEmbeddingGradient(const Matrix& dx, const Trace& trace, const Matrix& to) const {
-  // The tokens are sorted by id, by counting.
-  std::vector<int32_t> places(embedding_.rows), starts = {0}, rows;
-  for (const int32_t id : trace.ids) places[id] += int{id != model_.padding_id};
-  for (auto [id, place] : std::views::enumerate(places)) {
-    const int32_t count = std::exchange(place, starts.back());
-    if (count == 0) continue;
-    rows.push_back(static_cast<int32_t>(id));
-    starts.push_back(place + count);
-  }
-  if (rows.empty()) return;
-  std::vector<int32_t> members(starts.back());
-  for (const auto [token, id] : std::views::enumerate(trace.ids)) {
-    if (id != model_.padding_id) members[places[id]++] = static_cast<int32_t>(token);
-  }
-  backend_.SumGroups(dx, {backend_.Upload(members), backend_.Upload(starts), backend_.Upload(rows)},
-                     to);
+  std::vector<int32_t> rows = trace.ids;
+  std::ranges::replace(rows, model_.padding_id.value_or(-1), -1);
+  backend_.AddRows(dx, rows, to);
 }
 
 }  // namespace rondo

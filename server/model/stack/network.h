@@ -24,7 +24,9 @@ class Network {
 
   // One batch's way through the layers. `last` is the last pass that will run.
   struct Trace : KeptPass {
-    Trace(const Network& network, Packing order, Pass last);
+    // With the dropout of those notes, by that key.
+    Trace(const Network& network, Packing order, Pass last, const TrainingNotes& notes = {},
+          uint32_t key = 0);
 
     const Matrix& y() const { return after.values.back(); }
 

@@ -39,17 +39,6 @@ class WeightGradients {
   std::map<std::string, Buffer> sums_;
 };
 
-// Runs `work`, and adds to `bytes` what it leaves in use. Other work takes its turn at each pause.
-Resumable Metered(Resumable work, const Pool& pool, int64_t& bytes) {
-  bytes -= pool.bytes_in_use();
-  for (const Pause pause : work) {
-    bytes += pool.bytes_in_use();
-    co_yield pause;
-    bytes -= pool.bytes_in_use();
-  }
-  bytes += pool.bytes_in_use();
-}
-
 // With one step, taking the last changes nothing.
 std::vector<FusedStep::Dense> ForOneStep(std::span<const Operation> operations) {
   std::vector<FusedStep::Dense> layers;
@@ -124,7 +113,7 @@ class StackRunner : public ModelRunner {
     }
     if (!resumes) {
       co_yield elements_of(
-          Metered(Forward(batch, states, pass, forward), backend_.pool(), pass.bytes));
+          CountingBytes(Forward(batch, states, pass, forward), backend_.pool(), pass.bytes));
     }
     if (!backend_.ok()) co_return;
     if (!forward) {

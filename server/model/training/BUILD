@@ -13,7 +13,9 @@ cc_library(
     name = "runner",
     srcs = [
         "flat_parameters.cc",
+        "graph_trainer.cc",
         "loss.cc",
+        "stack_trainer.cc",
         "training_runner.cc",
     ],
     hdrs = [
@@ -24,6 +26,7 @@ cc_library(
     visibility = ["//server/runtime:__subpackages__"],
     deps = [
         ":training",
+        "//server/model/gradients:runner",
         "//server/model/stack",
     ],
 )

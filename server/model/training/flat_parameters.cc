@@ -11,46 +11,35 @@ namespace {
 // The buffers have rows of this width, so that many threads share a sum. Zeros fill them up.
 constexpr int64_t kWidth = 1024;
 
-int64_t RowsFor(int64_t size) { return (size + kWidth - 1) / kWidth; }
-
 }  // namespace
 
 FlatParameters::FlatParameters(Backend& backend, const TrainerState& state) : backend_(backend) {
-  int64_t size = 0;
-  const auto place = [&](bool frozen) {
+  const auto place = [&](bool trains) {
     for (const auto& [name, tensor] : state.weights) {
-      if (state.frozen.contains(name) != frozen) continue;
-      places_[name] = {tensor.shape, size};
-      size += Elements(tensor.shape);
+      if (state.optimizer.first_moments.contains(name) == trains) layout_.Add(name, tensor.shape);
     }
-    return size = RowsFor(size) * kWidth;
+    layout_.RoundUp(kWidth);
+    return layout_.size;
   };
-  const int64_t trained = place(/*frozen=*/false);
-  weights_ = Upload(state.weights, place(/*frozen=*/true));
+  const int64_t trained = place(/*trains=*/true);
+  weights_ = Upload(state.weights, place(/*trains=*/false));
   gradients_ = Upload({}, trained);
   first_moments_ = Upload(state.optimizer.first_moments, trained);
   if (!state.optimizer.settings.is_sgd())
     second_moments_ = Upload(state.optimizer.second_moments, trained);
 }
 
-Matrix FlatParameters::Within(const Matrix& all, const std::string& name) const {
-  const auto found = places_.find(name);
-  if (found == places_.end() || found->second.first >= all.size()) return {};
-  const auto& [shape, first] = found->second;
-  return {all.Columns(first, 0).data, DType::kF32, shape.size() == 1 ? 1 : shape[0], shape.back()};
-}
-
 Buffer FlatParameters::Upload(const NamedTensors& tensors, int64_t size) const {
-  Buffer all = backend_.Zeros({RowsFor(size), kWidth});
+  Buffer all = backend_.Zeros({size / kWidth, kWidth});
   for (const auto& [name, tensor] : tensors)
-    backend_.Upload(tensor.bytes.data(), Within(all, name));
+    backend_.Upload(tensor.bytes.data(), layout_.Within(all, name));
   return all;
 }
 
 NamedTensors FlatParameters::Download(const Matrix& all) const {
   NamedTensors tensors;
-  for (const auto& [name, place] : places_) {
-    if (const Matrix own = Within(all, name); !own.empty()) {
+  for (const auto& [name, place] : layout_.places) {
+    if (const Matrix own = layout_.Within(all, name); own.data != nullptr) {
       Tensor& tensor = tensors[name] = Tensor::Zeros(DType::kF32, place.shape);
       backend_.Download(own, tensor.bytes.data());
     }
@@ -69,12 +58,24 @@ double FlatParameters::GradientNorm() const {
   return std::sqrt(std::ranges::fold_left(backend_.DownloadFloats(sums), 0.0, std::plus()));
 }
 
-void FlatParameters::Descend(Descent descent) const {
-  descent.gradients = gradients_;
-  descent.weights = weights_.Rows(0, gradients_.rows);
-  descent.first_moments = first_moments_;
-  descent.second_moments = second_moments_;
-  backend_.Descend(descent);
+void FlatParameters::Descend(Descent descent, const std::set<std::string>& idle) const {
+  int64_t first = 0;
+  const auto descend_to = [&](int64_t end) {
+    const auto part = [&](const Matrix& all) {
+      return all.empty() ? Matrix() : all.Rows(0, 1).Columns(first, end - first);
+    };
+    descent.gradients = part(gradients_);
+    descent.weights = part(weights_);
+    descent.first_moments = part(first_moments_);
+    descent.second_moments = part(second_moments_);
+    backend_.Descend(descent);
+  };
+  for (const std::string& name : idle) {  // Those that train lie in the order of their names.
+    if (gradient(name).empty()) continue;
+    descend_to(layout_.places.at(name).first);
+    first = layout_.places.at(name).end();
+  }
+  descend_to(gradients_.size());
 }
 
 }  // namespace rondo

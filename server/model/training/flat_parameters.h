@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <set>
 #include <string>
 
 #include "kernels/backend.h"
+#include "server/model/gradients/flat_layout.h"
 #include "server/model/training/trainer_state.h"
 
 namespace rondo {
@@ -16,31 +17,28 @@ class FlatParameters {
  public:
   FlatParameters(Backend& backend, const TrainerState& state);
 
-  // Empty where there is no such tensor, and the gradient also where it is frozen.
-  Matrix weight(const std::string& name) const { return Within(weights_, name); }
-  Matrix gradient(const std::string& name) const { return Within(gradients_, name); }
+  const FlatLayout& layout() const { return layout_; }
+  const Matrix& weights() const { return weights_; }
+  const Matrix& gradients() const { return gradients_; }
+  // Empty where there is no such tensor, and the gradient also where it does not train.
+  Matrix weight(const std::string& name) const { return layout_.Within(weights_, name); }
+  Matrix gradient(const std::string& name) const { return layout_.Within(gradients_, name); }
 
   void ZeroGradients() const { backend_.Zero(gradients_); }
   // Waits for the device.
   double GradientNorm() const;
-  // It allocates nothing, so it does not fail halfway.
-  void Descend(Descent descent) const;
+  // Leaves the `idle` tensors as they are. It allocates nothing, so it does not fail halfway.
+  void Descend(Descent descent, const std::set<std::string>& idle) const;
 
   NamedTensors DownloadWeights() const { return Download(weights_); }
   void DownloadMoments(Optimizer& to) const;
 
  private:
-  struct Place {
-    Shape shape;
-    int64_t first = 0;
-  };
-
-  Matrix Within(const Matrix& all, const std::string& name) const;
   Buffer Upload(const NamedTensors& tensors, int64_t size) const;
   NamedTensors Download(const Matrix& all) const;
 
   Backend& backend_;
-  std::map<std::string, Place> places_;
+  FlatLayout layout_;
   Buffer weights_, gradients_, first_moments_, second_moments_;
 };
 

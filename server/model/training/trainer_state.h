@@ -33,11 +33,12 @@ struct TrainerState {
   std::set<std::string> frozen;
   Optimizer optimizer;
   NamedTensors weights;
-  NamedTensors carried;  // "hn" and "cn" of the last step, or nothing for zero.
+  NamedTensors carried;  // The last step's final states, or nothing for the first ones.
   int64_t steps = 0;
   StepReport last;
 
-  // A checkpoint may lack these three.
+  // A checkpoint may lack these four.
+  uint64_t seed = 0;
   std::optional<uint32_t> last_checksum;  // Of the last step's request.
   std::string layers;                     // In words.
   TrainerOrigin origin;

@@ -1,56 +1,61 @@
 // Runs a trainer's steps on a back end: both passes, the loss and the update.
 #pragma once
 
+#include <memory>
 #include <optional>
+#include <set>
+#include <string>
 
 #include "server/model/runner.h"
-#include "server/model/stack/network.h"
 #include "server/model/training/flat_parameters.h"
 #include "server/model/training/loss.h"
 
 namespace rondo {
 
-// What makes a call a step.
+// What makes a call a trainer's. One that runs only forward changes nothing.
 struct TrainStep {
-  std::optional<MeanLoss> loss;  // Without one, the call has the gradients at the outputs.
+  std::optional<LossSettings> loss;  // Without one, the call has the gradients at the outputs.
+  std::optional<TensorView> targets;
   const Optimizer& optimizer;
   double learning_rate = 0;
-  StepReport report;  // The runner's answer.
+  std::optional<uint32_t>
+      key;  // Of its dropout. Absent where it computes as the served model does.
+
+  // The runner sets these.
+  std::optional<MeanLoss> mean;
+  StepReport report;
 };
 
-// A batch is one call with a TrainStep, whose reply is "hn" and "cn". A step that fails or is
-// skipped leaves the weights and the moments as they were.
-class TrainingRunner final : public ModelRunner {
+// A batch is one call with a TrainStep. The reply to a step is its final states. A step that fails
+// or is skipped leaves the weights and the moments as they were.
+class TrainingRunner : public ModelRunner {
  public:
-  // The back end and the model, which gives the layers, outlive it.
-  TrainingRunner(Backend& backend, const Model& model, const TrainerState& state)
-      : backend_(backend),
-        model_(model.stack()),
-        network_(backend, model_, state.precision),
-        parameters_(backend, state) {}
-
   const FlatParameters& parameters() const { return parameters_; }
 
-  Resumable Load() override { return network_.Load(); }
-  std::string_view kernel(Pass pass, int64_t batch, int64_t steps) const override {
-    return network_.kernel(pass, batch, steps);
-  }
-  Resumable Explain(const Call& /*call*/, int64_t streams, std::string& text) override {
-    text = network_.Explain(streams, false);
+  // Sets the call's TrainStep, once the call has its inputs and any gradients at the outputs.
+  virtual Status Begin(TrainStep& step, Call& call) const = 0;
+
+  Resumable Explain(const Call& /*call*/, int64_t /*streams*/, std::string& /*text*/) override {
     co_return;
   }
-  Resumable Run(std::span<const Call* const> calls, std::span<Reply> replies) override;
+
+ protected:
+  TrainingRunner(Backend& backend, const TrainerState& state)
+      : backend_(backend), parameters_(backend, state) {}
+
+  Backend& backend() const { return backend_; }
+  // Once the gradients are there. Fills in the report, and returns whether it has changed anything.
+  bool Update(TrainStep& step, const Matrix& losses, const std::set<std::string>& idle = {});
 
  private:
-  // Gives the gradient at y, and with a loss that of each row.
-  Resumable Score(const Batch& batch, const TrainStep& train_step, const Matrix& y, Buffer& dy,
-                  Buffer& losses);
-  void Update(TrainStep& train_step, const Matrix& losses);
-
   Backend& backend_;
-  const BareStack& model_;
-  Network network_;
   FlatParameters parameters_;
 };
+
+// The back end and the model, which gives the layers, outlive these.
+std::unique_ptr<TrainingRunner> MakeStackTrainer(Backend& backend, const Model& model,
+                                                 const TrainerState& state);
+std::unique_ptr<TrainingRunner> MakeGraphTrainer(Backend& backend, const Model& model,
+                                                 const TrainerState& state);
 
 }  // namespace rondo

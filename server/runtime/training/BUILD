@@ -1,10 +1,12 @@
 cc_library(
     name = "training",
     srcs = [
+        "step_call.cc",
         "trainer.cc",
         "trainers.cc",
     ],
     hdrs = [
+        "step_call.h",
         "trainer.h",
         "trainers.h",
     ],

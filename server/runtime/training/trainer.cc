@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <random>
 #include <ranges>
 #include <utility>
 
 #include "base/format.h"
 #include "base/text.h"
+#include "server/model/differentiable.h"
 
 namespace rondo {
 namespace {
@@ -49,9 +49,18 @@ std::string DescribeLayers(const BareStack& stack) {
   return text;
 }
 
+void AddMoments(const Model& model, TrainerState& state) {
+  for (const auto& [name, weight] : state.weights) {
+    const bool statistic =
+        !model.is_stack() && std::ranges::contains(model.differentiable->updated, name);
+    if (!statistic && !state.frozen.contains(name)) state.optimizer.AddMoments(name, weight.shape);
+  }
+}
+
 // Notes that `state` now trains that model.
 Status Adopt(const Model& model, TrainerState& state) {
-  std::string layers = DescribeLayers(model.stack());
+  std::string layers = model.is_stack() ? DescribeLayers(model.stack())
+                                        : "the graph " + model.differentiable->structure;
   if (!state.layers.empty() && state.layers != layers) {
     return Fail(
         Code::kFailedPrecondition,
@@ -72,25 +81,32 @@ Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings&
                                     std::span<const std::string> frozen,
                                     std::optional<DType> precision) {
   RONDO_TRY(CheckHasGradients(model));
+  if (!model.training.refusal.empty()) {
+    return Fail(Code::kFailedPrecondition, "model {} would not train as its module does: {}",
+                Quoted(model.name), JsonString(model.training.refusal));
+  }
   RONDO_TRY(settings.Check());
   TrainerState state{model.name, precision.value_or(model.precision)};
   state.optimizer.settings = settings;
-  state.weights = model.stack().Parameters();
-  const auto names = state.weights | std::views::keys;
+  state.weights = WeightsOf(model);
+  std::map<std::string, std::string> names = model.training.ties;
+  for (const std::string& name : state.weights | std::views::keys) {
+    names[name] = name;
+    if (model.training.frozen.contains(name)) state.frozen.insert(name);
+  }
   for (const std::string& given : frozen) {
-    auto within = names | std::views::filter([&](const std::string& name) {
-                    return name == given || name.starts_with(given + ".");
-                  });
+    auto within = names | std::views::filter([&](const auto& name) {
+                    return (name.first == given || name.first.starts_with(given + ".")) &&
+                           state.weights.contains(name.second);
+                  }) |
+                  std::views::values;
     if (within.empty()) {
       return Invalid("{} cannot be frozen: model {} has no such tensor or module; it has {}",
-                     Quoted(given), Quoted(model.name), Abridged(names));
+                     Quoted(given), Quoted(model.name), Abridged(state.weights | std::views::keys));
     }
     state.frozen.insert(within.begin(), within.end());
   }
-  for (const auto& [name, weight] : state.weights) {
-    if (!state.frozen.contains(name)) state.optimizer.AddMoments(name, weight.shape);
-  }
-  if (state.optimizer.first_moments.empty()) return Invalid("every tensor is frozen");
+  AddMoments(model, state);
   return state;
 }
 
@@ -101,64 +117,55 @@ Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
     return Fail(Code::kFailedPrecondition, "the checkpoint is of model {}, not of {}",
                 Quoted(state.model), Quoted(model.name));
   }
-  RONDO_TRY(CheckAlike("the tensor", state.weights, model.stack().Parameters()));
+  RONDO_ASSIGN(TrainerState fresh, Begin(model, state.optimizer.settings, {}, state.precision));
+  RONDO_TRY(CheckAlike("the tensor", state.weights, fresh.weights));
   RONDO_TRY(Adopt(model, state));
-  const std::vector frozen(state.frozen.begin(), state.frozen.end());
-  RONDO_ASSIGN(const TrainerState fresh,
-               Begin(model, state.optimizer.settings, frozen, state.precision));
+  fresh.frozen = state.frozen;
+  fresh.optimizer = {state.optimizer.settings};
+  AddMoments(model, fresh);
+  if (fresh.optimizer.first_moments.empty()) return Invalid("every tensor is frozen");
   for (const auto moments : {&Optimizer::first_moments, &Optimizer::second_moments}) {
     RONDO_TRY(CheckAlike("a moment of", state.optimizer.*moments, fresh.optimizer.*moments));
   }
   Device& device = version.Least(&Device::jobs)->device();
   RONDO_ASSIGN(std::shared_ptr<LoadedModel> loaded,
                device.Load(version.model, [&](Backend& backend, const Model& layers) {
-                 return std::make_unique<TrainingRunner>(backend, layers, state);
+                 return (layers.is_stack() ? MakeStackTrainer : MakeGraphTrainer)(backend, layers,
+                                                                                  state);
                }));
   state.weights = state.optimizer.first_moments = state.optimizer.second_moments = {};
   return Trainer(std::move(loaded), std::move(state));
 }
 
-const FlatParameters& Trainer::parameters() const {
-  return static_cast<TrainingRunner&>(loaded_->runner()).parameters();
+uint32_t Trainer::NextKey() const {
+  uint32_t key = 0;
+  for (const uint64_t number : {state_.seed, static_cast<uint64_t>(state_.steps)})
+    key = rondo::NextKey(rondo::NextKey(key, static_cast<uint32_t>(number)),
+                         static_cast<uint32_t>(number >> 32));
+  return key;
 }
 
 Result<NamedTensors> Trainer::Weights() const {
   NamedTensors weights;
-  RONDO_TRY(loaded_->device().Perform([&] { weights = parameters().DownloadWeights(); }));
+  RONDO_TRY(loaded_->device().Perform([&] { weights = runner().parameters().DownloadWeights(); }));
   return weights;
 }
 
 Result<TrainerState> Trainer::WholeState() const {
   TrainerState whole = state_;
   RONDO_ASSIGN(whole.weights, Weights());
-  RONDO_TRY(loaded_->device().Perform([&] { parameters().DownloadMoments(whole.optimizer); }));
+  RONDO_TRY(
+      loaded_->device().Perform([&] { runner().parameters().DownloadMoments(whole.optimizer); }));
   return whole;
 }
 
-Result<Call> Trainer::CheckForward(const StepRequest& step, const CallLimits& limits) const {
-  Request request = step.request;
-  const bool given = request.dy || request.dhn || request.dcn;
-  if (step.loss ? given || !request.targets : !given || request.targets) {
-    return Invalid("a step needs either a loss and its targets, or some of dy, dhn and dcn");
-  }
-  if (step.learning_rate) RONDO_TRY(CheckLearningRate(*step.learning_rate));
-  if (step.carry_state && (request.h0 || request.c0)) {
-    return Invalid("a step that carries the state takes no h0 or c0");
-  }
-  request.f32_reply = true;
-  // y goes into no message.
-  const CallLimits own{limits.steps, limits.batch, std::numeric_limits<int64_t>::max()};
-  RONDO_ASSIGN(Call call, Call::Check(model(), request, own));
-  RONDO_TRY(CheckReplyBytes(call.batch() * model().state_bytes(), limits));
-  if (!step.carry_state || state_.carried.empty()) return call;
-  for (const auto& [name, tensor] : state_.carried) {
-    if (!call.outputs.contains(name) || call.outputs[name] != tensor.shape) {
-      return Invalid("the carried state is {}, and x has a batch of {}; begin anew without it",
-                     ShapeText(tensor.shape), call.batch());
-    }
-    (name == "hn" ? request.h0 : request.c0) = tensor.view();
-  }
-  return Call::Check(model(), request, own);
+Result<Outcome> Trainer::Evaluate(const StepRequest& step, bool training,
+                                  const CallLimits& limits) const {
+  RONDO_ASSIGN(Call call, CheckStepCall(model(), step, Pass::kForward, state_.carried, limits));
+  TrainStep train_step{.optimizer = state_.optimizer};
+  if (training) train_step.key = NextKey();
+  RONDO_TRY(runner().Begin(train_step, call));
+  return Device::Await(std::move(call), loaded_);
 }
 
 Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits) {
@@ -174,17 +181,11 @@ Result<Outcome> Trainer::Step(const StepRequest& step, const CallLimits& limits)
                 "the trainer has taken {} steps, so the next is {}, not {}", state_.steps,
                 state_.steps + 1, step.step);
   }
-  RONDO_ASSIGN(Call call, CheckForward(step, limits));
-  TrainStep train_step{
-      .optimizer = state_.optimizer,
-      .learning_rate = step.learning_rate.value_or(state_.optimizer.settings.learning_rate)};
-  if (step.loss && step.request.targets) {
-    RONDO_ASSIGN(train_step.loss,
-                 MeanLoss::Check(*step.loss, model(), call, *step.request.targets));
-  }
-  call.bytes -= Elements(call.outputs.extract("y").mapped()) * SizeOf(DType::kF32);
-  call.pass = Pass::kBackward;
-  call.train_step = &train_step;
+  RONDO_ASSIGN(Call call, CheckStepCall(model(), step, Pass::kBackward, state_.carried, limits));
+  TrainStep train_step{step.loss, step.request.targets, state_.optimizer,
+                       step.learning_rate.value_or(state_.optimizer.settings.learning_rate),
+                       NextKey()};
+  RONDO_TRY(runner().Begin(train_step, call));
   RONDO_ASSIGN(Outcome outcome, Device::Await(std::move(call), loaded_));
 
   state_.last = train_step.report;

@@ -10,17 +10,9 @@
 #include "server/model/training/training_runner.h"
 #include "server/runtime/device.h"
 #include "server/runtime/runtime.h"
+#include "server/runtime/training/step_call.h"
 
 namespace rondo {
-
-struct StepRequest {
-  int64_t step = 0;
-  Request request;  // The inputs, and the targets or else the gradients at the outputs.
-  bool carry_state = false;
-  std::optional<LossKind> loss;
-  std::optional<double> learning_rate;
-  uint32_t checksum = 0;  // Of all but the number. It tells a retry from another step.
-};
 
 // Its weights and moments stay on its device, and each step is a job there, among all others. The
 // calling thread waits for it. Not thread-safe. The device outlives it.
@@ -45,13 +37,16 @@ class Trainer {
 
   // The result has the times, and state().last the rest. An error changes nothing.
   Result<Outcome> Step(const StepRequest& step, const CallLimits& limits);
+  // Runs forward. With `training`, it computes as the next step will.
+  Result<Outcome> Evaluate(const StepRequest& step, bool training, const CallLimits& limits) const;
 
  private:
   Trainer(std::shared_ptr<LoadedModel> loaded, TrainerState state)
       : loaded_(std::move(loaded)), state_(std::move(state)) {}
 
-  const FlatParameters& parameters() const;
-  Result<Call> CheckForward(const StepRequest& step, const CallLimits& limits) const;
+  TrainingRunner& runner() const { return static_cast<TrainingRunner&>(loaded_->runner()); }
+  // Of the next step's random numbers.
+  uint32_t NextKey() const;
 
   std::shared_ptr<LoadedModel> loaded_;
   TrainerState state_;

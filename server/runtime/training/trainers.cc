@@ -25,7 +25,8 @@ Trainers::Entry::Entry(std::string_view own, Trainer made, Clock::time_point now
             trainer.device().name(),
             trainer.state().optimizer.settings,
             trainer.state().frozen | std::ranges::to<std::vector>(),
-            trainer.state().precision},
+            trainer.state().precision,
+            trainer.state().seed},
       steps(trainer.state().steps),
       used(now) {}
 

@@ -27,6 +27,7 @@ class Trainers {
     OptimizerSettings optimizer;
     std::vector<std::string> frozen;
     DType precision = DType::kF32;
+    uint64_t seed = 0;
     int64_t steps = 0;
   };
 

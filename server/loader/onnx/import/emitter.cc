@@ -179,7 +179,7 @@ Value Emitter::Mean(const Value& x, const Axes& axes) {
 
 Value Emitter::Softmax(const Value& x, const Axes& axes) {
   if (x.size() == 0) return x;
-  const Value powers = Apply(Op::kExp, Minus(x, Reduce(Reduction::kMax, x, axes)));
+  const Value powers = Apply(Op::kExp, Minus(x, Detached(Reduce(Reduction::kMax, x, axes))));
   return Over(powers, Total(powers, axes));
 }
 

@@ -49,6 +49,8 @@ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return -FloorDiv(-a, b); }
 
 class Emitter : public graph::Builder {
  public:
+  explicit Emitter(bool for_gradients) : for_gradients_(for_gradients) {}
+
   // Counts the elements of a table that a rule is about to fill, against a limit, and gives them.
   int64_t Reserve(const Shape& shape);
 
@@ -70,6 +72,10 @@ class Emitter : public graph::Builder {
   Value Not(const Value& x) { return Minus(1.0, x); }
   Value Where(const Value& condition, const Term& a, const Term& b);
   Value Clamp(const Value& x, double least, double most);
+  // The same values, through which no gradient flows.
+  Value Detached(const Value& x) {
+    return for_gradients_ && x.type == Type::kFloat ? Apply(Op::kDetach, x) : x;
+  }
   Value Power(const Value& x, double exponent);
   // Adds no node for a factor of 1.
   Value Scaled(const Value& x, double factor) { return factor == 1 ? x : Times(x, factor); }
@@ -107,6 +113,7 @@ class Emitter : public graph::Builder {
  private:
   Value ValueOf(const Term& term, Type type);
 
+  bool for_gradients_;
   int64_t reserved_ = 0;
 };
 

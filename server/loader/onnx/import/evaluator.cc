@@ -16,7 +16,8 @@ const Array& ArrayOf(const Item& item) {
   Reject("it needs a tensor where it has a sequence, or nothing");
 }
 
-Evaluator::Evaluator(const Program& program) : program_(program), items_(program.values) {}
+Evaluator::Evaluator(const Program& program)
+    : program_(program), emitter_(program.for_gradients), items_(program.values) {}
 
 void Evaluator::Run(const Block& block) {
   Count(1 + std::ssize(block.inputs) + std::ssize(block.outputs));

@@ -11,14 +11,16 @@ namespace rondo::onnx {
 
 using lowering::Program;
 
-Result<std::shared_ptr<const Importer>> Importer::Open(Model file, int64_t memory_bytes) {
+Result<std::shared_ptr<const Importer>> Importer::Open(Model file, int64_t memory_bytes,
+                                                       bool for_gradients) {
   constexpr int64_t kCopiesOfWeights = 32;
   const int64_t most = graph::Builder::Limits().folded_bytes;
   const int64_t folded_bytes =
       std::min(most, std::min(most, memory_bytes) +
                          kCopiesOfWeights * static_cast<int64_t>(file.ByteSizeLong()));
   return graph::Catching([&] {
-    Program program = lowering::ReadProgram(std::make_shared<Model>(std::move(file)));
+    Program program =
+        lowering::ReadProgram(std::make_shared<Model>(std::move(file)), for_gradients);
     lowering::OrderSteps(program);
     lowering::TraceData(program);
     return std::make_shared<const Importer>(std::make_shared<Program>(std::move(program)),
@@ -54,6 +56,16 @@ Result<graph::Graph> Importer::Import(std::span<const Shape> inputs) const {
     }
     return std::move(b).Finish();
   });
+}
+
+std::map<std::string, Importer::Literal> Importer::FloatLiterals() const {
+  std::map<std::string, Literal> found;
+  for (const auto& [name, id] : program_->literal_names) {
+    const lowering::Literal& own = program_->literals.at(id);
+    if (IsFloat(own.type) && own.type != DType::kF64 && program_->literal_names.count(name) == 1)
+      found[name] = {own.type, own.shape, own.values, program_->sets_shape[id]};
+  }
+  return found;
 }
 
 }  // namespace rondo::onnx

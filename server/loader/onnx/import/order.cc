@@ -84,8 +84,7 @@ std::set<ValueId> OrderBlock(Aliases& aliases, Block& block) {
 }  // namespace
 
 void OrderSteps(Program& program) {
-  const std::set<ValueId> used = OrderBlock(program.aliases, program.main);
-  std::erase_if(program.literals, [&](const auto& entry) { return !used.contains(entry.first); });
+  OrderBlock(program.aliases, program.main);
   program.aliases.clear();
 }
 

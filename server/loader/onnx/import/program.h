@@ -13,6 +13,7 @@
 namespace rondo::onnx {
 class Attribute;
 class Model;
+class Node;
 class Tensor;
 }  // namespace rondo::onnx
 
@@ -102,12 +103,15 @@ struct Step {
 };
 
 struct Program {
+  // Whether gradients are to be taken of it. Its last input is then the key of its random numbers.
+  bool for_gradients = false;
   std::shared_ptr<const Model> file;  // Holds the attributes. Its tensors are empty.
   std::vector<graph::Port> inputs;    // Without shapes.
   std::vector<std::string> output_names;
   Block main;
   ValueId values = 1;
   std::map<ValueId, Literal> literals;
+  std::multimap<std::string, ValueId> literal_names;  // Of those outside any function.
   std::map<ValueId, ValueId> aliases;  // From the output of each Identity to its input.
   // For each value, whether it depends on an input's elements. All others become constants.
   std::vector<bool> is_data;
@@ -118,7 +122,7 @@ struct Program {
 // The three stages of opening a file, in their order.
 
 // Resolves names, finds each node's rule, inlines functions and converts constants.
-Program ReadProgram(const std::shared_ptr<Model>& file);
+Program ReadProgram(const std::shared_ptr<Model>& file, bool for_gradients);
 // Sees through aliases, sorts the steps, drops those that no output needs, and fills `captured`.
 void OrderSteps(Program& program);
 // Fills `is_data` and `sets_shape`, and declines a file where a value is both.

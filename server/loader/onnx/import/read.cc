@@ -32,6 +32,7 @@ struct Scope {
   int depth = 0;
   int64_t opset = 0;
   const NamedAttributes* arguments = nullptr;  // Within a function.
+  bool in_loop = false;
   std::map<std::string_view, ValueId> names;
 };
 
@@ -130,6 +131,10 @@ class Reader {
     if (id != kAbsent) program_.literals[id] = converted_[message];
   }
 
+  void NameLiteral(const Scope& scope, const std::string& name, ValueId id) {
+    if (scope.arguments == nullptr && id != kAbsent) program_.literal_names.emplace(name, id);
+  }
+
   void ReadInputs(const Graph& graph, Scope& scope, Block& block) {
     for (const Value& input : graph.input()) {
       const auto found = scope.names.find(input.name());
@@ -151,10 +156,13 @@ class Reader {
     Block block;
     for (const Tensor& tensor : graph.initializer()) {
       Naming("initializer " + Quoted(tensor.name()), [&] {
-        SetLiteral(Define(scope, tensor.name()), &tensor, [&] { return ReadLiteral(tensor); });
+        const ValueId id = Define(scope, tensor.name());
+        SetLiteral(id, &tensor, [&] { return ReadLiteral(tensor); });
+        NameLiteral(scope, tensor.name(), id);
       });
     }
     ReadInputs(graph, scope, block);
+    if (scope.depth == 0 && program_.for_gradients) key_ = block.inputs.back();
     ReadNodes(graph.node(), scope, block);
     for (const Value& output : graph.output()) block.outputs.push_back(Find(scope, output.name()));
     return block;
@@ -194,6 +202,9 @@ class Reader {
     for (const std::string& name : node.output()) step.outputs.push_back(Find(scope, name));
     NamedAttributes attributes = AttributesOf(node, scope);
     for (const auto* name : {&node.domain(), &node.op_type(), &node.overload()}) CountName(*name);
+    if (program_.for_gradients && !step.outputs.empty()) step.rule = FindTrainingRule(node);
+    if (step.rule != nullptr)
+      return ReadTrainingNode(std::move(attributes), scope, std::move(step), block);
     const auto function = functions_.find({node.domain(), node.op_type(), node.overload()});
     if (function != functions_.end()) {
       return Inline(*function->second, step, std::move(attributes), scope, block);
@@ -210,10 +221,20 @@ class Reader {
     if (node.op_type() == "Constant") {
       if (attributes.size() != 1) Reject("it needs exactly one attribute");
       const auto [name, value] = *attributes.begin();
+      NameLiteral(scope, node.output(0), step.outputs[0]);
       return SetLiteral(step.outputs[0], value, [&] { return ReadConstant(name, *value); });
     }
     step.rule = FindRule(node.op_type(), scope.opset);
     if (step.rule == nullptr) Decline("the engine does not have this operator");
+    ReadAttributes(std::move(attributes), scope, step);
+    block.steps.push_back(std::move(step));
+  }
+
+  void ReadTrainingNode(NamedAttributes attributes, const Scope& scope, Step step, Block& block) {
+    if (step.rule->shape_only != 0) {
+      if (scope.in_loop) Decline("the engine has no random numbers within a loop");
+      step.inputs = {step.input(0), key_};
+    }
     ReadAttributes(std::move(attributes), scope, step);
     block.steps.push_back(std::move(step));
   }
@@ -228,8 +249,9 @@ class Reader {
       if (form.kind == "type") {
         ElementType(value.i());
       } else if (form.kind == "graph") {
+        const bool in_loop = scope.in_loop || step.rule->name != "If";
         step.blocks.push_back(
-            ReadGraph(value.g(), {&scope, scope.depth + 1, scope.opset, scope.arguments}));
+            ReadGraph(value.g(), {&scope, scope.depth + 1, scope.opset, scope.arguments, in_loop}));
       } else if (form.kind == "tensor") {
         step.inputs.push_back(program_.values++);
         SetLiteral(step.inputs.back(), &value, [&] { return ReadLiteral(value.t()); });
@@ -259,7 +281,7 @@ class Reader {
     }
     Count(function.opset_import_size());
     Scope scope{nullptr, caller.depth + 1, OpsetOf(function.opset_import(), caller.opset),
-                &arguments};
+                &arguments, caller.in_loop};
     for (int index = 0; index < function.input_size(); ++index) {
       Alias(Define(scope, function.input(index)), call.input(index));
     }
@@ -275,12 +297,13 @@ class Reader {
       functions_;
   std::map<const void*, Literal> converted_;
   int64_t entries_ = 0;
+  ValueId key_ = kAbsent;
 };
 
 }  // namespace
 
-Program ReadProgram(const std::shared_ptr<Model>& file) {
-  Program program{.file = file};
+Program ReadProgram(const std::shared_ptr<Model>& file, bool for_gradients) {
+  Program program{.for_gradients = for_gradients, .file = file};
   Reader(*file, program).ReadMain();
   std::ignore = ForEach<Tensor>(*file, [](Tensor& tensor) {
     Tensor().Swap(&tensor);

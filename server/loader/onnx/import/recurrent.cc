@@ -85,11 +85,15 @@ Layer LayerOf(Operation& op, int64_t gates) {
 
 bool ResetsAfter(const Operation& op) { return op.Int("linear_before_reset", 0) != 0; }
 
+bool HasConstantWeights(const Emitter& b, const Layer& layer) {
+  return b.IsConstant(layer.w) && b.IsConstant(layer.r) && b.IsConstant(layer.bias);
+}
+
 // Absent where the kernels have no such cell.
 std::optional<Cell> KnownCell(Operation& op, const Layer& layer) {
   const Emitter& b = op.b;
-  if (layer.lengths || op.Has("clip") || op.Int("input_forget", 0) != 0 || !b.IsConstant(layer.w) ||
-      !b.IsConstant(layer.r) || !b.IsConstant(layer.bias) || layer.x.size(2) == 0) {
+  if (layer.lengths || op.Has("clip") || op.Int("input_forget", 0) != 0 || layer.x.size(2) == 0 ||
+      !(HasConstantWeights(b, layer) || op.evaluator.program().for_gradients)) {
     return std::nullopt;
   }
   if (op.HasInput(kPeepholes)) {
@@ -112,13 +116,14 @@ std::optional<Cell> KnownCell(Operation& op, const Layer& layer) {
   return are({"Sigmoid"}) ? std::optional(Cell::kRnnSigmoid) : std::nullopt;
 }
 
+Axes KernelOrder(const Layer& layer) {
+  return layer.gates == 4 ? Axes{0, 2, 3, 1} : layer.gates == 3 ? Axes{1, 0, 2} : Axes{0};
+}
+
 // Of a constant [gates * hidden, ...], with the gates in the kernels' order.
 std::vector<float> InKernelOrder(Emitter& b, const Layer& layer, const Value& weights) {
-  const Axes order = layer.gates == 4   ? Axes{0, 2, 3, 1}
-                     : layer.gates == 3 ? Axes{1, 0, 2}
-                                        : Axes{0};
   std::vector<float> all;
-  for (const int64_t gate : order) {
+  for (const int64_t gate : KernelOrder(layer)) {
     const std::vector<float> own =
         b.ReadFloats(b.Slice(weights, 0, gate * layer.hidden, layer.hidden));
     all.insert(all.end(), own.begin(), own.end());
@@ -126,8 +131,7 @@ std::vector<float> InKernelOrder(Emitter& b, const Layer& layer, const Value& we
   return all;
 }
 
-// This and RunAsLoops give y [steps, batch, ways, hidden], and then the last state.
-std::vector<Value> RunOnKernels(Emitter& b, const Layer& layer, Cell cell) {
+std::shared_ptr<const StackWeights> ConstantWeights(Emitter& b, const Layer& layer) {
   const auto weights = std::make_shared<StackWeights>(layer.ways);
   for (int64_t way = 0; way < layer.ways; ++way) {
     LayerWeights& own = (*weights)[way];
@@ -137,9 +141,27 @@ std::vector<Value> RunOnKernels(Emitter& b, const Layer& layer, Cell cell) {
     own[kBiasIh] = InKernelOrder(b, layer, b.At(bias, 0, 0));
     own[kBiasHh] = InKernelOrder(b, layer, b.At(bias, 0, 1));
   }
+  return weights;
+}
+
+std::vector<Value> TrainedWeights(Emitter& b, const Layer& layer) {
+  std::vector weights = {layer.w, layer.r, b.At(layer.bias, 1, 0), b.At(layer.bias, 1, 1)};
+  for (Value& weight : weights) {
+    std::vector<Value> gates;
+    for (const int64_t gate : KernelOrder(layer))
+      gates.push_back(b.Slice(weight, 1, gate * layer.hidden, layer.hidden));
+    weight = b.Join(gates, 1);
+  }
+  return weights;
+}
+
+// This and RunAsLoops give y [steps, batch, ways, hidden], and then the last state.
+std::vector<Value> RunOnKernels(Emitter& b, const Layer& layer, Cell cell) {
   const LayerSpec spec{.cell = cell, .input_size = layer.x.size(2), .hidden_size = layer.hidden};
-  std::vector<Value> results =
-      b.Recur({spec, weights}, layer.reversed ? b.Reverse(layer.x, 0) : layer.x, layer.state);
+  const Value x = layer.reversed ? b.Reverse(layer.x, 0) : layer.x;
+  std::vector<Value> results = HasConstantWeights(b, layer)
+                                   ? b.Recur({spec, ConstantWeights(b, layer)}, x, layer.state)
+                                   : b.Recur(spec, x, layer.state, TrainedWeights(b, layer));
   if (layer.reversed) results[0] = b.Reverse(results[0], 0);
   return results;
 }

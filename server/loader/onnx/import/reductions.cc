@@ -51,7 +51,7 @@ Value LogSum(Emitter& b, const Array& x, const Axes& axes) {
 }
 
 Value LogSumExp(Emitter& b, const Array& x, const Axes& axes) {
-  const Value most = Extreme<Reduction::kMax>(b, x, axes);
+  const Value most = b.Detached(Extreme<Reduction::kMax>(b, x, axes));
   const Value shift = b.Where(b.Less(b.Apply(Op::kAbs, most), kInfinity), most, 0.0);
   return b.Plus(LogSum(b, {b.Apply(Op::kExp, b.Minus(x.value, shift))}, axes), shift);
 }
@@ -128,7 +128,8 @@ void Softmax(Operation& op) { op.Give(op.b.Softmax(op.input(), SoftmaxAxes(op)))
 void LogSoftmax(Operation& op) {
   Emitter& b = op.b;
   const Axes axes = SoftmaxAxes(op);
-  const Value shifted = b.Minus(op.input(), Extreme<Reduction::kMax>(b, op.array(0), axes));
+  const Value shifted =
+      b.Minus(op.input(), b.Detached(Extreme<Reduction::kMax>(b, op.array(0), axes)));
   op.Give(b.Minus(shifted, LogSum(b, {b.Apply(Op::kExp, shifted)}, axes)));
 }
 

@@ -41,6 +41,10 @@ inline constexpr int64_t kNewestOpset = 29;
 // Null where there is none.
 const Rule* FindRule(std::string_view name, int64_t opset);
 
+// Likewise, among those that only a program for gradients has. A random node reads just the shape
+// of its input, and gets the key as a second one.
+const Rule* FindTrainingRule(const Node& node);
+
 std::span<const Rule> ActivationRules();
 std::span<const Rule> ArithmeticRules();
 std::span<const Rule> ControlRules();

@@ -1,0 +1,21 @@
+#include "engine/back_ends.h"
+
+#include "engine/cpu/compile.h"
+#include "engine/cuda/compile.h"
+
+namespace rondo::engine {
+
+bool IsOnHost(const Backend& backend) {
+  return dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;
+}
+
+Result<std::unique_ptr<const ProgramCode>> CompileProgram(const graph::Graph& graph,
+                                                          const Backend& backend,
+                                                          const CompileOptions& options,
+                                                          std::vector<Error>& faults) {
+  const auto* processor = dynamic_cast<const rondo::cpu::Backend*>(&backend);
+  return processor ? cpu::Compile(graph, *processor, options.one_row, faults)
+                   : cuda::Compile(graph, backend, options, faults);
+}
+
+}  // namespace rondo::engine

@@ -1,6 +1,7 @@
-"""Times whole models on a device, with no server, against ONNX Runtime or XLA.
+"""Times whole models on a device, with no server, against ONNX Runtime, XLA or PyTorch.
 
-What is timed is one call of every stream, with inputs and state on the device. Each side's results
+With --pass train, it times a training step of the modules in trained_modules.py, and needs no folder.
+Otherwise what is timed is one call of every stream, with inputs and state on the device. Each side's results
 are checked against ONNX Runtime's, stream by stream. On the CPU all run on one core.
 
 A side that is further from ONNX Runtime than the precision's bound is checked against Rondo's
@@ -35,6 +36,7 @@ HEADINGS = ("model", "streams", "rondo us", "peer us", "ratio", "error", "peer's
 COLUMNS = [
     *("model", "device", "precision", "streams", "steps", "pass", "rondo_us", "peer_us", "peer"),
     *("rondo_error", "peer_error", "rondo_check", "peer_check", "load_seconds"),
+    *("rondo_peak_bytes", "peer_peak_bytes"),
 ]
 
 
@@ -230,17 +232,21 @@ def print_summary(rows: list[Row], streams: int) -> None:
     )
 
 
-def write_csv(rows: list[Row], flags: argparse.Namespace) -> None:
+def cells_of(row: Row, steps: int) -> dict[str, object]:
+    cells: dict[str, object] = {"model": row.case.name, "streams": row.streams, "steps": steps}
+    cells |= {"pass": "forward", "peer": row.peer.name, "load_seconds": figure(row.rondo.load_seconds, ".3f", "")}
+    for who, side in (("rondo", row.rondo), ("peer", row.peer)):
+        cells[f"{who}_us"] = figure(side.microseconds, ".2f", "")
+        cells[f"{who}_error"] = figure(side.error, ".2e", "")
+        cells[f"{who}_check"] = side.check
+    return cells
+
+
+def write_csv(rows: list[dict[str, object]], flags: argparse.Namespace) -> None:
     with flags.csv.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(COLUMNS)
-        for row in rows:
-            sides = (row.rondo, row.peer)
-            cells = [row.case.name, flags.device, flags.precision, row.streams, flags.steps]
-            cells += ["forward", *(figure(side.microseconds, ".2f", "") for side in sides)]
-            cells += [row.peer.name, *(figure(side.error, ".2e", "") for side in sides)]
-            cells += [side.check for side in sides]
-            writer.writerow([*cells, figure(row.rondo.load_seconds, ".3f", "")])
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(row | {"device": flags.device, "precision": flags.precision} for row in rows)
 
 
 def read_cases(folder: Path, names: list[str]) -> Iterator[Case]:
@@ -265,17 +271,27 @@ def positive(text: str) -> int:
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="of ONNX files; FOLDER.json is its manifest")
+    parser.add_argument("folder", type=Path, nargs="?", help="of ONNX files; FOLDER.json is its manifest")
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, every model")
     add_programs(parser)
     parser.add_argument("--device", choices=list(STREAMS), default="cpu")
-    parser.add_argument("--streams", type=positive, nargs="+", help="1, 256 and on a GPU 4096")
-    parser.add_argument("--steps", type=positive, default=1, help="of each stream in a call")
+    parser.add_argument("--streams", type=positive, nargs="+", help="1, 256, on a GPU 4096; to train 32")
+    parser.add_argument("--steps", type=positive, help="of each stream in a call: 1, or to train 256")
+    parser.add_argument("--pass", dest="which", choices=["forward", "train"], default="forward")
     parser.add_argument("--precision", choices=list(BOUNDS), default="f32", help="Rondo's")
     parser.add_argument("--peer", choices=list(PEERS.values()), help="xla on a GPU; it needs JAX")
     parser.add_argument("--csv", type=Path, metavar="FILE")
     flags = parser.parse_intermixed_args()
-    flags.folder, flags.programs = flags.folder.resolve(), flags.programs.resolve()
+    flags.programs = flags.programs.resolve()
+    if not (flags.programs / "bench-models").exists():
+        parser.error(f"no bench-models in {flags.programs}; give its folder as --programs")
+    if flags.which == "train":
+        if flags.folder or flags.peer or flags.precision != "f32":
+            parser.error("--pass train has its own modules and peer, and is in f32")
+        return flags
+    if not flags.folder:
+        parser.error("the forward pass needs a folder of ONNX files")
+    flags.folder, flags.steps = flags.folder.resolve(), flags.steps or 1
     flags.streams = sorted(set(flags.streams or STREAMS[flags.device]))
     flags.peer = flags.peer or PEERS[flags.device]
     present = sorted(path.stem for path in flags.folder.glob("*.onnx"))
@@ -283,14 +299,11 @@ def parse_flags() -> argparse.Namespace:
         parser.error(f"{flags.folder} has no ONNX files")
     if unknown := [name for name in flags.names if name not in present]:
         parser.error(f"no model {unknown[0]} in {flags.folder}; it has {', '.join(present)}")
-    if not (flags.programs / "bench-models").exists():
-        parser.error(f"no bench-models in {flags.programs}; give its folder as --programs")
     flags.names = flags.names or present
     return flags
 
 
-def main() -> None:
-    flags = parse_flags()
+def time_forward(flags: argparse.Namespace) -> list[dict[str, object]]:
     rows = [
         plan_row(case, streams, flags)
         for case in read_cases(flags.folder, flags.names)
@@ -298,7 +311,6 @@ def main() -> None:
     ]
     print(LINE.format(*HEADINGS), flush=True)
     if flags.device == "cpu":
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # The workers inherit it.
         for row in rows:
             measure([row], flags.steps)
     else:
@@ -308,6 +320,23 @@ def main() -> None:
         print_problems(row)
     for streams in flags.streams:
         print_summary(rows, streams)
+    return [cells_of(row, flags.steps) for row in rows]
+
+
+def main() -> None:
+    flags = parse_flags()
+    if flags.device == "cpu":
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # The workers inherit it.
+    if flags.which == "forward":
+        rows = time_forward(flags)
+    else:
+        from model_training import time_training  # noqa: PLC0415 - The forward pass needs no PyTorch.
+
+        rows = [
+            row
+            for batch in flags.streams or [32]
+            for row in time_training(batch, flags.steps or 256, flags.device, flags.programs)
+        ]
     if flags.csv:
         write_csv(rows, flags)
 

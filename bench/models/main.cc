@@ -14,6 +14,8 @@
 #include "files/file.h"
 #include "files/safetensors.h"
 #include "graph/interpreter.h"
+#include "kernels/cpu/backend.h"
+#include "kernels/cuda/backend.h"
 #include "server/loader/onnx/file.h"
 
 namespace rondo::bench {
@@ -45,6 +47,11 @@ Result<ModelCase> ReadCase(const std::string& path, const std::string& config_pa
     return std::ranges::contains(graph.initializer(), input.name(), &onnx::Tensor::name);
   });
   return model;
+}
+
+Result<std::unique_ptr<Backend>> OpenBackend(const std::string& device) {
+  if (device == "cuda") return cuda::Open({});
+  return std::make_unique<cpu::Backend>(cpu::Backend::Options());
 }
 
 class Worker {
@@ -91,7 +98,8 @@ int Main(int argc, char** argv) {
   std::string path, config, side = "rondo", device = "cpu", precision = "f32";
   app.add_option("model", path, "An ONNX file")->required();
   app.add_option("--config", config, "Its config, for its state and constants");
-  app.add_option("--side", side)->check(CLI::IsMember({"rondo", "onnxruntime", "interpreter"}));
+  app.add_option("--side", side)
+      ->check(CLI::IsMember({"rondo", "trainer", "onnxruntime", "interpreter"}));
   app.add_option("--device", device)->check(CLI::IsMember({"cpu", "cuda"}));
   app.add_option("--precision", precision)->check(CLI::IsMember({"f32", "f16", "bf16"}));
   CLI11_PARSE(app, argc, argv);
@@ -99,10 +107,9 @@ int Main(int argc, char** argv) {
   Result<Worker> worker = model.and_then([&](const ModelCase& own) -> Result<Worker> {
     if (side == "interpreter") return Worker(MakeInterpreterSide(own));
     if (side == "onnxruntime") return Worker(MakeOnnxRuntimeSide(own));
-    RONDO_ASSIGN(
-        std::unique_ptr<Side> made,
-        MakeRondoSide(own, device == "cuda", ParsePrecision(precision).value_or(DType::kF32)));
-    return Worker(std::move(made));
+    RONDO_ASSIGN(std::unique_ptr<Backend> backend, OpenBackend(device));
+    const auto make = side == "trainer" ? MakeTrainerSide : MakeRondoSide;
+    return Worker(make(own, std::move(backend), ParsePrecision(precision).value_or(DType::kF32)));
   });
   for (std::string line; std::getline(std::cin, line);) {
     const Result<double> seconds = worker.and_then([&](Worker& own) { return own.Answer(line); });

@@ -5,8 +5,6 @@
 #include "engine/executable.h"
 #include "graph/interpreter.h"
 #include "graph/ports.h"
-#include "kernels/cpu/backend.h"
-#include "kernels/cuda/backend.h"
 #include "server/loader/onnx/import/importer.h"
 
 namespace rondo::bench {
@@ -189,11 +187,8 @@ std::unique_ptr<Side> MakeInterpreterSide(const ModelCase& model) {
   return std::make_unique<InterpreterSide>(model);
 }
 
-Result<std::unique_ptr<Side>> MakeRondoSide(const ModelCase& model, bool gpu, DType precision) {
-  if (!gpu)
-    return std::make_unique<RondoSide>(
-        model, std::make_unique<cpu::Backend>(cpu::Backend::Options()), precision);
-  RONDO_ASSIGN(std::unique_ptr<Backend> backend, cuda::Open({}));
+std::unique_ptr<Side> MakeRondoSide(const ModelCase& model, std::unique_ptr<Backend> backend,
+                                    DType precision) {
   return std::make_unique<RondoSide>(model, std::move(backend), precision);
 }
 

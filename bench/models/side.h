@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/tensor.h"
+#include "kernels/backend.h"
 #include "onnx/onnx.pb.h"
 
 namespace rondo::bench {
@@ -44,7 +45,12 @@ class Side {
 };
 
 // The case outlives them.
-Result<std::unique_ptr<Side>> MakeRondoSide(const ModelCase& model, bool gpu, DType precision);
+std::unique_ptr<Side> MakeRondoSide(const ModelCase& model, std::unique_ptr<Backend> backend,
+                                    DType precision);
+// A call is a step of AdamW on the file's own inputs, with "targets" and any "quantiles". Run takes
+// two, and gives the first moments after the first, and the "peak_bytes" of the second.
+std::unique_ptr<Side> MakeTrainerSide(const ModelCase& model, std::unique_ptr<Backend> backend,
+                                      DType precision);
 std::unique_ptr<Side> MakeInterpreterSide(const ModelCase& model);
 std::unique_ptr<Side> MakeOnnxRuntimeSide(const ModelCase& model);
 

@@ -127,10 +127,13 @@ Resumable TaskRun::RunTask(const Frame& frame, size_t index, Tensors& results) {
     results.push_back(DeviceTensor::Allocate(backend_, tensor.type, tensor.size));
   }
   if (!backend_.ok()) co_return;
-  co_yield elements_of(loaded.program ? RunProgram(*loaded.program, reads, results, !frame.in_loop)
-                       : product
-                           ? RunMatrixProduct(backend_, task.reads, reads[0], reads[1], results[0])
-                           : RunScatter(backend_, reads[0], reads[1], results[0]));
+  if (loaded.program) {
+    co_yield elements_of(RunProgram(*loaded.program, reads, results, !frame.in_loop));
+  } else if (product) {
+    co_yield elements_of(RunMatrixProduct(backend_, task.reads, reads[0], reads[1], results[0]));
+  } else {
+    co_yield elements_of(RunScatter(backend_, reads[0], reads[1], results[0]));
+  }
 }
 
 Resumable TaskRun::RunProgram(Program& program, const Tensors& reads, const Tensors& results,

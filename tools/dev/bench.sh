@@ -30,7 +30,7 @@ bench_models() {
   python=${PYTHON:-$(environment python)/bin/python}
   command_bazel build //bench/models:bench-models
   cd "$caller"
-  exec "$python" "$root/bench/models.py" --programs "$root/bazel-bin/bench/models" "$@"
+  PYTHONPATH=$root/client/python exec "$python" "$root/bench/models.py" --programs "$root/bazel-bin/bench/models" "$@"
 }
 
 # The environment's PyTorch has no CUDA, so PYTHON may name another.

@@ -42,7 +42,10 @@ cc_library(
         "onnx_model.h",
         "trained_file.h",
     ],
-    visibility = ["//server/loader:__pkg__"],
+    visibility = [
+        "//bench/models:__pkg__",
+        "//server/loader:__pkg__",
+    ],
     deps = [
         ":file",
         "//files:file",

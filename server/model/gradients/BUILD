@@ -3,7 +3,6 @@ cc_library(
     srcs = ["graph_pass.cc"],
     hdrs = ["graph_pass.h"],
     visibility = [
-        "//bench/models:__pkg__",
         "//server:__subpackages__",
     ],
     deps = ["//server/model:call"],

@@ -11,6 +11,7 @@ cc_library(
         "trainers.h",
     ],
     visibility = [
+        "//bench/models:__pkg__",
         "//server:__pkg__",
         "//server/rpc:__pkg__",
     ],

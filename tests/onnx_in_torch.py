@@ -1,4 +1,4 @@
-"""Runs an ONNX file on PyTorch's operators in double precision, so that autograd is its oracle.
+"""Runs an ONNX file on PyTorch's operators in the default type, so that autograd is its oracle.
 
 It has the operators of the corpus, by ONNX's specification, and shares no code with Rondo.
 """
@@ -13,7 +13,7 @@ from torch.nn import functional
 
 def tensor_of(proto):
     tensor = torch.from_numpy(numpy_helper.to_array(proto).copy())
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return tensor.to(torch.get_default_dtype()) if tensor.is_floating_point() else tensor
 
 
 def padded(x, pads, value=0.0, mode="constant"):
@@ -105,8 +105,10 @@ def gemm(a, b, c=0, *, alpha=1, beta=1, transB=0):  # noqa: N803
     return alpha * a @ (b.T if transB else b) + beta * c
 
 
-def split_to_sequence(x, sizes, *, axis=0, **_):
-    return list(x.split(sizes.tolist(), axis))
+def split_to_sequence(x, sizes=None, *, axis=0, keepdims=1):
+    if sizes is None and not keepdims:
+        return list(x.unbind(axis))
+    return list(x.split(1 if sizes is None else sizes.tolist(), axis))
 
 
 def reduction(reduce):
@@ -121,7 +123,7 @@ RULES = {
     "BatchNormalization": lambda x, scale, bias, mean, variance, *, epsilon, **_: (
         functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
     ),
-    "Cast": lambda x, *, to: x.to({1: torch.double, 9: torch.bool}.get(to, torch.long)),
+    "Cast": lambda x, *, to: x.to({1: torch.get_default_dtype(), 9: torch.bool}.get(to, torch.long)),
     "Clip": lambda x, least=None, most=None: x.clamp(least, most),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, *, value: tensor_of(value).reshape(()).expand(shape.tolist()),
@@ -156,7 +158,7 @@ RULES = {
     "Shape": lambda x: torch.tensor(x.shape, dtype=torch.long),
     "Size": lambda x: torch.tensor(x.numel()),
     "Slice": sliced,
-    "Softmax": lambda x, *, axis: x.softmax(axis),
+    "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "Split": lambda x, sizes=None, *, axis=0, num_outputs: (
         x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
     ),

@@ -25,7 +25,7 @@ class Case:
         self.states = {pair["input"]: pair["output"] for pair in self.config.get("state", [])}
         self.constants = {name: torch.tensor(value) for name, value in self.config.get("constants", {}).items()}
         self.overlap = self.config.get("overlap", 0)
-        self.file = File(data / f"corpus/{name}.onnx", weights)
+        self.source = data / f"corpus/{name}.onnx", weights
 
     def random_inputs(self, leading):
         inputs = {}
@@ -38,7 +38,7 @@ class Case:
                 inputs[name] = low + (high - low) * values
         return inputs
 
-    def run(self, inputs, row, steps, length):
+    def run(self, file, inputs, row, steps, length):
         """One row's outputs, with zeros for its padding, and its last states."""
         state = {name: inputs[name][row] for name in self.states}
         past, results = torch.zeros(1, self.overlap), []
@@ -47,32 +47,50 @@ class Case:
             if self.overlap:
                 given = {name: torch.cat([past, x], -1) for name, x in given.items()}
                 past = next(iter(given.values()))[:, -self.overlap :]
-            results.append(self.file(given | state | self.constants))
+            results.append(file(given | state | self.constants))
             state = {name: results[-1][output] for name, output in self.states.items()}
         results += [{name: 0 * y.detach() for name, y in results[0].items()}] * (steps - length)
         stacked = {name: torch.stack([own[name] for own in results]) for name in results[0]}
         return stacked | {output: state[name] for name, output in self.states.items()}
 
-    def run_rows(self, inputs, steps, lengths):
-        rows = [self.run(inputs, row, steps, length) for row, length in enumerate(lengths)]
+    def run_rows(self, file, inputs, steps, lengths):
+        rows = [self.run(file, inputs, row, steps, length) for row, length in enumerate(lengths)]
         return {
             name: torch.stack([row[name] for row in rows], int(name not in self.states.values()))
             for name in rows[0]
         }
 
 
-def assert_gradients(got, outputs, seeds, leaves):
-    """Each is held to the bound, but for one that is zero by itself, as a bias before a norm's is."""
-    loss = sum((outputs[name] * seed).sum() for name, seed in seeds.items())
-    wanted = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-    assert got.keys() == {f"grad.{name}" for name in leaves}
-    whole = torch.cat([own.flatten() for own in wanted]).norm()
-    errors = {}
-    for name, want in zip(leaves, wanted, strict=True):
-        assert got[f"grad.{name}"].shape == want.shape, name
-        size = want.norm() if want.norm() > 1e-12 * whole else whole
-        errors[name] = float((got[f"grad.{name}"] - want).norm() / size)
-    assert {name: error for name, error in errors.items() if not error <= BOUNDS["f32"][1]} == {}
+def autograds(case, run, inputs, dtype):
+    """The gradients at the outputs, which are random, and those that follow from them."""
+    torch.set_default_dtype(dtype)
+    try:
+        file = File(*case.source)
+        leaves = {name: x.to(dtype).detach().requires_grad_() for name, x in inputs.items()}
+        outputs, random = run(file, leaves), torch.Generator().manual_seed(0)
+        seeds = {name: torch.randn(y.shape, generator=random, dtype=torch.float) for name, y in outputs.items()}
+        loss = sum((outputs[name] * seed).sum() for name, seed in seeds.items())
+        gradients = torch.autograd.grad(loss, list((leaves | file.weights).values()), materialize_grads=True)
+    finally:
+        torch.set_default_dtype(torch.float)
+    return seeds, {f"grad.{name}": own for name, own in zip(leaves | file.weights, gradients, strict=True)}
+
+
+def assert_gradients(backward, case, run, inputs):
+    """As for outputs, a tensor may also have three times the peer's error in f32.
+
+    That is for sums whose terms cancel, as the gradient of a scale before a norm does.
+    """
+    seeds, exact = autograds(case, run, inputs, torch.double)
+    peers, got = autograds(case, run, inputs, torch.float)[1], backward(seeds)
+    assert {name: own.shape for name, own in got.items()} == {name: own.shape for name, own in exact.items()}
+    missed = {}
+    for name, want in exact.items():
+        error, peers_error = ((own[name] - want).norm() for own in (got, peers))
+        if not error <= max(BOUNDS["f32"][1] * want.norm(), 3 * peers_error):
+            missed[name] = float(error / want.norm()), float(peers_error / want.norm())
+    assert missed == {}
+    return exact
 
 
 @pytest.fixture(scope="module")
@@ -81,41 +99,36 @@ def client(data, device):
         yield own
 
 
-def weight_names(client, name, data):
-    if client.model(name).engine == "native":  # Its list has the names of its stack.
-        return File(data / f"corpus/{name}.onnx", ()).constants
-    return [gradient.removeprefix("grad.") for gradient in client.model(name).gradients]
-
-
 def case_of(client, data, name):
-    names = weight_names(client, name, data)
-    return Case(data, name, [own for own in names if isinstance(names, list) or names[own].is_floating_point()])
-
-
-def leaves_of(inputs):
-    return {name: x.double().requires_grad_() for name, x in inputs.items()}
+    info = client.model(name)
+    names = [gradient.removeprefix("grad.") for gradient in info.gradients]
+    if info.engine == "native":  # Its list has the names of its stack.
+        constants = File(data / f"corpus/{name}.onnx", ()).constants
+        names = [own for own, tensor in constants.items() if tensor.is_floating_point()]
+    return Case(data, name, names)
 
 
 @pytest.mark.parametrize("name", SEQUENTIAL)
 def test_ragged_rows_have_autograds_gradients_through_all_their_steps(client, data, name):
     case, steps, lengths = case_of(client, data, name), 5, [2, 4, 3]
     inputs = case.random_inputs((steps, len(lengths)))
-    leaves = leaves_of(inputs)
-    outputs = case.run_rows(leaves, steps, lengths)
     for own in inputs.keys() - case.states.keys():
         inputs[own][2:, 0] = torch.nan  # Padding is never read.
-    seeds = {name: torch.randn(y.shape) for name, y in outputs.items()}
-    got = client.backward(name, inputs, lengths=lengths, dy=seeds).gradients
-    assert len(case.file.weights) >= 5
-    assert_gradients(got, outputs, seeds, leaves | case.file.weights)
+    exact = assert_gradients(
+        lambda seeds: client.backward(name, inputs, lengths=lengths, dy=seeds).gradients,
+        case,
+        lambda file, leaves: case.run_rows(file, leaves, steps, lengths),
+        inputs,
+    )
+    assert len(exact) >= len(inputs) + 5
 
 
 def test_a_whole_sequence_has_autograds_gradients(client, data):
-    case = case_of(client, data, "pyannote_seg3")
     inputs = {"input_values": torch.rand(2, 1, 8000) - 0.5}
-    leaves = leaves_of(inputs)
-    outputs = case.file(leaves)
-    seeds = {name: torch.randn(y.shape) for name, y in outputs.items()}
-    got = client.backward("pyannote_seg3", inputs, dy=seeds).gradients
-    assert len(case.file.weights) == 31
-    assert_gradients(got, outputs, seeds, leaves | case.file.weights)
+    exact = assert_gradients(
+        lambda seeds: client.backward("pyannote_seg3", inputs, dy=seeds).gradients,
+        case_of(client, data, "pyannote_seg3"),
+        lambda file, leaves: file(leaves),
+        inputs,
+    )
+    assert len(exact) == 32

@@ -1,12 +1,20 @@
 """What the Helm chart renders. test_cluster.py installs it."""
 
+import shutil
+
 import pytest
+import torch
 from deployment import CHART, MONITORING, in_source_tree, output, parse_yaml, read_yaml
 from harness import FREE_PORTS, ROOT, Server, run
+
+import rondo
 
 pytestmark = in_source_tree
 
 MODELS = "models.volume.persistentVolumeClaim.claimName=models"
+TRAINING = ["training.enabled=true", "replicas=1"]
+PUBLISHING = [*TRAINING, "training.publishing=true", "models.writable=true"]
+CHECKPOINTS = "training.checkpoints.persistentVolumeClaim.claimName"
 
 
 @pytest.fixture
@@ -60,6 +68,38 @@ def test_the_server_takes_the_flags_that_the_chart_gives(render, small_models):
         assert server.metric("rondo_slots") == 2000000
 
 
+@pytest.mark.parametrize("values", [[], ["training=null", "models.writable=null"]])
+def test_nothing_trains_or_is_writable_by_default_or_with_older_values(render, values):
+    (container,) = pod_of(render(*values))["containers"]
+    assert container["volumeMounts"] == [
+        {"name": "models", "mountPath": "/models", "readOnly": True}
+    ]
+    assert not [flag for flag in container["args"] if "--allow" in flag or "checkpoints" in flag]
+
+
+def test_a_pod_trains_and_publishes_within_its_writable_mounts(render, small_models, tmp_path):
+    several = ["replicas=2", "service.affinity=true"]
+    pod = pod_of(render("variant=cpu", *PUBLISHING, *several, f"{CHECKPOINTS}=saved"))
+    (container,) = pod["containers"]
+    claims = {own["name"]: own["persistentVolumeClaim"]["claimName"] for own in pod["volumes"]}
+    flags = [flag.replace("$(CPU_REQUEST)", "1") for flag in container["args"]]
+    for mount in container["volumeMounts"]:
+        assert not mount.get("readOnly")
+        folder = tmp_path / claims[mount["name"]]
+        flags = [flag.replace(f"={mount['mountPath']}", f"={folder}") for flag in flags]
+    shutil.copytree(small_models, tmp_path / "models")
+    with (
+        Server(tmp_path / "models", *flags, "--log-format=text") as server,
+        rondo.Client(server.address) as client,
+        client.create_trainer("lstm", rondo.Optimizer(kind="sgd")) as trainer,
+    ):
+        trainer.step(torch.ones(2, 1, 3), dy=torch.ones(2, 1, 5))
+        trainer.save_checkpoint("first")
+        assert trainer.publish() == 2
+    assert (tmp_path / "saved/first.safetensors").exists()
+    assert (tmp_path / "models/lstm/2/model.safetensors").exists()
+
+
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):
     pod = pod_of(render("server.drainSeconds=100", "server.preStopSeconds=20"))
     assert pod["terminationGracePeriodSeconds"] > 120
@@ -99,6 +139,23 @@ def test_the_service_monitor_finds_each_pod_once(render):
         ([MODELS, "server.drainSeconds=soon"], "drainSeconds"),
         ([MODELS, "autoscaling.slotPercent=150"], "slotPercent"),
         ([MODELS, "autoscaling.enabled=true", "autoscaling.minReplicas=9"], "is above"),
+        (["models.volume.configMap.name=m", "models.writable=true"], "every configMap read-only"),
+        (
+            [MODELS, "models.volume.persistentVolumeClaim.readOnly=true", "models.writable=true"],
+            "remove readOnly",
+        ),
+        ([MODELS, "training.publishing=true"], "need training.enabled"),
+        ([MODELS, f"{CHECKPOINTS}=saved"], "need training.enabled"),
+        ([MODELS, "training.enabled=true"], "needs one replica, or service.affinity"),
+        ([MODELS, *TRAINING, "autoscaling.enabled=true"], "needs one replica"),
+        ([MODELS, *TRAINING, "training.publishing=true"], "needs models.writable"),
+        ([MODELS, *TRAINING, "training.checkpoints.secret.secretName=s"], "every secret read-only"),
+        ([MODELS, *TRAINING, f"{CHECKPOINTS}=models"], "needs another claim"),
+        (["models.initContainer.image=fetch", *PUBLISHING], "lost with its pod"),
+        (
+            ["models.volume.emptyDir.medium=", *PUBLISHING, "replicas=2", "service.affinity=true"],
+            "that all pods share",
+        ),
     ],
 )
 def test_bad_values_are_refused_by_name(template, values, cause):

@@ -21,6 +21,18 @@ models:
   # A container (image, command, args, env and so on) that writes the models into /models. Without
   # a volume, that is an empty folder.
   initContainer: {}
+  # Mounts the volume so that the server can write to it, as training.publishing needs.
+  writable: false
+
+training:
+  # Lets callers train copies of the models. A trainer lives in one pod, so this needs one replica or
+  # service.affinity.
+  enabled: false
+  # Lets trainers add versions to models.volume. Needs models.writable.
+  publishing: false
+  # A volume source for checkpoints, such as {persistentVolumeClaim: {claimName: checkpoints}}.
+  # Without one, the server refuses to save any.
+  checkpoints: {}
 
 server:
   # How long loading the models may take before the pod is restarted.
@@ -71,7 +83,7 @@ rollingUpdate:
 service:
   type: ClusterIP
   port: 50051
-  # Sends each client address to one pod, as sequences of the Open Inference Protocol need.
+  # Sends each client address to one pod, as trainers and sequences of the Open Inference Protocol need.
   affinity: false
   annotations: {}
 
@@ -95,7 +107,7 @@ autoscaling:
   # The mean wait for a batch to aim at.
   queueMilliseconds: 5
 
-# Further volumes of the server, such as one for --checkpoints.
+# Further volumes of the server.
 extraVolumes: []
 extraVolumeMounts: []
 

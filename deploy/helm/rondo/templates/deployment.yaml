@@ -4,6 +4,8 @@
 {{- if not (or $models.volume $models.initContainer) }}
 {{- fail "there are no models; set models.volume or models.initContainer" }}
 {{- end }}
+{{- include "rondo.checkTraining" . }}
+{{- $training := .Values.training | default dict }}
 {{- $access := .Values.access }}
 {{- if and $access.clientCertificates (not $access.tlsSecret) }}
 {{- fail "access.clientCertificates needs access.tlsSecret" }}
@@ -55,6 +57,10 @@ spec:
       volumes:
         - name: models
           {{- $models.volume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- with $training.checkpoints }}
+        - name: checkpoints
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
         {{- range $name, $secret := $secrets }}
         {{- if $secret }}
         - name: {{ $name }}
@@ -98,6 +104,15 @@ spec:
             {{- if $access.tokensSecret }}
             - --tokens=/secrets/tokens/tokens
             {{- end }}
+            {{- if $training.enabled }}
+            - --allow-training
+            {{- end }}
+            {{- if $training.publishing }}
+            - --allow-publishing
+            {{- end }}
+            {{- if $training.checkpoints }}
+            - --checkpoints=/checkpoints
+            {{- end }}
             {{- range $server.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -139,7 +154,11 @@ spec:
           volumeMounts:
             - name: models
               mountPath: /models
-              readOnly: true
+              readOnly: {{ not $models.writable }}
+            {{- if $training.checkpoints }}
+            - name: checkpoints
+              mountPath: /checkpoints
+            {{- end }}
             {{- range $name, $secret := $secrets }}
             {{- if $secret }}
             - name: {{ $name }}

@@ -10,22 +10,28 @@ cc_library(
         "reconnecting_call.h",
         "replay_log.cc",
         "replay_log.h",
+        "requests.h",
         "restoration.cc",
         "restoration.h",
         "server_errors.h",
         "snapshot_fetch.cc",
         "snapshot_fetch.h",
         "stream.cc",
+        "trainer.cc",
+        "unary_call.h",
     ],
     hdrs = [
         "access.h",
         "client.h",
+        "inputs.h",
         "stream.h",
+        "trainer.h",
     ],
     visibility = ["//visibility:public"],
     deps = [
         "//base:text",
         "//proto:rondo",
+        "//proto:training",
         "//proto:translate",
     ],
 )
@@ -40,5 +46,27 @@ cc_test(
     deps = [
         ":client",
         "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "replicas_test",
+    srcs = [
+        "fake_replica.h",
+        "replicas_test.cc",
+    ],
+    deps = [
+        ":client",
+        "@env//:gtest",
+    ],
+)
+
+# tests/test_cpp_client.py runs it.
+cc_binary(
+    name = "run_client",
+    srcs = ["run_client.cc"],
+    deps = [
+        ":client",
+        "//files:safetensors",
     ],
 )

@@ -1,33 +1,25 @@
 #include "client/cpp/client.h"
 
-#include <grpcpp/grpcpp.h>
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
 
 #include "base/text.h"
-#include "client/cpp/connections.h"
 #include "client/cpp/reconnecting_call.h"
-#include "proto/translate.h"
+#include "client/cpp/requests.h"
+#include "client/cpp/unary_call.h"
+#include "rondo/v1/training.grpc.pb.h"
 
 namespace rondo {
 namespace {
 
-template <typename Request>
-Request MakeRequest(std::string_view model, const Inputs& inputs) {
-  Request request;
-  request.set_model(model);
-  *request.mutable_x() = CopyToProto(inputs.x);
-  if (inputs.lengths) *request.mutable_lengths() = CopyToProto(*inputs.lengths);
-  if (inputs.h0) *request.mutable_h0() = CopyToProto(*inputs.h0);
-  if (inputs.c0) *request.mutable_c0() = CopyToProto(*inputs.c0);
-  request.set_batch_first(inputs.batch_first);
-  request.set_time_first(inputs.time_first);
-  return request;
+std::optional<Tape> TapeOf(std::string_view model, const std::string& handle,
+                           std::shared_ptr<const Connection> connection) {
+  if (handle.empty()) return std::nullopt;
+  return Tape{std::string(model), handle, std::move(connection)};
 }
 
-Result<ForwardReply> ReadForward(v1::ForwardResponse response) {
+Result<ForwardReply> ReadForward(v1::ForwardResponse& response) {
   ForwardReply reply{.execution = response.execution()};
   RONDO_ASSIGN(reply.y, TakeTensor("the reply's y", *response.mutable_y()));
   if (response.has_hn()) {
@@ -45,6 +37,19 @@ Result<BackwardReply> ReadBackward(v1::BackwardResponse response) {
   return reply;
 }
 
+v1::Optimizer MessageOf(const Optimizer& optimizer) {
+  v1::Optimizer message;
+  message.set_kind(optimizer.kind);
+  if (optimizer.learning_rate) message.set_learning_rate(*optimizer.learning_rate);
+  if (optimizer.momentum) message.set_momentum(*optimizer.momentum);
+  if (optimizer.beta1) message.set_beta1(*optimizer.beta1);
+  if (optimizer.beta2) message.set_beta2(*optimizer.beta2);
+  if (optimizer.epsilon) message.set_epsilon(*optimizer.epsilon);
+  if (optimizer.weight_decay) message.set_weight_decay(*optimizer.weight_decay);
+  if (optimizer.clip_norm) message.set_clip_norm(*optimizer.clip_norm);
+  return message;
+}
+
 }  // namespace
 
 Client::Client(std::string_view addresses, const Options& options)
@@ -54,66 +59,137 @@ Client::Client(std::string_view addresses, const Options& options)
 
 Client::Client(std::string_view addresses) : Client(addresses, {}) {}
 
-// Every method may be called twice, so one that finds no server tries each other address. gRPC
-// cancels a call that reaches a server just as it leaves, and that address may have other hosts.
-Status Client::Call(
-    const std::function<grpc::Status(const Connection&, grpc::ClientContext&)>& attempt) const {
-  const auto began = std::chrono::system_clock::now();
-  for (size_t tries = 1;; ++tries) {
-    const std::shared_ptr<const Connection> connection = connections_->ForCall();
-    grpc::ClientContext context;
-    if (options_.timeout) {
-      context.set_deadline(began + std::chrono::ceil<std::chrono::microseconds>(*options_.timeout));
-    }
-    connection->Sign(context);
-    const grpc::Status status = attempt(*connection, context);
-    if (status.ok()) return {};
-    const bool dropped = status.error_code() == grpc::CANCELLED;
-    const bool absent = dropped || status.error_code() == grpc::UNAVAILABLE;
-    if (absent) connections_->Avoid(*connection);
-    if (!absent || tries >= connections_->addresses() + size_t{dropped}) {
-      return std::unexpected(connection->ErrorOf(status));
-    }
-  }
+auto Client::Call(auto method, const auto& request) const {
+  return CallAny(*connections_, &Connections::ForCall, method, request,
+                 DeadlineAfter(options_.timeout))
+      .transform([](auto answer) { return std::move(answer.first); });
 }
 
-template <typename Stub, typename Request, typename Response>
-Result<Response> Client::Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                           Response*),
-                              const Request& request) const {
-  Response response;
-  RONDO_TRY(Call([&](const Connection& connection, grpc::ClientContext& context) {
-    if constexpr (std::is_same_v<Stub, v1::RondoService::Stub>) {
-      return (*connection.rondo.*method)(&context, request, &response);
-    } else {
-      return (Stub(connection.channel).*method)(&context, request, &response);
-    }
-  }));
-  return response;
+// For a request that may keep a tape. Also returns the connection that answered.
+auto Client::CallKeeping(auto method, const auto& request) const {
+  return CallAny(*connections_, request.keep_tape() ? &Connections::ForTape : &Connections::ForCall,
+                 method, request, DeadlineAfter(options_.timeout));
 }
 
 Result<NamedTensors> Client::Infer(std::string_view model, const NamedTensors& inputs) const {
-  v1::InferRequest request;
-  request.set_model(model);
-  ToProto(inputs, *request.mutable_inputs());
-  RONDO_ASSIGN(v1::InferResponse response, Call(&v1::RondoService::Stub::Infer, request));
-  return TakeTensors("the reply's", *response.mutable_outputs());
+  NamedViews views;
+  for (const auto& [name, tensor] : inputs) views[name] = tensor.view();
+  RONDO_ASSIGN(InferReply reply, Infer(model, views, {}));
+  return std::move(reply.outputs);
 }
 
-Result<ForwardReply> Client::Forward(std::string_view model, const Inputs& inputs) const {
-  return Call(&v1::RondoService::Stub::Forward, MakeRequest<v1::ForwardRequest>(model, inputs))
-      .and_then(ReadForward);
+Result<InferReply> Client::Infer(std::string_view model, const NamedViews& inputs,
+                                 const InferOptions& options) const {
+  auto request = RequestWith<v1::InferRequest>(inputs);
+  request.set_model(model);
+  request.set_keep_tape(options.keep_tape);
+  request.set_next_states(options.next_states);
+  RONDO_ASSIGN(auto answer, CallKeeping(&v1::RondoService::Stub::Infer, request));
+  auto& [response, connection] = answer;
+  RONDO_ASSIGN(NamedTensors outputs, TakeTensors("the reply's", *response.mutable_outputs()));
+  return InferReply{std::move(outputs), response.execution(),
+                    TapeOf(model, response.tape(), connection)};
+}
+
+Result<ForwardReply> Client::Forward(std::string_view model, const Inputs& inputs,
+                                     const ForwardOptions& options) const {
+  auto request = RequestWith<v1::ForwardRequest>(inputs);
+  request.set_model(model);
+  request.set_keep_tape(options.keep_tape);
+  RONDO_ASSIGN(auto answer, CallKeeping(&v1::RondoService::Stub::Forward, request));
+  auto& [response, connection] = answer;
+  RONDO_ASSIGN(ForwardReply reply, ReadForward(response));
+  reply.tape = TapeOf(model, response.tape(), connection);
+  return reply;
 }
 
 Result<BackwardReply> Client::Backward(std::string_view model, const Inputs& inputs,
                                        const OutputGradients& gradients,
                                        const std::vector<std::string>& wanted) const {
-  auto request = MakeRequest<v1::BackwardRequest>(model, inputs);
-  if (gradients.dy) *request.mutable_dy() = CopyToProto(*gradients.dy);
-  if (gradients.dhn) *request.mutable_dhn() = CopyToProto(*gradients.dhn);
-  if (gradients.dcn) *request.mutable_dcn() = CopyToProto(*gradients.dcn);
+  return SendBackward(model, WithGradients(RequestWith<v1::BackwardRequest>(inputs), gradients),
+                      wanted);
+}
+
+Result<BackwardReply> Client::Backward(std::string_view model, const NamedViews& inputs,
+                                       const NamedViews& output_gradients,
+                                       const std::vector<std::string>& wanted) const {
+  return SendBackward(
+      model, WithGradients(RequestWith<v1::BackwardRequest>(inputs), output_gradients), wanted);
+}
+
+Result<BackwardReply> Client::Backward(const Tape& tape, const OutputGradients& gradients,
+                                       const std::vector<std::string>& wanted) const {
+  return SpendTape(tape, WithGradients(v1::BackwardRequest(), gradients), wanted);
+}
+
+Result<BackwardReply> Client::Backward(const Tape& tape, const NamedViews& output_gradients,
+                                       const std::vector<std::string>& wanted) const {
+  return SpendTape(tape, WithGradients(v1::BackwardRequest(), output_gradients), wanted);
+}
+
+Result<BackwardReply> Client::SendBackward(std::string_view model, v1::BackwardRequest request,
+                                           const std::vector<std::string>& wanted) const {
+  request.set_model(model);
   request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
   return Call(&v1::RondoService::Stub::Backward, request).and_then(ReadBackward);
+}
+
+Result<BackwardReply> Client::SpendTape(const Tape& tape, v1::BackwardRequest request,
+                                        const std::vector<std::string>& wanted) const {
+  if (!tape.connection)
+    return Invalid("the tape is empty; take one from Forward's or Infer's reply");
+  request.set_model(tape.model);
+  request.set_tape(tape.handle);
+  request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
+  Result<v1::BackwardResponse> response =
+      CallOn(*tape.connection, &v1::RondoService::Stub::Backward, request,
+             DeadlineAfter(options_.timeout));
+  if (response || !IsAbsent(response.error())) return std::move(response).and_then(ReadBackward);
+  connections_->Avoid(*tape.connection);
+  return Fail(Code::kNotFound, "the tape is gone with its replica, so send the inputs again ({})",
+              response.error().message);
+}
+
+Result<Trainer> Client::CreateTrainer(std::string_view model, const Optimizer& optimizer,
+                                      const TrainerOptions& options) const {
+  v1::CreateTrainerRequest request;
+  request.set_model(model);
+  *request.mutable_optimizer() = MessageOf(optimizer);
+  request.mutable_frozen()->Assign(options.frozen.begin(), options.frozen.end());
+  request.set_precision(options.precision);
+  request.set_seed(options.seed);
+  return StartTrainer(request);
+}
+
+Result<Trainer> Client::ResumeTrainer(std::string_view model, std::string_view checkpoint) const {
+  if (checkpoint.empty())
+    return Invalid("the checkpoint's name is empty; give the one that was saved");
+  v1::CreateTrainerRequest request;
+  request.set_model(model);
+  request.set_checkpoint(checkpoint);
+  return StartTrainer(request);
+}
+
+Result<Trainer> Client::StartTrainer(const v1::CreateTrainerRequest& request) const {
+  RONDO_ASSIGN(const auto answer, CallAny(*connections_, &Connections::ForTrainer,
+                                          &v1::TrainingService::Stub::CreateTrainer, request,
+                                          DeadlineAfter(options_.timeout)));
+  const auto& [response, connection] = answer;
+  return Trainer(connections_, connection, response.trainer(), options_.timeout);
+}
+
+Result<std::vector<Trainer>> Client::ListTrainers() const {
+  std::vector<Trainer> found;
+  for (const std::string& address : connections_->addresses()) {
+    const std::shared_ptr<const Connection> connection = connections_->ForTrainerAt(address);
+    RONDO_ASSIGN(const v1::ListTrainersResponse response,
+                 CallOn(*connection, &v1::TrainingService::Stub::ListTrainers,
+                        v1::ListTrainersRequest(), DeadlineAfter(options_.timeout)));
+    for (const v1::TrainerInfo& info : response.trainers()) {
+      found.push_back(Trainer(connections_, connection, info, options_.timeout));
+    }
+  }
+  return found;
 }
 
 Stream Client::OpenStream(std::string_view model, const StreamOptions& options) const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,7 +11,9 @@
 #include "base/result.h"
 #include "base/tensor.h"
 #include "client/cpp/access.h"
+#include "client/cpp/inputs.h"
 #include "client/cpp/stream.h"
+#include "client/cpp/trainer.h"
 #include "proto/address.h"
 #include "rondo/v1/rondo.grpc.pb.h"
 
@@ -21,22 +22,32 @@ namespace rondo {
 class Connections;
 struct Connection;
 
-struct Inputs {
-  TensorView x;
-  std::optional<TensorView> lengths, h0, c0;
-  // The layout of x and y. Time first is the default, but a batch-first model needs one stated.
-  bool batch_first = false, time_first = false;
+// What a server has kept of a forward pass, for one Backward.
+struct Tape {
+  std::string model, handle;
+  std::shared_ptr<const Connection> connection;  // To the replica that holds it.
 };
 
-// The loss's gradients at the outputs. Absent means zero.
-struct OutputGradients {
-  std::optional<TensorView> dy, dhn, dcn;
+struct ForwardOptions {
+  bool keep_tape = false;
+};
+
+struct InferOptions {
+  bool keep_tape = false;
+  bool next_states = false;  // Also gives each state's next value, under its output's name.
 };
 
 struct ForwardReply {
   Tensor y;
   std::optional<Tensor> hn, cn;  // A graph model has neither, and only an LSTM has cn.
   v1::Execution execution;
+  std::optional<Tape> tape;  // Where one was asked for, and the server could keep it.
+};
+
+struct InferReply {
+  NamedTensors outputs;
+  v1::Execution execution;
+  std::optional<Tape> tape;  // As in ForwardReply.
 };
 
 struct BackwardReply {
@@ -58,18 +69,39 @@ class Client {
   explicit Client(std::string_view addresses = kDefaultAddress);
   Client(std::string_view addresses, const Options& options);
 
-  Result<ForwardReply> Forward(std::string_view model, const Inputs& inputs) const;
+  Result<ForwardReply> Forward(std::string_view model, const Inputs& inputs,
+                               const ForwardOptions& options = {}) const;
 
   // `wanted` names the gradients to return. Empty means all.
   Result<BackwardReply> Backward(std::string_view model, const Inputs& inputs,
                                  const OutputGradients& gradients,
                                  const std::vector<std::string>& wanted = {}) const;
+  // The same by the model's own names. It gives "grad." before the name of each input and weight.
+  Result<BackwardReply> Backward(std::string_view model, const NamedViews& inputs,
+                                 const NamedViews& output_gradients,
+                                 const std::vector<std::string>& wanted = {}) const;
+  // With a tape of Forward, or of Infer, in place of the inputs. Where the tape or its replica is
+  // gone, these fail with kNotFound; send the inputs again then.
+  Result<BackwardReply> Backward(const Tape& tape, const OutputGradients& gradients,
+                                 const std::vector<std::string>& wanted = {}) const;
+  Result<BackwardReply> Backward(const Tape& tape, const NamedViews& output_gradients,
+                                 const std::vector<std::string>& wanted = {}) const;
 
   // One call of any model, with tensors under its own names and in its own shapes.
   Result<NamedTensors> Infer(std::string_view model, const NamedTensors& inputs) const;
+  Result<InferReply> Infer(std::string_view model, const NamedViews& inputs,
+                           const InferOptions& options) const;
 
   // It connects at its first request, and may outlive the client.
   Stream OpenStream(std::string_view model, const StreamOptions& options = {}) const;
+
+  // It begins with the weights that are served.
+  Result<Trainer> CreateTrainer(std::string_view model, const Optimizer& optimizer,
+                                const TrainerOptions& options = {}) const;
+  // A new trainer that goes on from the checkpoint, with its settings.
+  Result<Trainer> ResumeTrainer(std::string_view model, std::string_view checkpoint) const;
+  // Those that live on one host of each address.
+  Result<std::vector<Trainer>> ListTrainers() const;
 
   Result<std::vector<v1::ModelInfo>> ListModels() const;
   // Fails with the server's reason where that model is not served.
@@ -80,13 +112,13 @@ class Client {
   Result<v1::ExplainResponse> Explain(const v1::ExplainRequest& request) const;
 
  private:
-  // Calls `attempt` on one connection after another, until a server answers.
-  Status Call(
-      const std::function<grpc::Status(const Connection&, grpc::ClientContext&)>& attempt) const;
-  template <typename Stub, typename Request, typename Response>
-  Result<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                     Response*),
-                        const Request& request) const;
+  auto Call(auto method, const auto& request) const;
+  auto CallKeeping(auto method, const auto& request) const;
+  Result<BackwardReply> SendBackward(std::string_view model, v1::BackwardRequest request,
+                                     const std::vector<std::string>& wanted) const;
+  Result<BackwardReply> SpendTape(const Tape& tape, v1::BackwardRequest request,
+                                  const std::vector<std::string>& wanted) const;
+  Result<Trainer> StartTrainer(const v1::CreateTrainerRequest& request) const;
 
   Options options_;
   std::shared_ptr<Connections> connections_;

@@ -15,6 +15,7 @@ namespace {
 // A server that has gone silent is given up after twice this.
 constexpr int kKeepaliveMs = 10'000;
 constexpr std::chrono::seconds kFresh(1);
+constexpr std::string_view kAnyOneHost = R"("pick_first": {"shuffleAddressList": true})";
 
 }  // namespace
 
@@ -55,8 +56,8 @@ Connections::Connections(std::string_view addresses, int streams_per_connection,
                               : grpc::InsecureChannelCredentials()),
       turn_(std::random_device()()) {}
 
-std::shared_ptr<const Connection> Connections::Connect(std::string_view policy) {
-  const std::string& address = addresses_[turn_++ % addresses_.size()];
+std::shared_ptr<const Connection> Connections::Connect(const std::string& address,
+                                                       std::string_view policy) const {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(-1);  // The server has the limit.
   arguments.SetServiceConfigJSON(Format(R"({{"loadBalancingConfig": [{{{}}}]}})", policy));
@@ -72,25 +73,44 @@ std::shared_ptr<const Connection> Connections::Connect(std::string_view policy) 
 
 std::shared_ptr<const Connection> Connections::ForCall() {
   const std::scoped_lock lock(mutex_);
-  if (!for_calls_) for_calls_ = Connect(R"("round_robin": {})");
+  if (!for_calls_) for_calls_ = Connect(NextAddress(), R"("round_robin": {})");
   return for_calls_;
 }
 
 std::shared_ptr<const Connection> Connections::ForStream() {
   const std::scoped_lock lock(mutex_);
   const auto now = std::chrono::steady_clock::now();
-  if (!for_streams_ || streams_ >= streams_per_connection_ || now - connected_ > kFresh) {
-    for_streams_ = Connect(R"("pick_first": {"shuffleAddressList": true})");
+  if (!for_streams_ || streams_ >= streams_per_connection_ || now - streams_connected_ > kFresh) {
+    for_streams_ = Connect(NextAddress(), kAnyOneHost);
     streams_ = 0;
-    connected_ = now;
+    streams_connected_ = now;
   }
   ++streams_;
   return for_streams_;
 }
 
+std::shared_ptr<const Connection> Connections::ForTape() {
+  const std::scoped_lock lock(mutex_);
+  const auto now = std::chrono::steady_clock::now();
+  if (!for_tapes_ || now - tapes_connected_ > kFresh) {
+    for_tapes_ = Connect(NextAddress(), kAnyOneHost);
+    tapes_connected_ = now;
+  }
+  return for_tapes_;
+}
+
+std::shared_ptr<const Connection> Connections::ForTrainer() {
+  const std::scoped_lock lock(mutex_);
+  return ForTrainerAt(NextAddress());
+}
+
+std::shared_ptr<const Connection> Connections::ForTrainerAt(const std::string& address) const {
+  return Connect(address, R"("pick_first": {})");
+}
+
 void Connections::Avoid(const Connection& failed) {
   const std::scoped_lock lock(mutex_);
-  for (std::shared_ptr<const Connection>* current : {&for_calls_, &for_streams_}) {
+  for (std::shared_ptr<const Connection>* current : {&for_calls_, &for_streams_, &for_tapes_}) {
     if (current->get() == &failed) current->reset();
   }
   if (addresses_[turn_ % addresses_.size()] == failed.address) ++turn_;

@@ -35,27 +35,34 @@ class Connections {
   // `addresses` has commas between them.
   Connections(std::string_view addresses, int streams_per_connection, const Access& access);
 
-  size_t addresses() const { return addresses_.size(); }
+  const std::vector<std::string>& addresses() const { return addresses_; }
 
   // Its calls take turns among the hosts of one address.
   std::shared_ptr<const Connection> ForCall();
   // To one host, chosen anew every few streams or moments, so that a new replica gets its share.
   std::shared_ptr<const Connection> ForStream();
+  // To one host, chosen anew every few moments, so that a later call can reach the same one.
+  std::shared_ptr<const Connection> ForTape();
+  // A new one, to the first host of the next address, or of that one.
+  std::shared_ptr<const Connection> ForTrainer();
+  std::shared_ptr<const Connection> ForTrainerAt(const std::string& address) const;
   // The next call or stream goes to the next address.
   void Avoid(const Connection& failed);
 
  private:
-  std::shared_ptr<const Connection> Connect(std::string_view policy);
+  const std::string& NextAddress() { return addresses_[turn_++ % addresses_.size()]; }
+  std::shared_ptr<const Connection> Connect(const std::string& address,
+                                            std::string_view policy) const;
 
-  std::vector<std::string> addresses_;
+  const std::vector<std::string> addresses_;
   const int streams_per_connection_;
   const std::string token_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   std::mutex mutex_;  // Guards all below.
   size_t turn_;
-  std::shared_ptr<const Connection> for_calls_, for_streams_;
+  std::shared_ptr<const Connection> for_calls_, for_streams_, for_tapes_;
   int streams_ = 0;
-  std::chrono::steady_clock::time_point connected_;
+  std::chrono::steady_clock::time_point streams_connected_, tapes_connected_;
 };
 
 }  // namespace rondo

@@ -28,10 +28,10 @@ command_test() {
   if [[ $sanitizer != tsan ]]; then
     if [[ -n $sanitizer ]]; then
       export RONDO_PROGRAMS=$root/out/sanitized
-      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,server/rondo-{onnxruntime,server},server/loader/onnx/import/run_cases}
+      install -Dt "$RONDO_PROGRAMS" bazel-bin/{client/cli/rondo,client/cpp/run_client,server/rondo-{onnxruntime,server},server/loader/onnx/import/run_cases}
     else
       command_build
-      command_bazel build //server/loader/onnx/import:run_cases
+      command_bazel build //client/cpp:run_client //server/loader/onnx/import:run_cases
     fi
     (use_environment deploy && use_environment python && pytest -q -rs --junitxml="$reports/pytest.xml" tests) || status=1
   fi

@@ -170,11 +170,16 @@ int Main(int argc, char** argv) {
   models->add_flag("--json", json, "Print all that the server knows, as JSON");
   const CLI::App* reload =
       app.add_subcommand("reload", "Have the server read its folder of models now");
-  const CLI::App* forward = AddPass(app, "forward", "From x, lengths, h0, c0 to y, hn, cn", call);
-  CLI::App* backward =
-      AddPass(app, "backward", "From the same and dy, dhn, dcn to gradients", call);
+  const CLI::App* forward = AddPass(
+      app, "forward",
+      "From x, lengths, h0, c0 to y, hn, cn, or from a model's own inputs to its outputs", call);
+  CLI::App* backward = AddPass(app, "backward",
+                               "From the same and dy, dhn, dcn to gradients, or from a model's own "
+                               "inputs and grad.<output> to grad.<input> and grad.<weight>",
+                               call);
   backward
-      ->add_option("--gradients", call.gradients, "Which to return, such as dx,dh0; by default all")
+      ->add_option("--gradients", call.gradients,
+                   "Which to return, such as dx,dh0 or grad.x; by default all")
       ->delimiter(',')
       ->allow_extra_args(false);
   const CLI::App* stream = AddStream(app, call, playback);

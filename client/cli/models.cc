@@ -36,6 +36,16 @@ void PrintGraph(const v1::ModelInfo& model) {
   std::println("a graph on Rondo's own kernels, in {}", model.precision());
 }
 
+void PrintBackward(const v1::ModelInfo& model) {
+  const std::string& reason = model.no_gradients_reason();
+  if (!reason.empty()) return std::println("  no backward pass: {}", reason);
+  if (model.engine() != "graph") return;
+  if (model.gradients().empty()) return std::println("  no backward pass");
+  const int more = model.gradients_size() - 1;
+  std::println("  a backward pass, which gives {}{}", Quoted(model.gradients(0)),
+               more > 0 ? Format(" and {} more (--json lists them)", more) : "");
+}
+
 void Print(const v1::ModelInfo& model) {
   if (!model.refusal().empty()) {
     std::println("{}  refused: {}", model.name(), model.refusal());
@@ -54,6 +64,7 @@ void Print(const v1::ModelInfo& model) {
     if (!model.held().empty()) std::println("  held: {}", Describe(model.held()));
     if (model.frame() > 0) std::println("  frame: {} values", model.frame());
   }
+  PrintBackward(model);
   for (const v1::Placement& at : model.placements()) {
     std::println("  on {}: forward by {}{}{}", at.device(), at.forward_kernel(),
                  at.backward_kernel().empty() ? "" : ", backward by ", at.backward_kernel());

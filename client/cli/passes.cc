@@ -1,44 +1,137 @@
+// Forward and backward, by the native names or by a model's own.
+#include <algorithm>
+#include <array>
 #include <print>
+#include <ranges>
 #include <utility>
 
 #include "base/format.h"
+#include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/cli/tensor_files.h"
 
 namespace rondo::cli {
 namespace {
 
+struct InputFile {
+  Result<v1::ModelInfo> model;
+  NamedTensors tensors;
+  NamedTensors gradients;  // Its "grad." tensors, by the outputs' names.
+  Status native;           // Whether `tensors` have the native names.
+
+  bool is_onnx() const { return model && model->format() == "onnx"; }
+  bool has_onnx_names() const {
+    return is_onnx() &&
+           (!native || !gradients.empty() || (model->engine() == "graph" && !model->streamable()));
+  }
+};
+
+Result<InputFile> ReadInputFile(const Client& client, const FileCall& call) {
+  InputFile file;
+  RONDO_ASSIGN(file.tensors, ReadTensors(call));
+  file.model = client.FindModel(call.model);
+  file.gradients = TakeGradients(file.model, file.tensors);
+  file.native = CheckNativeNames(call, file.tensors);
+  if (file.model) RONDO_TRY(CheckTypeOfX(*file.model, file.tensors));
+  return file;
+}
+
 std::string Describe(const v1::Execution& execution) {
   return Format("{:.3f} ms on {} by {}", execution.compute_seconds() * 1e3, execution.device(),
                 execution.kernel());
 }
 
-// The file has the graph's own inputs, or an x for its only one.
-Status Infer(const Client& client, const FileCall& call, const v1::ModelInfo& model,
-             NamedTensors in) {
-  if (call.batch_first || call.time_first) {
-    return Invalid("these inputs have the ONNX file's own layouts, so leave {} out",
-                   call.batch_first ? "--batch-first" : "--time-first");
+NamedViews ViewsOf(const NamedTensors& tensors) {
+  NamedViews views;
+  for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
+  return views;
+}
+
+Status CheckNoLayout(const FileCall& call) {
+  if (!call.batch_first && !call.time_first) return {};
+  return Invalid("these inputs have the ONNX file's own layouts, so leave {} out",
+                 call.batch_first ? "--batch-first" : "--time-first");
+}
+
+// That a file which goes by the model's own names has no dy, dhn or dcn.
+Status CheckOneForm(const FileCall& call, const InputFile& file) {
+  for (const char* name : {"dy", "dhn", "dcn"}) {
+    if (!file.tensors.contains(name) || HasInput(*file.model, name)) continue;
+    const std::string path = JsonString(call.input.native());
+    if (!file.gradients.empty()) {
+      return Invalid("{} has both {} and {}; give dy, dhn and dcn, or only grad.<output>", path,
+                     name, Quoted("grad." + file.gradients.begin()->first));
+    }
+    const auto gradient = [](const v1::TensorInfo& port) { return Quoted("grad." + port.name()); };
+    return Invalid(
+        "{} has {}, but its inputs go by the model's own names, whose gradients are {}{}", path,
+        name, Abridged(file.model->outputs() | std::views::transform(gradient)),
+        file.native ? "" : Format(" (for the native names, {})", file.native.error().message));
   }
-  NameOnlyInput(model, in);
-  RONDO_ASSIGN(const NamedTensors out, client.Infer(call.model, in));
-  return WriteOutputs(call, out, "under the graph's own names");
+  return {};
+}
+
+Result<BackwardReply> BackwardByNativeNames(const Client& client, const FileCall& call,
+                                            const NamedTensors& in) {
+  const OutputGradients gradients{Find(in, "dy"), Find(in, "dhn"), Find(in, "dcn")};
+  if (!gradients.dy && !gradients.dhn && !gradients.dcn) {
+    std::println(stderr, "rondo: the input has no dy, dhn or dcn, so every gradient is zero");
+  }
+  return client.Backward(call.model, InputsOf(in, call), gradients, call.gradients);
+}
+
+// A call by names cannot state a layout, so this one goes by the native names and is renamed.
+Result<BackwardReply> BackwardInLayout(const Client& client, FileCall call, InputFile& file) {
+  for (auto& [output, gradient] : file.gradients) {
+    if (!std::ranges::contains(file.model->outputs(), output, &v1::TensorInfo::name)) {
+      return Invalid("the input has {}, but model {} has no such output", Quoted("grad." + output),
+                     Quoted(call.model));
+    }
+    file.tensors["d" + output] = std::move(gradient);
+  }
+  constexpr std::array kInputs = {std::pair("grad.x", "dx"), std::pair("grad.h0", "dh0"),
+                                  std::pair("grad.c0", "dc0")};
+  for (const auto& [own, native] : kInputs) std::ranges::replace(call.gradients, own, native);
+  RONDO_ASSIGN(BackwardReply reply, BackwardByNativeNames(client, call, file.tensors));
+  for (const auto& [own, native] : kInputs) {
+    if (auto found = reply.gradients.extract(native))
+      reply.gradients[own] = std::move(found.mapped());
+  }
+  if (!IsFloat(file.tensors.at("x").type)) reply.gradients.erase("grad.x");
+  return reply;
+}
+
+Result<BackwardReply> BackwardByOwnNames(const Client& client, const FileCall& call,
+                                         InputFile& file) {
+  RONDO_TRY(file.model);
+  RONDO_TRY(CheckOneForm(call, file));
+  if (file.is_onnx()) {
+    RONDO_TRY(CheckNoLayout(call));
+    NameOnlyInput(*file.model, file.tensors);
+  } else {
+    RONDO_TRY(file.native);
+    if (call.batch_first || file.model->batch_first()) return BackwardInLayout(client, call, file);
+  }
+  if (file.gradients.empty()) {
+    std::println(stderr, "rondo: the input has no grad.<output>, so every gradient is zero");
+  }
+  return client.Backward(call.model, ViewsOf(file.tensors), ViewsOf(file.gradients),
+                         call.gradients);
 }
 
 }  // namespace
 
 Status Forward(const Client& client, const FileCall& call) {
-  RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
-  const Status native = CheckNativeNames(call, in);
-  const Result<v1::ModelInfo> model = client.FindModel(call.model);
-  if (model) RONDO_TRY(CheckTypeOfX(*model, in));
-  if (model && model->format() == "onnx" &&
-      (!native || (model->engine() == "graph" && !model->streamable()))) {
-    return Infer(client, call, *model, std::move(in));
+  RONDO_ASSIGN(InputFile file, ReadInputFile(client, call));
+  if (file.has_onnx_names()) {
+    RONDO_TRY(CheckNoLayout(call));
+    NameOnlyInput(*file.model, file.tensors);
+    RONDO_ASSIGN(const NamedTensors out, client.Infer(call.model, file.tensors));
+    return WriteOutputs(call, out, "under the graph's own names");
   }
-  RONDO_TRY(native);
-  RONDO_TRY(model);
-  RONDO_ASSIGN(ForwardReply reply, client.Forward(call.model, InputsOf(in, call)));
+  RONDO_TRY(file.native);
+  RONDO_TRY(file.model);
+  RONDO_ASSIGN(ForwardReply reply, client.Forward(call.model, InputsOf(file.tensors, call)));
   NamedTensors out;
   out["y"] = std::move(reply.y);
   if (reply.hn) out["hn"] = *std::move(reply.hn);
@@ -47,13 +140,14 @@ Status Forward(const Client& client, const FileCall& call) {
 }
 
 Status Backward(const Client& client, const FileCall& call) {
-  RONDO_ASSIGN(const NamedTensors in, ReadInputs(call));
-  const OutputGradients gradients{Find(in, "dy"), Find(in, "dhn"), Find(in, "dcn")};
-  if (!gradients.dy && !gradients.dhn && !gradients.dcn) {
-    std::println(stderr, "rondo: the input has no dy, dhn or dcn, so every gradient is zero");
-  }
-  RONDO_ASSIGN(const BackwardReply reply,
-               client.Backward(call.model, InputsOf(in, call), gradients, call.gradients));
+  RONDO_ASSIGN(InputFile file, ReadInputFile(client, call));
+  // Where no server answers, a second call would only wait as long again.
+  if (!file.model && file.model.error().code == Code::kDeadlineExceeded) RONDO_TRY(file.model);
+  const bool own_names = !file.gradients.empty() || file.has_onnx_names();
+  if (!own_names) RONDO_TRY(file.native);
+  RONDO_ASSIGN(const BackwardReply reply, own_names
+                                              ? BackwardByOwnNames(client, call, file)
+                                              : BackwardByNativeNames(client, call, file.tensors));
   return WriteOutputs(call, reply.gradients, Describe(reply.execution));
 }
 

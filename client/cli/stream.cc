@@ -200,8 +200,9 @@ class RowsRecording final : public Recording {
 
 Status Stream(const Client& client, const FileCall& call, Playback playback) {
   RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
-  const Status native = CheckNativeNames(call, in);
   const Result<v1::ModelInfo> model = client.FindModel(call.model);
+  TakeGradients(model, in);
+  const Status native = CheckNativeNames(call, in);
   if (model) RONDO_TRY(CheckTypeOfX(*model, in));
   // No x has more axes than [steps, batch, inputs], so such a one is in the model's own shape.
   const bool own_names = !native || in["x"].shape.size() > 3;

@@ -43,7 +43,7 @@ Result<NamedTensors> Parse(std::string_view file) {
 
 // The one that a .npy file is for.
 Result<NamedTensors> MainOf(const NamedTensors& tensors) {
-  for (const char* name : {"y", "dx"}) {
+  for (const char* name : {"y", "dx", "grad.x"}) {
     if (tensors.contains(name)) return NamedTensors{*tensors.find(name)};
   }
   if (tensors.size() == 1) return tensors;
@@ -69,16 +69,34 @@ Status CheckNativeNames(const FileCall& call, const NamedTensors& tensors) {
           Quoted(name), file, Name(tensor.type));
     }
     if (std::ranges::contains(kNames, name)) continue;
-    return Invalid("{} has a tensor {}; an input file holds {}", file, Quoted(name), Join(kNames));
+    return Invalid(
+        "{} has a tensor {}; an input file holds {}, or grad.y, grad.hn and grad.cn in place of "
+        "the last three",
+        file, Quoted(name), Join(kNames));
   }
   if (!tensors.contains("x")) return Invalid("{} has no tensor x", file);
   return {};
 }
 
-Result<NamedTensors> ReadInputs(const FileCall& call) {
-  RONDO_ASSIGN(NamedTensors tensors, ReadTensors(call));
-  RONDO_TRY(CheckNativeNames(call, tensors));
-  return tensors;
+NamedTensors TakeGradients(const Result<v1::ModelInfo>& model, NamedTensors& tensors) {
+  constexpr std::string_view kPrefix = "grad.";
+  NamedTensors gradients;
+  for (auto at = tensors.begin(); at != tensors.end();) {
+    if (!at->first.starts_with(kPrefix) || (model && HasInput(*model, at->first))) {
+      ++at;
+      continue;
+    }
+    gradients[at->first.substr(kPrefix.size())] = std::move(at->second);
+    at = tensors.erase(at);
+  }
+  return gradients;
+}
+
+bool HasInput(const v1::ModelInfo& model, std::string_view name) {
+  const auto among = [&](const auto& ports) {
+    return std::ranges::contains(ports, name, &v1::TensorInfo::name);
+  };
+  return among(model.inputs()) || among(model.states()) || among(model.held());
 }
 
 Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors) {

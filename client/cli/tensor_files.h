@@ -13,8 +13,9 @@ namespace rondo::cli {
 Result<NamedTensors> ReadTensors(const FileCall& call);
 // That there is an x, and nothing that no command takes.
 Status CheckNativeNames(const FileCall& call, const NamedTensors& tensors);
-// Both.
-Result<NamedTensors> ReadInputs(const FileCall& call);
+// Removes each "grad.NAME" that is no input of the model, and returns those by NAME.
+NamedTensors TakeGradients(const Result<v1::ModelInfo>& model, NamedTensors& tensors);
+bool HasInput(const v1::ModelInfo& model, std::string_view name);
 
 // That an x of narrow integers, such as raw audio, is not meant for a model that needs floats.
 Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors);

@@ -3,14 +3,16 @@
 import json
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
-from rondo.torch._files import replace, safetensors
-from rondo.torch._translation import translate
+from rondo.torch._files import replace
 
+_OLDEST_TORCH = "2.10"
 _ENDINGS = (".safetensors", ".onnx")
 # The config's keys that are a user's choice, and say nothing of the layers.
 _SETTINGS = {"precision", "expectsSequences", "expects_sequences", "batchFirst", "batch_first"}
@@ -22,30 +24,43 @@ def save(
     path: str | os.PathLike[str],
     *,
     precision: Literal["f32", "f16", "bf16"] | None = None,
-    example: Tensor | tuple[Any, ...] | None = None,
+    example: Tensor | tuple[Any, ...] | Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | Sequence[str] = (),
+    held: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Writes the module's weights to `path` and its config where the server looks. Returns that.
+    """Writes the module to `path`, and its config where the server looks. Returns that.
 
-    `path` is DIR/NAME.safetensors, or with versions DIR/NAME/VERSION/model.safetensors. The layers
-    and their order come from a run of the module's forward, whose first output is the model's `y`.
-    Where that takes more than a batch of sequences, `example` gives its arguments. A module that
-    computes something else than a native model would is refused with ValueError, and so is one that
-    does not fit the config which it would share with other versions. The file records whether the
-    module has the batch first.
+    `path` is DIR/NAME.onnx, or with versions DIR/NAME/VERSION/model.onnx. It may end in
+    .safetensors where the module is one recurrent stack with plain layers around it. `example` has
+    forward's arguments, in order or by name, and is needed where that takes more than a batch of
+    sequences. For a module that computes one step, `state` maps inputs to the outputs that are their
+    next values, or just lists the inputs. `held` lists the inputs that a sequence sets once.
+
+    ValueError refuses a module that branches on values or cannot be captured, and one that does not
+    fit the config which it would share with other versions.
     """
     path = Path(path)
-    if path.suffix != ".safetensors":
-        raise ValueError(f'the path is "{path}"; it needs to end in .safetensors')
+    if path.suffix not in _ENDINGS:
+        raise ValueError(f'the path is "{path}"; it needs to end in .safetensors or .onnx')
     if precision not in (None, "f32", "f16", "bf16"):
         raise ValueError(f'the precision is {precision!r}; there are "f32", "f16" and "bf16"')
     if not isinstance(module, nn.Module):
         raise TypeError(f"save needs an nn.Module, not {type(module).__name__}")
+    if (state or held) and path.suffix != ".onnx":
+        raise ValueError("state and held are for a path that ends in .onnx")
+    if torch.__version__ < _OLDEST_TORCH:
+        raise ImportError(f"save needs PyTorch {_OLDEST_TORCH} or later, not {torch.__version__}")
     for name, weight in module.named_parameters():
         if not weight.isfinite().all():
             raise ValueError(f'"{name}" is not finite, so no server would load it')
+    from rondo.torch import _formats  # It imports much of PyTorch, which Remote does not need.
+
     module = getattr(module, "_orig_mod", module)  # From torch.compile.
-    model = translate(module, (example,) if isinstance(example, Tensor) else example)
-    config = ({"precision": precision} if precision else {}) | model.config()
+    if path.suffix == ".onnx":
+        parts, own = _formats.as_onnx(module, example, state, held)
+    else:
+        parts, own = _formats.as_safetensors(module, example)
+    config = ({"precision": precision} if precision else {}) | own
 
     config_path, shared = _find_config(path)
     present = _read_config(config_path)
@@ -58,8 +73,7 @@ def save(
     # The weights come last, since without a config they may load as another model.
     if not shared:
         replace(config_path, [json.dumps(config).encode(), b"\n"])
-    layout = "batch_first" if model.batch_first else "time_first"
-    replace(path, safetensors(model.weights, {"rondo.layout": layout}))
+    replace(path, parts)
     return config
 
 
@@ -78,6 +92,8 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
             f'"{flats[0] if flats else weights}" would clash with the versions in "{folder}"; save '
             "it there under a later number, or under another name"
         )
+    if (first := weights.with_suffix(".safetensors")) != weights and first.exists():
+        raise ValueError(f'"{first}" would be served in place of "{weights}"; remove it first')
     config = Path(f"{folder}.json") if flats or not versioned else folder / "config.json"
     replaced = {weights.absolute()}
     # It is served in place of an ONNX file of its name, but does not overwrite that one's config.

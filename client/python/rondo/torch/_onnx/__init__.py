@@ -1,0 +1,1 @@
+"""From captured graphs to an ONNX file, by a rule for each operator."""

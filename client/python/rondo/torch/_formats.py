@@ -10,6 +10,8 @@ from rondo.torch._capture.causes import Refusal
 from rondo.torch._capture.run import Runner
 from rondo.torch._examples import Example, call_of
 from rondo.torch._onnx.rules import RULES
+from rondo.torch._stack.file import stack_file
+from rondo.torch._stack.proof import prove
 from rondo.torch._state import state_config
 
 Saved = tuple[list[bytes], dict[str, Any]]
@@ -31,3 +33,14 @@ def as_onnx(
         return [model.serialized()], state_config(captured, model.outputs, state, held)
     except Refusal as refusal:
         raise ValueError(f"this module cannot be saved:{_listed(refusal)}") from None
+
+
+def as_safetensors(module: nn.Module, example: Example) -> Saved:
+    try:
+        return stack_file(prove(module, example))
+    except Refusal as refusal:
+        raise ValueError(
+            f"a native model cannot express this module:{_listed(refusal)}.\nIt has an embedding, "
+            "linear layers and activations in a row around one recurrent stack. A path that ends in "
+            ".onnx takes any module that does not branch on values"
+        ) from None

@@ -4,6 +4,7 @@ from collections import Counter
 
 import sympy
 
+from rondo.torch._capture.graph import symbols
 from rondo.torch._capture.run import Outcome, Runner, Shapes
 
 Axis = tuple[int, int]  # An input's place, and one of its dimensions.
@@ -45,7 +46,8 @@ class Axes:
     def _learn(self, outcome: Outcome) -> bool:
         """Whether another run may show more."""
         names = {symbol: name for name, symbol in outcome.symbols.items()}
-        before, suspects = len(self._groups), set()
+        before = len(self._groups)
+        suspects = symbols([one.condition for one in outcome.guards if len(one.condition.free_symbols) == 1])
         equalities = [one for one in outcome.guards if one.holds and isinstance(one.condition, sympy.Eq)]
         for guard in equalities:
             sides = guard.condition.args

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rondo.torch._capture.steps import Steps, set_class
 from rondo.torch._structure import Path, describe, replace_tensors
 
 
@@ -66,8 +67,15 @@ class Call:
             if one.default is not one.empty and self._bound.get(one.name) is None
         ]
 
+    def switches(self) -> dict[str, bool]:
+        """The arguments that are True or False, given or by default."""
+        values = {name: self._bound.get(name, one.default) for name, one in self.signature.parameters.items()}
+        return {name: value for name, value in values.items() if isinstance(value, bool)}
+
     def with_argument(self, name: str, value: Any) -> "Call":
-        bound = inspect.BoundArguments(self.signature, self._bound | {name: value})  # type: ignore[arg-type]
+        given = self._bound | {name: value}
+        ordered = {one: given[one] for one in self.signature.parameters if one in given}
+        bound = inspect.BoundArguments(self.signature, ordered)  # type: ignore[arg-type]
         return Call(self.module, bound.args, bound.kwargs, self.forward if self.forward is not self.module else None)
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
@@ -129,6 +137,8 @@ def preserved(module: nn.Module, training: bool) -> Iterator[None]:
         random.setstate(numbers)
         for one, earlier in kept:
             if isinstance(one, list):
+                if isinstance(one, Steps):
+                    set_class(one, list)
                 list.__setitem__(one, slice(None), earlier)
             else:
                 one.clear()

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from rondo.torch._capture import layout
 from rondo.torch._capture.causes import Refusal, frames, is_ours
 from rondo.torch._capture.graph import leaves
-from rondo.torch._capture.recorder import Recorder
-from rondo.torch._capture.recurrent import first_batch_size
+from rondo.torch._capture.recorder import Recorder, concretely
+from rondo.torch._capture.recurrent import first_batch_size, pad_packed
 from rondo.torch._capture.scalars import known
 from rondo.torch._capture.sizes import READS_VALUES, SYMBOLIC
 from rondo.torch._capture.steps import Run, Steps
@@ -73,7 +73,7 @@ class Functions(TorchFunctionMode):
     def _on_numpy(self, x: Tensor, *_: object, **__: object) -> Any:
         if (elements := known(self._r.value(x))) is None:
             raise Refusal.here(READS_VALUES)
-        with torch.utils._python_dispatch._disable_current_modes():
+        with concretely():
             return elements.numpy()
 
     _on_array = _on_numpy
@@ -129,8 +129,14 @@ class Functions(TorchFunctionMode):
     def _on_sort(self, x: Tensor, *_: object, **__: object) -> Any:
         """Packing keeps the padding here, and so needs no order."""
         caller = next(one for one in frames() if not is_ours(one))
-        packs = caller.f_code is pack_padded_sequence.__code__
-        return (x, torch.arange(x.shape[0])) if packs else NotImplemented
+        if caller.f_code is not pack_padded_sequence.__code__:
+            return NotImplemented
+        batch = caller.f_locals["input"].shape[0 if caller.f_locals["batch_first"] else 1]
+        layout.require(x.shape[0] == batch, "each sequence needs a length")
+        return x, torch.arange(batch)
+
+    def _on_pad_packed_sequence(self, *args: Any) -> Any:
+        return pad_packed(self._r, *args)
 
     def _on_getitem(self, x: Tensor, index: Any) -> Any:
         if isinstance(index, int) and index == 0:

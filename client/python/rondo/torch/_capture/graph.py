@@ -1,5 +1,6 @@
 """What a capture leaves: values, and the nodes that compute them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -8,6 +9,7 @@ import sympy
 import torch
 
 Size: TypeAlias = Any  # An int, or a SymPy expression of the open sizes.
+RANDOM = ("rand", "randn", "dropout")
 
 
 @dataclass(eq=False)
@@ -120,11 +122,12 @@ class Numbering:
         return repr([self._key(graph.outputs), graph.structure, self._key(graph.updates)])
 
     def _number(self, nodes: list[Node]) -> None:
-        for place, node in enumerate(nodes):
+        draws = itertools.count()
+        for node in nodes:
             args = node.args
             if node.op == "select" and isinstance(args["index"], int) and args["index"] < 0:
                 args = args | {"index": args["index"] + args["x"].shape[args["dim"]]}
-            draw = place if node.op in ("rand", "randn", "dropout") else None
+            draw = next(draws) if node.op in RANDOM else None
             key = repr([node.op, self._key(args), self._key(node.scalars), draw])
             for index, value in enumerate(node.outputs):
                 self._known[value] = self._intern((key, index, *self._type(value)))

@@ -1,17 +1,26 @@
 """Notes each ATen operator that a module runs on fake tensors, as a node."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rondo.torch._capture.causes import Refusal, located, source
 from rondo.torch._capture.graph import Node, Size, Value, leaves, mapped, symbols
 from rondo.torch._capture.sizes import Sizes
+
+
+@contextmanager
+def concretely() -> Iterator[None]:
+    """Operators run, and are not recorded."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 @dataclass(eq=False)
@@ -44,10 +53,9 @@ class Recorder:
         self.causes[located(cause, source())] = None
 
     def empty(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
-        with self.sizes.unguarded(), torch.utils._python_dispatch._disable_current_modes():
-            with torch._C.DisableTorchFunction():
-                meta = torch.empty(list(shape), dtype=dtype, device="meta")
-                return FakeTensor(self.fakes, meta, torch.device("cpu"))
+        with self.sizes.unguarded(), concretely():
+            meta = torch.empty(list(shape), dtype=dtype, device="meta")
+            return FakeTensor(self.fakes, meta, torch.device("cpu"))
 
     def tensor(self, value: Value, slot: Slot | None = None) -> Tensor:
         tensor = self.empty([self.sizes.number(size) for size in value.shape], value.dtype)

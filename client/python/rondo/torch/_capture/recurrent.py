@@ -61,6 +61,9 @@ def _stack(
     x = x.transpose(0, 1) if batch_first else x
     require(x.shape[0] > 0, "a recurrent stack needs one step at least")
     states = list(hx) if cell == "lstm" else [hx]
+    require(x.shape[2] == params[0].shape[1], f"the stack takes {params[0].shape[1]} inputs")
+    for state, size in zip(states, (params[1].shape[1], params[0].shape[0] // 4), strict=False):
+        require(state.shape == (len(groups), x.shape[1], size), "the state has another shape")
     y, *finals = recurrence(r, cell, x, states, weights, lengths, dropout * train)
     if batch_sizes is not None:
         y = _packed(r, y)
@@ -109,7 +112,7 @@ def _pack(r: Recorder, x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[T
     return _packed(r, x), r.emit("batch_sizes", {"x": lengths}, (x.shape[:1], torch.int64))[0]
 
 
-def _pad(
+def pad_packed(
     r: Recorder,
     x: Tensor,
     batch_sizes: Tensor,
@@ -133,5 +136,4 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{cell: partial(_stack, cell) for cell in CELLS},
     **{f"{cell}_cell": partial(_cell, cell) for cell in CELLS},
     "_pack_padded_sequence": _pack,
-    "_pad_packed_sequence": _pad,
 }

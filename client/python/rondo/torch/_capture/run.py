@@ -24,9 +24,10 @@ from rondo.torch._capture.causes import Refusal, Restart, line_of, located
 from rondo.torch._capture.dispatch import Dispatch
 from rondo.torch._capture.functions import Functions
 from rondo.torch._capture.graph import Graph, Value
-from rondo.torch._capture.loops import Loops
+from rondo.torch._capture.loops import Lesson, Loops
 from rondo.torch._capture.padding import settle_padding
 from rondo.torch._capture.recorder import Recorder, Slot
+from rondo.torch._capture.rolling import drop_unused_stacks
 from rondo.torch._capture.sizes import SYMBOLIC, Guard
 from rondo.torch._capture.stand_ins import StandIns
 from rondo.torch._structure import describe
@@ -51,7 +52,7 @@ class Runner:
     def __init__(self, call: Call, whole: Container[str]) -> None:
         self.call, self._whole = call, whole
         self._stand_ins = StandIns()
-        self._peeled: dict[object, int] = {}
+        self._lessons: dict[object, Lesson] = {}
 
     def run(self, shapes: Shapes, sizes: Mapping[str, int], training: bool) -> Outcome:
         while True:
@@ -82,6 +83,7 @@ class Runner:
                 now = call.module.state_dict(keep_vars=True)
                 values = {name: r.value(now[name]) for name in weights}
             graph.updates = {name: one for name, one in values.items() if one is not weights[name]}
+            drop_unused_stacks(graph)
             settle_padding(r, graph)
             outcome.graph = graph
         except Refusal as refusal:
@@ -124,7 +126,7 @@ class Runner:
                 torch.enable_grad(),
             ):
                 stack.enter_context(context)
-            loops = stack.enter_context(Loops(r, self._peeled))
+            loops = stack.enter_context(Loops(r, self._lessons))
             stack.callback(steps.iterate.reset, steps.iterate.set(loops.iterate))
             stack.enter_context(torch._C._AutoDispatchBelowADInplaceOrView())
             stack.enter_context(Dispatch(r, self._whole))

@@ -1,46 +1,53 @@
 """Operators that take a tensor's values to Python, or to a shape."""
 # ruff: noqa: ANN401
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from rondo.torch._capture.graph import Value, symbols
-from rondo.torch._capture.recorder import Recorder
+from rondo.torch._capture.graph import RANDOM, Value, leaves, mapped, needed, symbols
+from rondo.torch._capture.recorder import Recorder, concretely
 from rondo.torch._capture.sizes import READS_VALUES
 
 
-def known(value: Value) -> Tensor | None:
-    """Its elements, where it is a constant or a part of one."""
-    node = value.node
-    if node is None or symbols([node.args, value.shape]):
-        return value.constant
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        if node.op == "full":
-            return torch.full(value.shape, node.args["fill"], dtype=value.dtype)
-        if node.op == "arange":
-            steps = torch.arange(value.shape[0]) * node.args["step"]
-            return (steps + node.args["x"]).to(value.dtype)  # type: ignore[no-any-return]
-        args = [known(one) if isinstance(one, Value) else one for one in node.args.values()]
-        if any(isinstance(one, Value) and known(one) is None for one in node.args.values()):
-            return None
-        if node.op in ("reshape", "squeeze", "unsqueeze", "to", "detach"):
-            return args[0].reshape(value.shape).to(value.dtype)  # type: ignore[union-attr]
-        if node.op in ("add", "sub"):
-            return getattr(torch, node.op)(*args[:2], alpha=node.args.get("alpha", 1))  # type: ignore[no-any-return]
-        if node.op in ("select", "max", "min", "mul", "gt", "lt", "ge", "le", "eq", "ne"):
-            result = getattr(torch, node.op)(*args)
-            return result if isinstance(result, Tensor) else None
-    return None
+def known(value: Value, weights: Mapping[str, Tensor] | None = None) -> Tensor | None:
+    """Its elements, where they follow from constants and those weights."""
+    found: dict[Value, Tensor] = {}
+
+    def elements(one: Any) -> Any:
+        if not isinstance(one, Value):
+            return one
+        given = one.constant if one.name is None else (weights or {})[one.name]
+        return found[one] if given is None else given.detach().cpu()
+
+    try:
+        with concretely():
+            for node in needed([value]):
+                if symbols([node.args, node.outputs[0].shape]) or node.op in RANDOM:
+                    return None
+                results = _compute(node.op, node.outputs[0], **mapped(elements, node.args))
+                found |= zip(node.outputs, leaves(results), strict=True)
+            return elements(value)  # type: ignore[no-any-return]
+    except (KeyError, AttributeError, RuntimeError):  # An input, or an operator that is not ATen's.
+        return None
+
+
+def _compute(op: str, out: Value, x: Any = None, **args: Any) -> Any:
+    if op == "full":
+        return torch.full(out.shape, args["fill"], dtype=out.dtype)
+    if op == "arange":
+        return (torch.arange(out.shape[0]) * args["step"] + x).to(out.dtype)
+    if op in ("reshape", "squeeze", "expand", "to"):
+        return (x.expand if op == "expand" else x.reshape)(out.shape).to(out.dtype)
+    return getattr(torch.ops.aten, op)(x, **args)
 
 
 def item(r: Recorder, x: Tensor) -> Any:
     value = r.value(x)
     if (elements := known(value)) is not None:
-        with _disable_current_modes():
+        with concretely():
             return elements.item()
     if value.node is not None and value.node.op == "full":
         return r.sizes.number(value.node.args["fill"])

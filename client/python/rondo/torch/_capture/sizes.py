@@ -111,6 +111,9 @@ class Sizes(ShapeEnv):
             if slope.is_number and slope != 0 and not (size - slope * symbol).has(symbol):
                 extreme = counter.first if slope > 0 else counter.count - 1
                 return self._never_negative(size.xreplace({symbol: sympy.sympify(extreme)}))
+        for symbol, steps in self.longest.items():
+            if (slope := size.coeff(symbol)).is_negative and not (size - slope * symbol).has(symbol):
+                return self._never_negative(size.xreplace({symbol: sympy.sympify(steps)}))
         for part in size.atoms(sympy.Function, sympy.core.operations.LatticeOp):
             kind, slope = type(part).__name__, size.coeff(part)
             if kind in ("Min", "Max") and slope.is_number and slope != 0:

@@ -34,24 +34,26 @@ class Run:
         return Run(count, lambda at: tree_map_only(Tensor, lambda x: x.select(0, at), whole), whole)
 
 
+def set_class(items: list[Any], kind: type[list[Any]]) -> None:
+    """Of that very list, since a module may hold it where nothing can replace it.
+
+    Python does not assign a list's `__class__`. A subclass with empty `__slots__` has a list's
+    layout, so this sets the pointer, which ends an object's header.
+    """
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kind))
+    place = id(items) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
+    ctypes.c_void_p.from_address(place).value = id(kind)
+
+
 class Steps(list[Any]):
     """A list that holds one Run, and acts as the list of its items."""
 
     __slots__ = ()
 
-    @staticmethod
-    def take_over(plain: list[Any], run: Run) -> None:
-        """Makes that very list one, since the module may hold it where nothing can replace it.
-
-        Python has no way to assign a list's class. The two have one layout, so its pointer is set.
-        """
-        plain[:] = [run]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(Steps))
-        place = id(plain) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
-        ctypes.c_void_p.from_address(place).value = id(Steps)
-
     @property
     def run(self) -> Run:
+        if list.__len__(self) != 1:
+            self._unknown()
         return list.__getitem__(self, 0)  # type: ignore[no-any-return]
 
     def _become(self, run: Run) -> None:

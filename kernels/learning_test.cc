@@ -59,6 +59,16 @@ TEST_P(Learning, SquaredErrorAndSquaresAreSummedByRow) {
   ExpectClose(squares, sums);
 }
 
+TEST_P(Learning, DropoutPicksTheSameValuesOnEveryBackEnd) {
+  const Dropout dropout{0.25, 7};
+  Floats values = Random();
+  const Buffer dropped = Put(values);
+  backend().Drop(dropout, dropped);
+  for (int64_t at = 0; at < kExtent.size(); ++at)
+    values[at] *= dropout.FactorAt(at / kExtent.columns, at % kExtent.columns);
+  ExpectClose(dropped, values);
+}
+
 TEST_P(Learning, CrossEntropyTakesLargeLogitsOrProbabilitiesAndPassesOverNegativeClasses) {
   const Floats logits = Random(500, 506);
   Floats shares(logits.size()), losses(kExtent.rows), of_logits = shares, of_shares = shares;

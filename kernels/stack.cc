@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #include "kernels/layer_packer.h"
@@ -169,6 +170,7 @@ Resumable StackPass::ForwardLayer(int64_t layer, Matrix x, State state) {
   if (both) {
     backend_.Copy(runs[0].y, y.Columns(0, spec_.h_size()));
     backend_.Copy(runs[1].y, y.Columns(spec_.h_size(), spec_.h_size()), {.to_rows = reversal_});
+    for (Run& run : runs) std::tie(run.own_x, run.own_y) = std::pair<Buffer, Buffer>();
   }
   if (options_.pass == Pass::kForward) std::ranges::generate(runs, [] { return Run(); });
 }
@@ -203,6 +205,12 @@ Resumable StackPass::BackwardLayer(int64_t layer, Matrix dy, Matrix dx, State ds
   const int64_t first = layer * spec_.directions;
   const std::span runs = std::span(runs_).subspan(first, spec_.directions);
   const bool both = runs.size() == 2;
+  if (both) {  // To copy these again takes less than to keep them for all layers.
+    const Matrix& y = outputs_[layer];
+    runs[1].x = runs[1].own_x = Reversed(runs[0].x);
+    runs[0].y = runs[0].own_y = backend_.CopyOf(y.Columns(0, spec_.h_size()), y.type);
+    runs[1].y = runs[1].own_y = Reversed(y.Columns(spec_.h_size(), spec_.h_size()));
+  }
   Buffer left_dy;
   const Matrix own_dy = backend_.Dense(dy.Columns(0, spec_.h_size()), DType::kF32, left_dy);
   const Buffer reversed_dy = both ? Reversed(dy.Columns(spec_.h_size(), spec_.h_size())) : Buffer();
@@ -234,6 +242,7 @@ Resumable StackPass::BackwardLayer(int64_t layer, Matrix dy, Matrix dx, State ds
     co_yield {};
   }
   backend_.Copy(reversed_dx, dx, {.to_rows = reversal_, .add = true});
+  for (Run& run : runs) std::tie(run.own_x, run.own_y) = std::pair<Buffer, Buffer>();
 }
 
 ForwardArguments StackPass::RestoreWindow(int64_t index, const Window& window) {

@@ -381,7 +381,7 @@ def test_misuse_is_refused_by_name_and_takes_no_step(server, client):
     with client.create_trainer("characters", ADAM) as trainer:
         with pytest.raises(ValueError, match="need each other"):
             trainer.step(x, targets)
-        with pytest.raises(ValueError, match="the loss is 'l1'"):
+        with pytest.raises(ValueError, match="the loss is 'hinge'"):
             trainer.step(x, targets, loss="hinge")
         with pytest.raises(rondo.RondoError, match="targets"):
             step(trainer, (x, targets[1:]))

@@ -3,7 +3,8 @@
 import importlib
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,12 @@ _LOSSES = {
 }
 # After these, nobody knows whether the server acted.
 _UNANSWERED = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED)
+# These may refuse a retry before the trainer sees it, and so say nothing of an earlier try.
+_TURNED_AWAY = (
+    StatusCode.RESOURCE_EXHAUSTED,
+    StatusCode.UNAUTHENTICATED,
+    StatusCode.PERMISSION_DENIED,
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class _Trainer:
         self._connections, self._connection, self._timeout = connections, connection, timeout
         self._stepping = threading.Lock()
         self._unanswered: training_pb2.StepRequest | None = None
+        self._lost = False  # Whether a try of that step may have been applied.
 
     @property
     def steps(self) -> int:
@@ -107,17 +115,12 @@ class _Trainer:
         fill_pass(
             request, x=x, lengths=lengths, h0=h0, c0=c0, targets=targets, dy=dy, dhn=dhn, dcn=dcn
         )
-        # Two at once would get one number.
-        if not self._stepping.acquire(blocking=False):
-            raise RuntimeError("a trainer takes one step at a time; wait for the last one's reply")
-        try:
+        with self._one_at_a_time():
             request.step = self.steps + 1
             if self._unanswered is not None and self._unanswered != request:
                 yield from self._take(self._unanswered)
                 request.step = self.steps + 1
             return (yield from self._take(request))
-        finally:
-            self._stepping.release()
 
     @operation
     def forward(
@@ -139,6 +142,9 @@ class _Trainer:
             trainer=self.info.id, carry_state=carry_state, training=training, **layout(batch_first)
         )
         fill_pass(request, x=x, lengths=lengths, h0=h0, c0=c0)
+        if training and self._unanswered is not None:
+            with self._one_at_a_time():
+                yield from self._take(self._unanswered)
         response: training_pb2.EvaluateResponse = yield from self._insist(request)
         outputs = Decoder.like(x).decode_named(response.outputs)
         if isinstance(x, Mapping):
@@ -177,6 +183,16 @@ class _Trainer:
     def delete(self) -> Plan[None]:
         yield from self._call(training_pb2.DeleteTrainerRequest(trainer=self.info.id))
 
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        """Two steps at once would get one number."""
+        if not self._stepping.acquire(blocking=False):
+            raise RuntimeError("a trainer takes one step at a time; wait for the last one's reply")
+        try:
+            yield
+        finally:
+            self._stepping.release()
+
     def _weights(self, decoder: Decoder) -> Plan[dict[str, Array]]:
         response = yield from self._insist(training_pb2.GetWeightsRequest(trainer=self.info.id))
         return decoder.decode_named(response.weights)
@@ -193,10 +209,10 @@ class _Trainer:
         try:
             response: training_pb2.StepResponse = yield from self._insist(request)
         except RondoError as error:
-            if error.code not in _UNANSWERED:
-                self._unanswered = None
+            if error.code not in _UNANSWERED and not (self._lost and error.code in _TURNED_AWAY):
+                self._unanswered, self._lost = None, False
             raise
-        self._unanswered, self.info.steps = None, response.step
+        self._unanswered, self._lost, self.info.steps = None, False, response.step
         loss = response.loss if response.HasField("loss") else None
         return StepReply(
             response.step, loss, response.gradient_norm, response.skipped, response.execution
@@ -219,6 +235,7 @@ class _Trainer:
                 return (yield from self._call(request))
             except RondoError as error:
                 failures, first_failure = failures + 1, first_failure or time.monotonic()
+                self._lost |= request is self._unanswered and error.code in _UNANSWERED
                 late = time.monotonic() - first_failure >= self.retry_timeout
                 if late or error.code not in _UNANSWERED:
                     raise

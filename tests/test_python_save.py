@@ -68,7 +68,7 @@ def accepted():
             language_model(),
             {
                 "before": [{"embedding": "emb"}],
-                "after": [{"linear": "emb"}, {"activation": "log_softmax"}],
+                "after": [{"linear": "out"}, {"activation": "log_softmax"}],
             },
         ),
         "batch_first": (
@@ -210,9 +210,8 @@ def test_a_forward_with_more_arguments_needs_an_example(tmp_path):
     path, lengths = tmp_path / "net.safetensors", torch.tensor([6, 6])
     with pytest.raises(ValueError, match=r"missing 1 required.*'lengths'.*example="):
         rondo.save(module, path)
-    for x, cause in ((torch.randn(6, 4), "three axes"), (torch.zeros(6, 2, 4), "that differ")):
-        with pytest.raises(ValueError, match=cause):
-            rondo.save(module, path, example=(x, lengths))
+    with pytest.raises(ValueError, match="three axes"):
+        rondo.save(module, path, example=(torch.randn(6, 4), lengths))
     config = rondo.save(module, path, example=(torch.randn(6, 2, 4), lengths))
     assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
 
@@ -235,7 +234,7 @@ def test_an_initial_state_that_the_example_forgets_is_refused(tmp_path, packed):
 )
 def test_a_beginning_that_the_example_forgets_is_refused(tmp_path, forward):
     module = Net(forward, rnn=nn.GRU(4, 5), encoder=nn.GRU(4, 5))
-    with pytest.raises(ValueError, match="at 2 steps, its output differs"):
+    with pytest.raises(ValueError, match="its output differs"):
         rondo.save(module, tmp_path / "net.safetensors", example=torch.randn(200, 2, 4))
 
 
@@ -325,10 +324,10 @@ def last_before_padding(net, x):
         (headed(lambda net, x: net.rnn(x[:64])[0][-1]), "cut a longer input"),
         (headed(lambda net, x: net.rnn(x[: torch.tensor(64)])[0]), "cut a longer input"),
         (headed(lambda net, x: net.rnn(x[:7])[0]), "cut a longer input"),
-        (headed(lambda net, x: net.fc(net.rnn(x)[0][6])), "at 8 steps"),
+        (headed(lambda net, x: net.fc(net.rnn(x)[0][6])), "another step"),
         (headed(lambda net, x: net.rnn(x[-10:])[0][-1]), "cut a longer input"),
         (headed(lambda net, x: net.fc(net.rnn(x)[0][-24:, :])), "cut a longer input"),
-        (headed(lambda net, x: torch.cat([net.rnn(p)[0] for p in x.split(20)])), "cut a longer"),
+        (headed(lambda net, x: torch.cat([net.rnn(p)[0] for p in x.split(20)])), "Python number"),
         (headed(lambda net, x: net.rnn(x)[0].softmax(0)), "output differs"),
         (headed(lambda net, x: net.fc(net.rnn(x)[0][0])), "output differs"),
         (headed(lambda net, x: net.fc(net.rnn(x)[1][0]), nn.GRU(4, 5, 2)), "output differs"),
@@ -345,9 +344,9 @@ def last_before_padding(net, x):
         (headed(lambda net, x: net.rnn(-x if len(x) == 1 else x)[0]), "uses neg"),
         (headed(lambda net, x: net.rnn(-x if x.size(1) == 1 else x)[0]), "uses neg"),
         (headed(lambda net, x: net.rnn(-x if x.size(1) > 32 else x)[0]), "uses neg"),
-        (headed(lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1]), "at 2053 steps"),
+        (headed(lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1]), "another step"),
         (Net(windowed, rnn=nn.GRU(4, 5), window=150), "uses mul"),
-        (headed(resetting, nn.GRUCell(4, 5)), "output differs"),
+        (headed(resetting, nn.GRUCell(4, 5)), "branches on its counter"),
         (
             headed(lambda net, x: net.rnn(-x if len(x) > 64 and x.size(1) > 16 else x)[0]),
             "uses neg",

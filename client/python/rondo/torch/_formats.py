@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from rondo.torch._capture.axes import Axes
 from rondo.torch._capture.captured import Captured
 from rondo.torch._capture.causes import Refusal
 from rondo.torch._capture.run import Runner
@@ -17,22 +18,19 @@ from rondo.torch._state import state_config
 Saved = tuple[list[bytes], dict[str, Any]]
 
 
-def _listed(refusal: Refusal) -> str:
-    causes = refusal.args
-    return f" {causes[0]}" if len(causes) == 1 else "".join(f"\n- {cause}" for cause in causes)
-
-
 def as_onnx(
     module: nn.Module, example: Example, state: Mapping[str, str] | Sequence[str], held: Sequence[str]
 ) -> Saved:
     from rondo.torch._onnx.model import Model  # Only this format needs the package onnx.
 
     try:
-        captured = Captured(Runner(call_of(module, example), RULES))
+        runner = Runner(call_of(module, example), RULES)
+        given = tuple(name for name in runner.call.switches() if runner.call.gives(name))
+        captured = Captured(runner, Axes(runner), given)
         model = Model(captured)
         return [model.serialized()], state_config(captured, model.outputs, state, held)
     except Refusal as refusal:
-        raise ValueError(f"this module cannot be saved:{_listed(refusal)}") from None
+        raise ValueError(f"this module cannot be saved: {refusal}") from None
 
 
 def as_safetensors(module: nn.Module, example: Example) -> Saved:
@@ -40,7 +38,7 @@ def as_safetensors(module: nn.Module, example: Example) -> Saved:
         return stack_file(prove(module, example))
     except Refusal as refusal:
         raise ValueError(
-            f"a native model cannot express this module:{_listed(refusal)}.\nIt has an embedding, "
+            f"a native model cannot express this module: {refusal}. It has an embedding, "
             "linear layers and activations in a row around one recurrent stack. A path that ends in "
             ".onnx takes any module that does not branch on values"
         ) from None

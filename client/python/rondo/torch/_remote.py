@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
-from grpc import StatusCode
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from rondo._client import BackwardReply, Client
-from rondo._errors import RondoError
+from rondo._client import Client
+from rondo.torch._remote_graph import GraphCall
+from rondo.torch._tape import Tape
 
 State: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
@@ -19,34 +19,17 @@ State: TypeAlias = Tensor | tuple[Tensor, Tensor]
 class _Pass:
     """What the two directions of one call share, besides the tensors that have gradients."""
 
-    client: Client
-    model: str
+    tape: Tape
     lengths: Tensor | None
     batch_first: bool | None
     keep_tape: bool
-    tape: str | None = None
-    model_hash: str = ""
 
     def forward(self, x: Tensor, h0: Tensor | None, c0: Tensor | None) -> tuple[Any, Any, Any]:
-        inputs = self._inputs(x, h0, c0)
-        reply = self.client.forward(self.model, **inputs, keep_tape=self.keep_tape)
-        self.tape, self.model_hash = reply.tape, reply.execution.model_hash
+        reply = self.tape.forward(**self._inputs(x, h0, c0), keep_tape=self.keep_tape)
         return reply.y, reply.hn, reply.cn
 
-    def backward(self, saved: tuple[Tensor, ...], request: dict[str, Any]) -> BackwardReply:
-        client, model = self.client, self.model
-        tape, self.tape = self.tape, None  # It serves once.
-        if tape is not None:
-            try:
-                return client.backward(model, tape=tape, **request)
-            except RondoError as error:
-                if error.code not in (StatusCode.NOT_FOUND, StatusCode.UNAVAILABLE):
-                    raise
-        reply = client.backward(model, **self._inputs(*saved), **request)
-        if reply.execution.model_hash != self.model_hash:
-            message = f'model "{model}" changed between the passes; run the forward pass again'
-            raise RondoError(StatusCode.ABORTED, message)
-        return reply
+    def backward(self, saved: tuple[Tensor, ...], request: dict[str, Any]) -> dict[str, Any]:
+        return self.tape.backward(self._inputs(*saved), request)
 
     def _inputs(self, *tensors: Tensor | None) -> dict[str, Any]:
         named = dict(zip(("x", "h0", "c0"), tensors, strict=True))
@@ -80,14 +63,18 @@ class _Function(torch.autograd.Function):
         names = ("dx", "dh0", "dc0")
         needed = zip(names, context.needs_input_grad[1:], strict=True)
         request = {"dy": dy, "dhn": dhn, "dcn": dcn, "gradients": [n for n, on in needed if on]}
-        gradients = context.call.backward(context.saved_tensors, request).gradients
+        gradients = context.call.backward(context.saved_tensors, request)
         return None, *map(gradients.get, names)
 
 
 class Remote(nn.Module):
-    """A served model that is called like `nn.LSTM`, `nn.GRU` or `nn.RNN`, within autograd.
+    """A served model, within autograd.
 
-    Gradients flow through it to its input and initial state. It has no parameters: the weights stay
+    A native one is called like `nn.LSTM`, `nn.GRU` or `nn.RNN`. One that `rondo.save` wrote as ONNX
+    has its module's arguments and results. Any other graph takes its inputs in order or by name, and
+    gives its one output, or a dict of several.
+
+    Gradients flow through it to its inputs and initial state. It has no parameters: the weights stay
     on the server, unchanged. With `keep_tape`, the server keeps what the backward pass needs; where
     that is gone, the inputs are sent again. A model that is known to be batch-first needs
     `batch_first` to be given, as True or False.
@@ -101,9 +88,7 @@ class Remote(nn.Module):
             raise TypeError(f"Remote needs a rondo.Client, not {type(client).__name__}")
         info = client.model(model)
         if info.engine == "graph":
-            raise ValueError(
-                f'model "{model}" is a graph, which has no backward pass: {info.engine_reason}'
-            )
+            self.forward = GraphCall(client, model, info, keep_tape)  # type: ignore[method-assign]
         self.client, self.model, self.info = client, model, info
         self.batch_first, self.keep_tape = bool(batch_first), keep_tape
         self._states_layout = batch_first is not None
@@ -156,7 +141,7 @@ class Remote(nn.Module):
     ) -> list[Tensor]:
         wanted = any(one is not None and one.requires_grad for one in (x, *states))
         keep_tape = self.keep_tape and wanted and torch.is_grad_enabled()
-        call = _Pass(self.client, self.model, lengths, batch_first, keep_tape)
+        call = _Pass(Tape(self.client, self.model), lengths, batch_first, keep_tape)
         outputs = _Function.apply(call, x, *states)  # type: ignore[no-untyped-call]
         return [one for one in outputs if one is not None]
 

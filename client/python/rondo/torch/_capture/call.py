@@ -67,6 +67,9 @@ class Call:
             if one.default is not one.empty and self._bound.get(one.name) is None
         ]
 
+    def gives(self, name: str) -> bool:
+        return name in self._bound
+
     def switches(self) -> dict[str, bool]:
         """The arguments that are True or False, given or by default."""
         values = {name: self._bound.get(name, one.default) for name, one in self.signature.parameters.items()}

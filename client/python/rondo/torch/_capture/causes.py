@@ -14,6 +14,9 @@ _PYTORCH = str(Path(torch.__file__).parent)
 class Refusal(BaseException):
     """Its arguments are the causes. It is no Exception, so that no module catches it."""
 
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
     @staticmethod
     def here(cause: str) -> "Refusal":
         return Refusal(located(cause, source()))

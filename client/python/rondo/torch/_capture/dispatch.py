@@ -9,13 +9,13 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rondo.torch._capture import layers, layout, recurrent, scalars
+from rondo.torch._capture import layers, layout, recurrent, scalars, spectra
 from rondo.torch._capture.causes import Refusal
 from rondo.torch._capture.graph import leaves, mapped
 from rondo.torch._capture.recorder import Recorder, Slot
 
 _OWN: dict[str, Callable[..., Any]] = (
-    layout.OPERATORS | layers.OPERATORS | recurrent.OPERATORS | scalars.OPERATORS
+    layout.OPERATORS | layers.OPERATORS | recurrent.OPERATORS | scalars.OPERATORS | spectra.OPERATORS
 )
 # These arguments change no value.
 _IGNORED = {
@@ -54,11 +54,12 @@ class Dispatch(TorchDispatchMode):
             written = func._schema.arguments and func._schema.arguments[0].is_write
             if written:
                 return self._in_place(func, name, args, kwargs)
+            if name not in spectra.OPERATORS and name != "lift_fresh" and spectra.is_complex(args):
+                with self:
+                    return spectra.compute(self._recorder, name, func, args, kwargs)
             if name in _OWN:
                 with self:
-                    result = _OWN[name](self._recorder, **_named(func, args, kwargs))
-                if result is not NotImplemented:
-                    return result
+                    return _OWN[name](self._recorder, **_named(func, args, kwargs))
             if name in self._whole:
                 return self._record(func, name, args, kwargs)
         return self._decompose(func, args, kwargs)

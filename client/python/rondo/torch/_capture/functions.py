@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.overrides import TorchFunctionMode
 
-from rondo.torch._capture import layout
+from rondo.torch._capture import layout, spectra
 from rondo.torch._capture.causes import Refusal, frames, is_ours
 from rondo.torch._capture.graph import leaves
 from rondo.torch._capture.recorder import Recorder, concretely
@@ -101,6 +101,14 @@ class Functions(TorchFunctionMode):
 
     def _on_new_tensor(self, x: Tensor, data: Any, dtype: Any = None, **_: object) -> Any:
         return self._on_tensor(data, dtype or x.dtype)
+
+    def _on_linspace(self, start: Any, end: Any, steps: Any, dtype: Any = None, **_: object) -> Tensor:
+        step = (end - start) / torch.scalar_tensor(steps - 1).clamp(min=1)
+        return (start + torch.arange(steps) * step).to(dtype=dtype)  # type: ignore[no-any-return]
+
+    def _on_istft(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self:  # It slices at open sizes.
+            return spectra.istft(self._r, *args, **kwargs)
 
     def _on_contiguous(self, x: Tensor, *_: object, **__: object) -> Tensor:
         return layout.contiguous(self._r, x)

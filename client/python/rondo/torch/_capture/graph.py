@@ -112,7 +112,7 @@ class Numbering:
     """Gives equal numbers to values that are computed alike, where the symbols have `sizes`."""
 
     def __init__(self, sizes: Mapping[sympy.Symbol, Size] | None = None) -> None:
-        self._sizes = sizes or {}
+        self._sizes = dict(sizes or {})
         self._numbers: dict[object, int] = {}
         self._known: dict[Value, int] = {}
         self._depth = 0  # Of bodies.
@@ -127,8 +127,10 @@ class Numbering:
             args = node.args
             if node.op == "select" and isinstance(args["index"], int) and args["index"] < 0:
                 args = args | {"index": args["index"] + args["x"].shape[args["dim"]]}
+            for symbol, value in node.scalars.items():
+                self._sizes[symbol] = sympy.Symbol(str(self._leaf(value)), **symbol.assumptions0)
             draw = next(draws) if node.op in RANDOM else None
-            key = repr([node.op, self._key(args), self._key(node.scalars), draw])
+            key = repr([node.op, self._key(args), draw])
             for index, value in enumerate(node.outputs):
                 self._known[value] = self._intern((key, index, *self._type(value)))
 

@@ -1,6 +1,6 @@
 """Layers whose shapes are worked out here, or that are written with simpler operators.
 
-Each takes the recorder and its schema's arguments, and may leave the work by NotImplemented.
+Each takes the recorder and its schema's arguments.
 """
 # ruff: noqa: ANN401
 

@@ -1,6 +1,6 @@
 """Operators that make or move values. Their shapes are worked out here, with the fewest guards.
 
-Each takes the recorder and its schema's arguments, and may leave the work by NotImplemented.
+Each takes the recorder and its schema's arguments.
 """
 # ruff: noqa: ANN401
 
@@ -318,6 +318,17 @@ def _filled(number: float | None) -> dict[str, Callable[..., Tensor]]:
     }
 
 
+def _detach(r: Recorder, x: Tensor) -> Tensor:
+    value = r.value(x)
+    return r.view("detach", x, x.shape) if value.has_gradient else r.tensor(value, r.slot(x))
+
+
+def _diagonal(r: Recorder, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    x, row, column = x.movedim((dim1, dim2), (-2, -1)), max(-offset, 0), max(offset, 0)
+    places = torch.arange(torch.sym_min(x.shape[-2] - row, x.shape[-1] - column))
+    return index(r, x, [*[None] * (x.dim() - 2), places + row, places + column])
+
+
 def _fill(r: Recorder, x: Tensor, value: Any) -> Tensor:
     return value.expand(x.shape) if isinstance(value, Tensor) else full(r, x.shape, value, x.dtype)
 
@@ -338,7 +349,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "_to_copy": lambda r, x, dtype: to(r, x, dtype, copy=True),
     "type_as": to,
     "alias": lambda r, x: view(r, x, x.shape),
-    "detach": lambda r, x: r.view("detach", x, x.shape),
+    "detach": _detach,
+    "diagonal": _diagonal,
     "lift_fresh": lambda r, x: x,
     "lift_fresh_copy": clone,
     "t": lambda r, x: transpose(r, x, 0, -1),

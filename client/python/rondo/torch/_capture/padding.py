@@ -22,10 +22,10 @@ def settle_padding(r: Recorder, graph: Graph) -> None:
     if not longest:
         return
     seen = r.sizes.asked_longest.union(*(_sees_length(node, set(longest)) for node in nodes))
-    trims = {node.outputs[0].shape[0]: node for node in r.nodes if node.op == "trim"}
+    trims = {node.outputs[0].shape[0]: node for node in nodes if node.op == "trim"}
     for symbol, node in trims.items():
         node.args["must_fill"] = symbol in seen
-    _replace(list(r.nodes), longest)
+    _replace(nodes, longest)
 
 
 def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
@@ -70,7 +70,7 @@ def _may_be_negative(index: Value) -> bool:
         return index.constant is not None and bool((index.constant < 0).any())
     args = index.node.args
     signed = index.node.op in ("neg", "rsub", "mul", "full") and not (
-        index.node.op == "full" and isinstance(args["fill"], int) and args["fill"] >= 0
+        index.node.op == "full" and sympy.sympify(args["fill"]).is_nonnegative
     )
     counts = index.node.op == "sum"
     whole = [one for one in index.node.inputs() if not one.dtype.is_floating_point]

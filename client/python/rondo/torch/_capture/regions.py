@@ -11,11 +11,11 @@ import sympy
 from rondo.torch._capture.axes import Axes
 from rondo.torch._capture.causes import Refusal, located
 from rondo.torch._capture.graph import Graph, Numbering
-from rondo.torch._capture.run import Outcome, Runner, cause_of
+from rondo.torch._capture.run import Outcome, Runner, cause_of, is_deliberate
 from rondo.torch._capture.sizes import Guard
 from rondo.torch._capture.solver import UndecidedError, solve
 
-_MOST_RUNS = 256
+_MOST_RUNS, _MOST_RUNS_FOR_CAUSES = 256, 16
 _MOST_PINS = 8  # Values of one size that a line is seen to take as Python numbers.
 _MOST_ELEMENTS = 1 << 22  # Of inputs with which the module itself is asked whether it raises.
 
@@ -61,7 +61,7 @@ class Regions:
         self._runner, self._axes, self._training = runner, axes, training
         self._causes: dict[str, None] = {}
         self._runs = 0
-        self._pins: Counter[tuple[str, sympy.Basic]] = Counter()
+        self._pins: Counter[str] = Counter()
         self.symbols: dict[str, sympy.Symbol] = {}
         self.first: Graph | None = None  # At the example's sizes.
 
@@ -90,8 +90,11 @@ class Regions:
         self._causes |= dict.fromkeys(outcome.causes)
         if outcome.error is not None and not outcome.causes:
             shapes = self._axes.at(sizes)
-            small = sum(map(math.prod, shapes)) <= _MOST_ELEMENTS
-            if small and self._runner.call.failure_at(shapes, self._training) is None:
+            if sum(map(math.prod, shapes)) <= _MOST_ELEMENTS:
+                raises = self._runner.call.failure_at(shapes, self._training) is not None
+            else:
+                raises = is_deliberate(outcome.error)
+            if not raises:
                 self._causes[cause_of(outcome.error)] = None
         return outcome.graph
 
@@ -103,11 +106,12 @@ class Regions:
             return Unknown()
         if found is None:
             return None
-        key = guard.source, guard.condition.args[0]
-        self._pins[key] += guard.pins
-        if self._pins[key] > _MOST_PINS:
+        self._pins[guard.source] += guard.pins
+        if guard.pins and self._pins[guard.source] > _MOST_PINS:
             cause = "it needs an open size as a Python number, other than in a plain for loop"
             self._causes[located(cause, guard.source)] = None
+        elif self._causes and self._runs >= _MOST_RUNS_FOR_CAUSES:
+            return None
         elif self._runs >= _MOST_RUNS:
             self._causes[f"it takes more than {_MOST_RUNS} paths, by the sizes of its inputs"] = None
         else:

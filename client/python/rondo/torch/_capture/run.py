@@ -1,7 +1,9 @@
 """One run of a module on fake tensors with symbolic sizes."""
 # ruff: noqa: ANN401
 
+import dis
 import random
+import sys
 import threading
 import traceback
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -23,7 +25,7 @@ from rondo.torch._capture.call import Call, preserved
 from rondo.torch._capture.causes import Refusal, Restart, line_of, located
 from rondo.torch._capture.dispatch import Dispatch
 from rondo.torch._capture.functions import Functions
-from rondo.torch._capture.graph import Graph, Value
+from rondo.torch._capture.graph import Graph, Numbering, Value
 from rondo.torch._capture.loops import Lesson, Loops
 from rondo.torch._capture.padding import settle_padding
 from rondo.torch._capture.recorder import Recorder, Slot
@@ -34,6 +36,7 @@ from rondo.torch._structure import describe
 
 # For each axis of each input: its size, or the name of an open one.
 Shapes = Sequence[Sequence[int | str]]
+Attributes = dict[tuple[torch.nn.Module, str], object]
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -49,10 +52,13 @@ class Outcome:
 class Runner:
     """Keeps what one run learns for the next."""
 
-    def __init__(self, call: Call, whole: Container[str]) -> None:
-        self.call, self._whole = call, whole
+    def __init__(self, call: Call, whole: Container[str], may_keep_state: bool = False) -> None:
+        self.call, self._whole, self._may_keep_state = call, whole, may_keep_state
         self._stand_ins = StandIns()
         self._lessons: dict[object, Lesson] = {}
+
+    def with_argument(self, name: str, value: object) -> "Runner":
+        return Runner(self.call.with_argument(name, value), self._whole, self._may_keep_state)
 
     def run(self, shapes: Shapes, sizes: Mapping[str, int], training: bool) -> Outcome:
         while True:
@@ -69,22 +75,12 @@ class Runner:
         inputs = []
         for (name, example), shape in zip(call.inputs.items(), shapes, strict=True):
             own = tuple(outcome.symbols[one] if isinstance(one, str) else one for one in shape)
-            flows = example.is_floating_point()
-            inputs.append(r.tensor(Value(own, example.dtype, name=name, has_gradient=flows)))
-        weights = {}
-        for name, weight in call.weights.items():
-            flows = weight.is_floating_point()
-            weights[name] = Value(tuple(weight.shape), weight.dtype, name=name, has_gradient=flows)
-            r.bind(weight, Slot(weights[name]))
-        drawn = _python_random_state()
+            inputs.append(Value(own, example.dtype, name=name, has_gradient=example.is_floating_point()))
+        drawn, attributes = _python_random_state(), _attributes(call.module)
         try:
-            with self._recording(r):
-                graph = _results(r, call.run(inputs))
-                now = call.module.state_dict(keep_vars=True)
-                values = {name: r.value(now[name]) for name in weights}
-            graph.updates = {name: one for name, one in values.items() if one is not weights[name]}
-            drop_unused_stacks(graph)
-            settle_padding(r, graph)
+            graph = self._call_once(r, inputs)
+            if not self._may_keep_state:
+                self._check_next_call(r, inputs, graph, attributes)
             outcome.graph = graph
         except Refusal as refusal:
             r.causes |= dict.fromkeys(refusal.args)
@@ -94,6 +90,40 @@ class Runner:
             r.note("it draws random numbers in Python; use torch.rand")
         outcome.guards, outcome.causes = [*r.sizes.path.values()], [*r.causes]
         return outcome
+
+    def _call_once(self, r: Recorder, inputs: list[Value]) -> Graph:
+        module, weights = self.call.module, {}
+        now = module.state_dict(keep_vars=True)
+        for name, one in self.call.weights.items():
+            weights[name] = Value(tuple(one.shape), one.dtype, name=name, has_gradient=one.is_floating_point())
+            r.bind(now[name], Slot(weights[name]))
+        tensors = [r.tensor(one) for one in inputs]
+        with self._recording(r):
+            graph = _results(r, self.call.run(tensors))
+            now = module.state_dict(keep_vars=True)
+            values = {name: r.value(now[name]) for name in weights}
+        graph.updates = {name: one for name, one in values.items() if one is not weights[name]}
+        drop_unused_stacks(graph)
+        settle_padding(r, graph)
+        return graph
+
+    def _check_next_call(self, r: Recorder, inputs: list[Value], graph: Graph, earlier: Attributes) -> None:
+        """A file has no attributes in which one call could leave something for the next."""
+        changed = []
+        for (module, name), now in _attributes(self.call.module).items():
+            written = isinstance(now, Tensor) and r.knows(now) and r.slot(now).value.node is not None
+            if now is not earlier.get((module, name)) or written:
+                changed.append(name)
+                if type(now) in (int, float) and now != earlier.get((module, name), now):  # As a count.
+                    kind = torch.int64 if isinstance(now, int) else torch.float32
+                    setattr(module, name, r.sizes.scalar(Value((), kind, name=name), least=0))
+        if not changed or r.causes:
+            return
+        numbering = Numbering()
+        if numbering.of(self._call_once(r, inputs)) != numbering.of(graph) or r.causes:
+            r.causes.clear()
+            names = ", ".join(f'"{name}"' for name in dict.fromkeys(changed))
+            r.note(f"it keeps {names} for its next call; make that an argument and a result, and name it in state=")
 
     @contextmanager
     def _recording(self, r: Recorder) -> Iterator[None]:
@@ -138,6 +168,18 @@ def _stated_causality(mask: object, is_causal: bool | None = None, size: object 
     return bool(is_causal)
 
 
+def _attributes(root: torch.nn.Module) -> Attributes:
+    """Those that are no entries of the state_dict, nor PyTorch's own."""
+    found: Attributes = {}
+    for module in root.modules():
+        transient = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        for name, value in (vars(module) | transient).items():
+            if not name.startswith("_flat_weight"):
+                sized = type(value) in (list, dict)
+                found[module, name] = sys.intern(f"{len(value)} items") if sized else value
+    return found
+
+
 def _python_random_state() -> object:
     state: Any = numpy.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2]
@@ -166,6 +208,12 @@ def _results(r: Recorder, result: Any) -> Graph:
     if not outputs:
         r.note(f"it returns {type(result).__name__}, with no tensor")
     return Graph(outputs, structure, {})
+
+
+def is_deliberate(error: Exception) -> bool:
+    """Whether a statement that raises or asserts is where it comes from."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
 def cause_of(error: Exception) -> str:

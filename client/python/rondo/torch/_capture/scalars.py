@@ -67,7 +67,7 @@ def nonzero(r: Recorder, x: Tensor) -> Tensor:
 OPERATORS: dict[str, Callable[..., Any]] = {
     "item": item,
     "_local_scalar_dense": item,
-    "is_nonzero": lambda r, x: bool(item(r, x) != 0),
+    "is_nonzero": lambda r, x: bool(item(r, x.bool())),
     "equal": _compare,
     "allclose": _compare,
     "nonzero": nonzero,

@@ -31,7 +31,7 @@ class Model:
             for axis, size in enumerate(shape):
                 if isinstance(size, str):
                     self._axes.setdefault(captured.symbols[size], (name, axis))
-        self._taken = {*call.inputs, *call.weights, *call.ties}
+        self._taken = {*call.inputs, *call.weights, *call.ties, *captured.switches}
         self.outputs: dict[str, Value] = {}
         self._results = self._name_outputs(captured.first.structure)
         self._weights = {name: _as_stored(weight) for name, weight in call.weights.items()}
@@ -61,6 +61,7 @@ class Model:
             declared(name, example.dtype, shape)
             for (name, example), shape in zip(call.inputs.items(), captured.axes.shapes(), strict=True)
         ]
+        inputs += [declared(name, torch.bool, []) for name in captured.switches]
         graph = self._graph(root.inner(), captured.tree, list(self.outputs), [])
         graph.input.extend(inputs)
         graph.initializer.extend(tensor_proto(one, name) for name, one in self._weights.items())
@@ -71,7 +72,7 @@ class Model:
         try:
             updated = self._add_training(model, root)
         except Refusal as refusal:
-            metadata["rondo.untrainable"] = f"in training mode, {'; '.join(refusal.args)}"
+            metadata["rondo.untrainable"] = f"in training mode, {refusal}"
         frozen = [name for name, one in call.weights.items() if not one.requires_grad and name not in updated]
         helper.set_model_props(model, metadata | {"rondo.frozen": json.dumps(frozen)})
         used = [model.graph, *(one.algorithm for one in model.training_info)]
@@ -91,7 +92,11 @@ class Model:
             | ({"default": one.default} if isinstance(one.default, bool | int | float | str | None) else {})
             for one in call.signature.parameters.values()
         ]
-        return {"parameters": parameters, "arguments": call.arguments, "results": self._results}
+        arguments = [
+            [name, {"tensor": name} if name in self._captured.switches else one]
+            for name, one in call.arguments["dict"]
+        ]
+        return {"parameters": parameters, "arguments": {"dict": arguments}, "results": self._results}
 
     def _add_training(self, model: onnx.ModelProto, root: Builder) -> list[str]:
         """Gives the weights that a step in training mode replaces."""
@@ -101,6 +106,10 @@ class Model:
         updated = list(dict.fromkeys(name for one in graphs(tree) for name in one.updates))
         if trained := [name for name in updated if self._captured.call.weights[name].requires_grad]:
             raise Refusal(f"its forward changes the parameters {', '.join(trained)}")
+        for graph in graphs(tree):
+            for name, value in graph.updates.items():
+                if value.shape != self._weights[name].shape:
+                    raise Refusal(f'its forward changes the shape of "{name}"')
         names = [root.fresh(f"training_{name}") for name in (*self.outputs, *updated)]
         algorithm = self._graph(root.inner(), tree, names, updated)
         info = model.training_info.add(algorithm=algorithm)
@@ -137,7 +146,11 @@ class Model:
             ]
             return [*map(g.name, tree.outputs), *news]
         assert isinstance(tree, Branch)
-        condition = g.typed(tree.guard.condition, torch.bool)
+        is_switch = tree.guard.condition.is_Symbol
+        condition = str(tree.guard.condition) if is_switch else g.typed(tree.guard.condition, torch.bool)
+        if is_switch and len({repr([one.shape for one in side.outputs]) for side in graphs(tree)}) == 1:
+            both = (self._results_of(g, side, updated, types) for side in (tree.then, tree.otherwise))
+            return [_either(g, condition, *one) for one in zip(*both, types, strict=True)]
         sides = {"then_branch": tree.then, "else_branch": tree.otherwise}
         known = [side for side in sides.values() if not isinstance(side, Unknown)]
         if len(known) == 1:
@@ -165,6 +178,13 @@ class Model:
             return str(names[own[axis]]) if own[axis] in names else None
 
         return [size(axis) for axis in range(len(own))]
+
+
+def _either(g: Builder, condition: str, one: str, other: str, dtype: torch.dtype) -> str:
+    """The engine has no If on an input's value."""
+    if dtype != torch.bool:
+        return g.op("Where", condition, one, other)
+    return g.op("Or", g.op("And", condition, one), g.op("And", g.op("Not", condition), other))
 
 
 def _as_stored(weight: torch.Tensor) -> torch.Tensor:

@@ -179,6 +179,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "round": lambda g, x, decimals=0: g.name(
         _scaled(g, g.op("Round", _scaled(g, x, 10**decimals)), 10**-decimals)
     ),
+    "exp2": lambda g, x: _apply(g, "Pow", 2, x),
+    "erfc": lambda g, x: _apply(g, "Sub", 1, _apply(g, "Erf", x)),
     "log2": lambda g, x: _scaled(g, _apply(g, "Log", x), 1 / math.log(2)),
     "log10": lambda g, x: _scaled(g, _apply(g, "Log", x), 1 / math.log(10)),
     "isnan": lambda g, x: g.op("IsNaN", g.typed(x, torch.float32)),

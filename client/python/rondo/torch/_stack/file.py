@@ -161,7 +161,7 @@ def stack_file(stack: Stack) -> tuple[list[bytes], dict[str, Any]]:
     try:
         metadata |= _training(stack, weights, names)
     except Refusal as refusal:
-        metadata["rondo.untrainable"] = f"{'; '.join(refusal.args)}. Save the module as .onnx to train it"
+        metadata["rondo.untrainable"] = f"{refusal}. Save the module as .onnx to train it"
     return safetensors(weights.stored, metadata), config
 
 

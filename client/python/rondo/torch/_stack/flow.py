@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import sympy
 
 from rondo.torch._capture.causes import Refusal, located
-from rondo.torch._capture.graph import Graph, Node, Size, Value, leaves, substituted
+from rondo.torch._capture.graph import Graph, Node, Size, Value, leaves, needed, substituted
 from rondo.torch._capture.scalars import known
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "softmax", "log_softmax")
@@ -69,13 +69,15 @@ class Follower:
         if op == "cat":
             raise Refusal(f"it uses a join of different branches, so {_DIFFERS}")
         if rule is None and op not in (*_KEEP_ORDER, *ACTIVATIONS, "detach", "dropout"):
-            raise Refusal("it has a cell of its own" if op == "scan" else f"it uses {op}")
-        if any(isinstance(self._flows.get(one), Refusal) for one in node.inputs()):
-            raise Refusal
+            raise Refusal(f"it has a loop or a cell of its own, so {_DIFFERS}" if op == "scan" else f"it uses {op}")
+        if op == "recurrence" and any(one.op == op for one in needed([node.args["x"]])):
+            raise Refusal("its input goes through 2 recurrent stacks")
         if [one for one in node.inputs() if one in self._flows] != [x]:
             what = "an initial state" if op == "recurrence" else "an index, lengths or weights"
             raise Refusal(f"it has {what} that it computes from its input, so {_DIFFERS}")
-        flow: Any = self._flows[x]  # type: ignore[index]
+        flow = self._flows[node.args["x"]]
+        if isinstance(flow, Refusal):
+            raise Refusal
         if rule is not None:
             result = rule(node, flow)
             return result if isinstance(result, list) else [result]
@@ -133,8 +135,6 @@ class Follower:
         return self._with_layer(node, flow)
 
     def _recurrence(self, node: Node, flow: Flow) -> list[Flow]:
-        if flow.stack is not None:
-            raise Refusal("its input goes through 2 recurrent stacks")
         if self._groups(flow, node.args["x"]) != [self._only(flow, one) for one in ("steps", "batch", "features")]:
             raise Refusal(f"its stack does not run along the steps, so {_DIFFERS}")
         for state in node.args["states"]:

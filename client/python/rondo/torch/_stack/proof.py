@@ -67,7 +67,7 @@ def _looped(cell: nn.Module) -> Callable[[Tensor], Tensor]:
 
 
 def _prove(call: Call, fixed: Callable[[Axes, str], bool] = lambda *_: False) -> Stack:
-    runner = Runner(call, RULES)
+    runner = Runner(call, RULES, may_keep_state=True)
     axes = Axes(runner)
     for name in [name for name in axes.sizes() if fixed(axes, name)]:
         axes.fix(name)
@@ -89,7 +89,7 @@ def _at_its_own_size(call: Call, refusal: Refusal) -> Stack:
         size = axes.sizes()[name]
         if size in numbers or not any(axes.runs_at({name: size + step}) for step in (1, -1)):
             return True
-        outcome = Runner(call, RULES).run(axes.shapes(), axes.sizes(), training=False)
+        outcome = Runner(call, RULES, may_keep_state=True).run(axes.shapes(), axes.sizes(), training=False)
         if outcome.graph is None:
             return False
         stacks = [one.args["x"].shape for one in outcome.graph.nodes() if one.op == "recurrence"]

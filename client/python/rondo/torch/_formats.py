@@ -26,7 +26,7 @@ def as_onnx(
     try:
         runner = Runner(call_of(module, example), RULES)
         given = tuple(name for name in runner.call.switches() if runner.call.gives(name))
-        captured = Captured(runner, Axes(runner), given)
+        captured = Captured(runner, Axes(runner, given), given)
         model = Model(captured)
         return [model.serialized()], state_config(captured, model.outputs, state, held)
     except Refusal as refusal:

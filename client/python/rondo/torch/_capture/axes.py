@@ -1,6 +1,7 @@
 """Finds which axes of an example are open, and which of those go together."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import sympy
 
@@ -13,14 +14,17 @@ Axis = tuple[int, int]  # An input's place, and one of its dimensions.
 class Axes:
     """Begins with every axis open and on its own. The guards of a run say where to look."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, switches: Sequence[str] = ()) -> None:
+        """The axes also fit each of those arguments the other way, where the module takes that."""
         self._names = list(runner.call.inputs)
         self._example = [tuple(one.shape) for one in runner.call.inputs.values()]
         own = [(place, dim) for place, shape in enumerate(self._example) for dim in range(len(shape))]
         self._groups = {f"{self._names[at]}_{dim}": [(at, dim)] for at, dim in own if self._example[at][dim]}
-        while self._learn(runner.run(self.shapes(), self.sizes(), training=False)):
-            pass
+        others = [runner.with_argument(name, not runner.call.switches()[name]) for name in switches]
+        self._runners = [runner, *(one for one in others if not one.call.failure_at(self._example))]
+        for one in self._runners:
+            while self._learn(one.run(self.shapes(), self.sizes(), training=False)):
+                pass
 
     def sizes(self) -> dict[str, int]:
         """The open ones, in the example."""
@@ -41,7 +45,7 @@ class Axes:
         del self._groups[name]
 
     def runs_at(self, sizes: dict[str, int]) -> bool:
-        return self._runner.call.failure_at(self.at(sizes)) is None
+        return not any(one.call.failure_at(self.at(sizes)) for one in self._runners)
 
     def _learn(self, outcome: Outcome) -> bool:
         """Whether another run may show more."""

@@ -68,11 +68,12 @@ class Loops:
         if frame.f_code.co_flags & inspect.CO_GENERATOR:  # Its consumer's state cannot be seen.
             yield from _unrolled(run)
             return
-        lesson = self._lessons.setdefault((frame.f_code, frame.f_lasti), Lesson())
+        lesson = self._lessons.setdefault((frame.f_code, _instructions(frame)[0].offset), Lesson())
         loop = _Loop(self._r, frame, lesson, run.count)
         for at in range(lesson.peeled + 1):
             if not at < run.count:
                 return
+            self._r.sizes.know_that(run.count, at_least=at + 1)
             if at == lesson.peeled:
                 loop.end_pass()
             yield run.item(at)
@@ -91,8 +92,9 @@ def _unrolled(run: Run) -> Iterator[Any]:
 
 def _instructions(frame: FrameType) -> list[dis.Instruction]:
     """From the one that is running."""
-    all_ones = dis.get_instructions(frame.f_code)
-    return [one for one in all_ones if one.offset >= frame.f_lasti and one.opname != "EXTENDED_ARG"]
+    code = list(dis.get_instructions(frame.f_code))
+    first = sum(one.offset <= frame.f_lasti for one in code) - 1
+    return [one for one in code[first:] if one.opname != "EXTENDED_ARG"]
 
 
 class _Growing(list[Any]):

@@ -16,6 +16,7 @@ import numpy
 import sympy
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import CheckpointFunction
@@ -147,6 +148,7 @@ class Runner:
                 self._stand_ins.in_place(),
                 mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
                 for_us(rnn, "invert_permutation", lambda order: order),
+                for_us(FakeTensor, "tolist", Tensor.tolist),
                 # These two would read a mask, only to choose a faster kernel.
                 for_us(torch.backends.mha, "get_fastpath_enabled", lambda: False),
                 for_us(torch.nn.modules.transformer, "_detect_is_causal_mask", _stated_causality),

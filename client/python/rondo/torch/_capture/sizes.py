@@ -59,6 +59,7 @@ class Sizes(ShapeEnv):
         self.asked_longest: set[sympy.Symbol] = set()
         self._note, self._on_pin = note, on_pin
         self._quiet = False
+        self._facts: set[sympy.Expr] = {sympy.Integer(0)}  # None of these is negative.
 
     def symbol(self, name: str, hint: int, least: int = 1) -> torch.SymInt:
         origin = ConstantSource(name)
@@ -102,6 +103,10 @@ class Sizes(ShapeEnv):
         """Whether that is so at every size. It leaves no guard."""
         return self._never_negative(sympy.sympify(self.plain(larger) - self.plain(smaller)))
 
+    def know_that(self, size: Any, at_least: int) -> None:  # noqa: ANN401
+        """As a guard has made sure."""
+        self._facts.add(sympy.sympify(self.plain(size) - at_least))
+
     def _never_negative(self, size: sympy.Expr) -> bool:
         size = sympy.expand(size)
         if size.is_number:
@@ -121,7 +126,7 @@ class Sizes(ShapeEnv):
                     continue
                 cases = (self._never_negative(size.xreplace({part: one})) for one in part.args)
                 return all(cases) if (kind == "Min") == bool(slope > 0) else any(cases)
-        return bool(self.bound_sympy(size).lower >= 0)
+        return any(self.bound_sympy(size - fact).lower >= 0 for fact in self._facts)
 
     def _decided(self, condition: sympy.Basic) -> bool | None:
         if not isinstance(condition, sympy.core.relational.Relational):

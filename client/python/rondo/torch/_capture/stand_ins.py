@@ -39,8 +39,9 @@ def _range(*bounds: Any) -> Any:
         return NotImplemented
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
-    count = torch.arange(0, span, stride).shape[0]
-    return Steps([Run(count, lambda at: start + at * step)])
+    places = torch.arange(torch.arange(0, span, stride).shape[0])
+    whole = places if isinstance(start, int) and (start, step) == (0, 1) else places * step + start
+    return Steps([Run(places.shape[0], lambda at: start + at * step, whole)])
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:

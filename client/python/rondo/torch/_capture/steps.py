@@ -136,7 +136,7 @@ class Steps(list[Any]):
 
 
 def _as_tensor(item: Any) -> Tensor:
-    return item if isinstance(item, Tensor) else torch.tensor(item)
+    return item if isinstance(item, Tensor) else torch.full([], item)
 
 
 def joined(*parts: Any) -> Steps:

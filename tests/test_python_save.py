@@ -252,6 +252,37 @@ def test_other_lengths_refuse_no_sound_module(tmp_path, forward, others):
     assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
 
 
+def sorting(net, x, lengths):
+    lengths, order = lengths.sort(descending=True)
+    h = net.rnn(pack_padded_sequence(x[:, order], lengths))[1][-1]
+    return net.fc(h[order.sort()[1]])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        sorting,
+        lambda net, x, n: net.fc(net.rnn(x)[0].gather(0, (n - 1).view(1, -1, 1).expand(1, -1, 5))),
+        lambda net, x, _: net.fc(net.rnn(pack_padded_sequence(x, [len(x)] * x.size(1)))[1]),
+    ],
+)
+def test_the_usual_ways_to_the_last_step_are_seen_through(tmp_path, forward):
+    example = (torch.randn(6, 2, 4), torch.tensor([4, 6]))
+    config = rondo.save(headed(forward), tmp_path / "net.safetensors", example=example)
+    assert config == {"after": [{"lastStep": True}, {"linear": "fc"}]}
+
+
+def test_a_tied_head_keeps_the_name_that_earlier_versions_have(tmp_path):
+    module, path = language_model(), tmp_path / "m/2/model.safetensors"
+    config = rondo.save(module, tmp_path / "m/1/model.safetensors")
+    config["after"][0] = {"linear": "emb"}
+    (tmp_path / "m/config.json").write_text(json.dumps(config))
+    assert rondo.save(module, path) == config
+    ids = torch.randint(9, (5, 2))
+    with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
+        assert_close({"y": client.forward("m", ids).y.view(-1, 9)}, {"y": module.eval()(ids)[0]})
+
+
 def test_a_check_of_sizes_refuses_no_sound_module(tmp_path):
     def forward(net, x):
         assert x.dim() == 3

@@ -37,6 +37,7 @@ def writes(_, x):
     part = y[..., 1:3]
     part.mul_(2)
     y[0] = 1
+    y[1:-1] += 1
     y[-1, :, 0] += x[0, :, 1]
     y.transpose(0, 1)[:, :, 3].zero_()
     y.view(-1, 4)[:, ::2] -= 1

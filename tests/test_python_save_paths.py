@@ -27,7 +27,8 @@ def with_gru(compute):
 
 
 def with_cell(compute):
-    return Net(compute, cell=nn.GRUCell(4, 4), lstm=nn.LSTMCell(4, 4), fc=nn.Linear(4, 4))
+    cells = {"cell": nn.GRUCell(4, 4), "lstm": nn.LSTMCell(4, 4)}
+    return Net(compute, **cells, stack=nn.GRU(4, 4, 2), fc=nn.Linear(4, 4))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,7 @@ def with_cell(compute):
         (lambda net, x: net.rnn(-x if len(x) % 5 == 3 else x)[0], ((8, 1), (103, 2), (104, 2))),
         (lambda net, x: net.rnn(-x if len(x) * x.size(1) > 99 else x)[0], ((33, 3), (25, 4))),
         (lambda net, x: net.rnn(-x if len(x) == x.size(1) else x)[0], ((9, 9),)),
+        (lambda net, x: -x if isinstance(len(x), int) and len(x) > 2 else x, ()),
         (lambda net, x: net.rnn(x)[0][min(len(x), 64) - 1], ((64, 1), (100, 2))),
     ],
 )
@@ -60,6 +62,17 @@ def test_regions_that_compute_alike_or_raise_leave_no_branch(tmp_path):
     module = with_gru(forward)
     model = save(module, tmp_path / "m.onnx")
     assert "If" not in operators(model)
+    assert_file_computes_as(model, module)
+
+
+def test_sizes_that_are_divided_leave_no_branch_and_no_check(tmp_path):
+    def forward(net, x):
+        x = x.permute(1, 2, 0)
+        return net.up(net.down(x))[..., : x.size(2)] + x
+
+    module = Net(forward, down=nn.Conv1d(4, 4, 3, 2, 1), up=nn.ConvTranspose1d(4, 4, 2, 2))
+    model = save(module, tmp_path / "m.onnx")
+    assert not {"If", "Not"}.intersection(operators(model))
     assert_file_computes_as(model, module)
 
 
@@ -126,6 +139,25 @@ def over_the_batch(net, x):
     return torch.stack([net.fc(x[:, row]).cumsum(0) for row in range(x.size(1))], 1)
 
 
+def into_a_sized_list(net, x):
+    h, y = None, [None] * len(x)
+    for t in range(len(x)):
+        y[t] = h = net.cell(x[t], h)
+    return torch.stack(y)
+
+
+def a_stack_step_by_step(net, x):
+    h, y = None, []
+    for step in x.split(1):
+        out, h = net.stack(step, h)
+        y.append(out)
+    return torch.cat(y), h
+
+
+def by_generators(net, x):
+    return torch.stack(tuple(net.fc(step) for step in x)) + sum(step.sin() for step in x)
+
+
 @pytest.mark.parametrize(
     ("compute", "kind"),
     [
@@ -133,6 +165,9 @@ def over_the_batch(net, x):
         (by_index, "GRU"),
         (two_layers, "GRU"),
         (counted, "GRU"),
+        (into_a_sized_list, "GRU"),
+        (a_stack_step_by_step, "GRU"),
+        (by_generators, "MatMul"),
         (masked, "Scan"),
         (from_its_list, "If"),
         (special_start, "If"),

@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder, device):
-    with Server(folder, f"--devices={device}", "--poll-seconds=0") as server, rondo.Client(server.address) as connected:
+    with Server(folder, f"--devices={device}", "--allow-training", "--poll-seconds=0") as server, rondo.Client(server.address) as connected:
         yield connected
 
 
@@ -80,7 +80,7 @@ def assert_trains_as(client, name, module, inputs, steps=20, frozen=()):
     for part in frozen:
         local.get_submodule(part).requires_grad_(False)
     optimizer = torch.optim.AdamW(local.parameters(), **ADAMW)
-    own = rondo.Optimizer(adamw={"epsilon": ADAMW["eps"]}, learning_rate=ADAMW["lr"], weight_decay=ADAMW["weight_decay"])
+    own = rondo.Optimizer(kind="adamw", epsilon=ADAMW["eps"], learning_rate=ADAMW["lr"], weight_decay=ADAMW["weight_decay"])
     client.reload()
     with client.create_trainer(name, own, frozen=frozen) as trainer:
         for _ in range(steps):

@@ -8,6 +8,7 @@ from torch import nn
 from rondo.torch._capture.axes import Axes
 from rondo.torch._capture.captured import Captured
 from rondo.torch._capture.causes import Refusal
+from rondo.torch._capture.graph import leaves
 from rondo.torch._capture.run import Runner
 from rondo.torch._examples import Example, call_of
 from rondo.torch._onnx.rules import RULES
@@ -33,9 +34,10 @@ def as_onnx(
         raise ValueError(f"this module cannot be saved: {refusal}") from None
 
 
-def as_safetensors(module: nn.Module, example: Example) -> Saved:
+def as_safetensors(module: nn.Module, example: Example, shared: Mapping[str, Any]) -> Saved:
+    """`shared` is the config of the model's other versions."""
     try:
-        return stack_file(prove(module, example))
+        return stack_file(prove(module, example), set(leaves(shared)))
     except Refusal as refusal:
         raise ValueError(
             f"a native model cannot express this module: {refusal}. It has an embedding, "

@@ -56,14 +56,13 @@ def save(
     from rondo.torch import _formats  # It imports much of PyTorch, which Remote does not need.
 
     module = getattr(module, "_orig_mod", module)  # From torch.compile.
+    config_path, shared = _find_config(path)
+    present = _read_config(config_path)
     if path.suffix == ".onnx":
         parts, own = _formats.as_onnx(module, example, state, held)
     else:
-        parts, own = _formats.as_safetensors(module, example)
+        parts, own = _formats.as_safetensors(module, example, present if shared else {})
     config = ({"precision": precision} if precision else {}) | own
-
-    config_path, shared = _find_config(path)
-    present = _read_config(config_path)
     if shared:
         _check_agreement(config_path, present, config)
         config = present

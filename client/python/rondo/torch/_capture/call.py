@@ -132,7 +132,7 @@ def preserved(module: nn.Module, training: bool) -> Iterator[None]:
     kept = [(one, one.copy()) for one in _containers(module) if not isinstance(one, tuple)]
     numbers = random.getstate()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices={one.device for one in module.parameters() if one.is_cuda}):
             if not (training and module.training):
                 module.train(training)
             yield

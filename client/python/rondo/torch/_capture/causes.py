@@ -1,5 +1,6 @@
 """Why a module cannot be saved, and where in its source."""
 
+import dis
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -40,6 +41,13 @@ def frames() -> Iterator[FrameType]:
     while frame is not None and not (is_ours(frame) and frame.f_code.co_name == "_call_module"):
         yield frame
         frame = frame.f_back
+
+
+def instructions(frame: FrameType) -> list[dis.Instruction]:
+    """From the one that is running."""
+    code = list(dis.get_instructions(frame.f_code))
+    first = sum(one.offset <= frame.f_lasti for one in code) - 1
+    return [one for one in code[first:] if one.opname != "EXTENDED_ARG"]
 
 
 def line_of(stack: Iterable[tuple[FrameType, int]]) -> str:

@@ -183,6 +183,8 @@ def cat(r: Recorder, x: Sequence[Tensor], dim: int) -> Tensor:
 
 def _is_every_index(r: Recorder, index: Tensor, size: Any) -> bool:
     node = r.value(index).node
+    if node is not None and node.op == "sort":
+        bool(index.shape[-1] == size)  # The guard ties the two sizes, where they are equal.
     counts = node is not None and node.op == "arange" and node.args == {"x": 0, "step": 1}
     return counts and same(r, index.shape, [size])
 
@@ -193,6 +195,13 @@ def index_select(r: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
         return clone(r, x)
     args = {"x": x, "dim": dim, "index": index.reshape(-1) if index.dim() == 0 else index}
     return r.emit("index_select", args, (_with(x, dim, index.numel()), x.dtype))[0]
+
+
+def gather(r: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
+    dim = axis_of(x, dim)
+    pairs = zip(_with(index, dim), _with(x, dim), strict=True)
+    require(all(own == size or own < size for own, size in pairs), "the index is larger than the input")
+    return r.emit("gather", {"x": x, "dim": dim, "index": index}, (index.shape, x.dtype))[0]
 
 
 def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -219,7 +228,7 @@ def index(r: Recorder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     if len(given) == 1 and _is_every_index(r, given[0], x.shape[axes[0]]):
         return clone(r, x)
     rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    given = [one.expand(shape) for one in given]
+    given = [one if same(r, one.shape, shape) else one.expand(shape) for one in given]
     args = {"x": x, "axes": axes, "indices": given, "place": place}
     return r.emit("index", args, ([*rest[:place], *shape, *rest[place:]], x.dtype))[0]
 
@@ -337,7 +346,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{one.__name__: one for one in (view, reshape, contiguous, clone, flatten, permute, squeeze)},
     **{one.__name__: one for one in (transpose, unsqueeze, expand, select, narrow, split, cat)},
     **{one.__name__: one for one in (split_with_sizes, index_select, index, index_put, unfold)},
-    **{one.__name__: one for one in (roll, repeat_interleave, arange, to)},
+    **{one.__name__: one for one in (gather, roll, repeat_interleave, arange, to)},
     **{
         pattern.format(name): operator
         for name, number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0, "full": None}.items()

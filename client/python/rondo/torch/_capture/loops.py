@@ -9,7 +9,6 @@ with that one taken out of the loop.
 # ruff: noqa: ANN401
 
 import ctypes
-import dis
 import gc
 import inspect
 import itertools
@@ -24,14 +23,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from rondo.torch._capture.causes import Refusal, Restart, frames, located, source
+from rondo.torch._capture.causes import Refusal, Restart, frames, instructions, located, source
 from rondo.torch._capture.graph import Value, leaves
 from rondo.torch._capture.induction import Match, MismatchError
 from rondo.torch._capture.recorder import Recorder
 from rondo.torch._capture.rolling import Rolled
 from rondo.torch._capture.sizes import SYMBOLIC, Counter
 from rondo.torch._capture.snapshot import Listed, Snapshot
-from rondo.torch._capture.steps import Run, Steps, joined, set_class
+from rondo.torch._capture.steps import Run, Steps, drained, joined, set_class
 
 _MOST_PEELED = 3
 
@@ -56,19 +55,20 @@ class Loops:
         for loop in self._open:
             loop.release()
         if self._open and (kind is None or issubclass(kind, Exception)):
-            self._open[-1].fail("it ends early")
+            self._open[-1].fail("it ends early, or a later pass fails")
 
     def iterate(self, run: Run) -> Iterator[Any]:
         caller = sys._getframe(2)
         caller = caller.f_back if caller.f_code is Tensor.__iter__.__code__ else caller  # type: ignore[assignment]
-        return self._passes(run) if _instructions(caller)[0].opname == "GET_ITER" else _unrolled(run)
+        return self._passes(run) if instructions(caller)[0].opname == "GET_ITER" else _unrolled(run)
 
     def _passes(self, run: Run) -> Iterator[Any]:
         frame = sys._getframe(1)
-        if frame.f_code.co_flags & inspect.CO_GENERATOR:  # Its consumer's state cannot be seen.
+        consumer = frame.f_back.f_code if frame.f_back else None
+        if frame.f_code.co_flags & inspect.CO_GENERATOR and consumer is not drained.__code__:
             yield from _unrolled(run)
             return
-        lesson = self._lessons.setdefault((frame.f_code, _instructions(frame)[0].offset), Lesson())
+        lesson = self._lessons.setdefault((frame.f_code, instructions(frame)[0].offset), Lesson())
         loop = _Loop(self._r, frame, lesson, run.count)
         for at in range(lesson.peeled + 1):
             if not at < run.count:
@@ -88,13 +88,6 @@ class Loops:
 
 def _unrolled(run: Run) -> Iterator[Any]:
     return map(run.item, range(int(run.count)))
-
-
-def _instructions(frame: FrameType) -> list[dis.Instruction]:
-    """From the one that is running."""
-    code = list(dis.get_instructions(frame.f_code))
-    first = sum(one.offset <= frame.f_lasti for one in code) - 1
-    return [one for one in code[first:] if one.opname != "EXTENDED_ARG"]
 
 
 class _Growing(list[Any]):
@@ -133,7 +126,7 @@ class _Loop:
         self._ends: deque[tuple[Snapshot, int]] = deque()
         self._counters: deque[Any] = deque()
         self._watched: deque[list[Any]] = deque()
-        start, *rest = _instructions(frame)
+        start, *rest = instructions(frame)
         body = [one for one in rest if one.offset < start.argval]
         appends = sum(one.opname == "LIST_APPEND" for one in body)
         self._comprehends = appends > sum(one.opname == "BUILD_LIST" and not one.arg for one in body)

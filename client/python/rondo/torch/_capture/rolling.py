@@ -19,6 +19,7 @@ from rondo.torch._capture.graph import (
     Node,
     Size,
     Value,
+    leaves,
     mapped,
     needed,
     substituted,
@@ -92,6 +93,8 @@ class Rolled:
     def _take_out(self, node: Node) -> bool:
         if node.op == "cell":
             return self._as_recurrence(node)
+        if node.op == "recurrence":
+            return self._as_longer_recurrence(node)
         if node.op == "select_scatter":
             return self._as_scatter(node)
         if self._counter in symbols(node.args):
@@ -188,6 +191,25 @@ class Rolled:
         self._wholes[h], *lasts = self._r.add("recurrence", args, *types).outputs
         for value, last in zip(node.outputs, lasts, strict=True):
             self._lasts[value] = self._r.like(value, "squeeze", x=last, dims=[0])
+        return True
+
+    def _as_longer_recurrence(self, node: Node) -> bool:
+        """A stack that each pass gives one step."""
+        x, states, (y, *finals) = node.args["x"], node.args["states"], node.outputs
+        if (
+            x not in self._wholes
+            or (x.shape[0], len(node.args["weights"][0]), node.args["lengths"]) != (1, 1, None)
+            or self._varying.intersection(leaves(node.args["weights"]))
+            or not all(self._alone_feeds(*pair) for pair in zip(states, finals, strict=True))
+            or any(self._uses[one] for one in finals)
+        ):
+            return False
+        steps = self._shaped("squeeze", self._wholes[x], [self._count, *x.shape[1:]], dims=[1])
+        args = node.args | {"x": steps, "states": [self._states.pop(one)[0] for one in states]}
+        types = [([self._count, *y.shape[1:]], y.dtype), *((one.shape, one.dtype) for one in finals)]
+        whole, *lasts = self._r.add("recurrence", args, *types).outputs
+        self._wholes[y] = self._add("unsqueeze", y, x=whole, dim=1)
+        self._lasts |= zip(finals, lasts, strict=True)
         return True
 
     def _as_scatter(self, node: Node) -> bool:

@@ -2,6 +2,7 @@
 # ruff: noqa: ANN401
 
 import dis
+import logging
 import random
 import sys
 import threading
@@ -55,7 +56,7 @@ class Runner:
 
     def __init__(self, call: Call, whole: Container[str], may_keep_state: bool = False) -> None:
         self.call, self._whole, self._may_keep_state = call, whole, may_keep_state
-        self._stand_ins = StandIns()
+        self._stand_ins = StandIns(call.module)
         self._lessons: dict[object, Lesson] = {}
 
     def with_argument(self, name: str, value: object) -> "Runner":
@@ -133,7 +134,7 @@ class Runner:
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread and kind is CheckpointFunction:
                 return args[0](*args[2:])
-            if threading.get_ident() == thread:
+            if threading.get_ident() == thread and kind.__module__ != CheckpointFunction.__module__:
                 r.note(f"it has a backward of its own, in {kind.__name__}")
             return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
 
@@ -149,6 +150,10 @@ class Runner:
                 mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply), create=True),
                 for_us(rnn, "invert_permutation", lambda order: order),
                 for_us(FakeTensor, "tolist", Tensor.tolist),
+                for_us(torch.SymInt, "__mul__", _repeating(torch.SymInt.__mul__)),
+                for_us(torch.SymInt, "__rmul__", _repeating(torch.SymInt.__rmul__)),
+                # A size at which the module raises is no news.
+                mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
                 # These two would read a mask, only to choose a faster kernel.
                 for_us(torch.backends.mha, "get_fastpath_enabled", lambda: False),
                 for_us(torch.nn.modules.transformer, "_detect_is_causal_mask", _stated_causality),
@@ -164,6 +169,13 @@ class Runner:
             stack.enter_context(Dispatch(r, self._whole))
             stack.enter_context(Functions(r))
             yield
+
+
+def _repeating(multiply: Any) -> Any:
+    """For a list of one item times an open size."""
+    return lambda size, other: (
+        steps.repeated(other[0], size) if type(other) is list and len(other) == 1 else multiply(size, other)
+    )
 
 
 def _stated_causality(mask: object, is_causal: bool | None = None, size: object = None) -> bool:

@@ -16,6 +16,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rondo.torch._capture.causes import frames, is_ours, is_pytorchs, located, source
 from rondo.torch._capture.graph import Size, Value, substituted
+from rondo.torch._capture.solver import bounds
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 READS_VALUES = "it branches on the values of a tensor, or reads them in Python"
@@ -126,7 +127,10 @@ class Sizes(ShapeEnv):
                     continue
                 cases = (self._never_negative(size.xreplace({part: one})) for one in part.args)
                 return all(cases) if (kind == "Min") == bool(slope > 0) else any(cases)
-        return any(self.bound_sympy(size - fact).lower >= 0 for fact in self._facts)
+        if not all(one.is_integer for one in (size, *size.free_symbols)):
+            return False
+        box = {one: (self.var_to_range[one].lower, int_oo) for one in self.hints if one.is_integer}
+        return any(bounds(size - fact, box)[0] >= 0 for fact in self._facts)
 
     def _decided(self, condition: sympy.Basic) -> bool | None:
         if not isinstance(condition, sympy.core.relational.Relational):
@@ -171,6 +175,8 @@ class Sizes(ShapeEnv):
             condition = sympy.sympify(substituted(condition, self.longest))
         if isinstance(condition, sympy.Ne):
             condition, holds = sympy.Eq(*condition.args), not holds
+        if isinstance(condition, sympy.Eq):
+            condition = _without_common_factors(condition)
         if condition.free_symbols & self.scalars.keys():
             self._note(located(READS_VALUES, source()))
         elif counters := condition.free_symbols & self.counters.keys():
@@ -178,3 +184,9 @@ class Sizes(ShapeEnv):
                 self.counters[symbol].branch = source()
         elif condition.free_symbols:
             self.path.setdefault(condition, Guard(condition, holds, source(), by_module, pins))
+
+
+def _without_common_factors(equality: sympy.Eq) -> sympy.Basic:
+    one, other = (set(sympy.Mul.make_args(side)) for side in equality.args)
+    common = sympy.Mul(*(factor for factor in one & other if factor.is_positive))
+    return sympy.Eq(equality.lhs / common, equality.rhs / common)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from rondo.torch._capture.causes import Refusal, is_ours, is_pytorchs
 from rondo.torch._capture.recorder import Recorder
 from rondo.torch._capture.sizes import SYMBOLIC
-from rondo.torch._capture.steps import Run, Steps
+from rondo.torch._capture.steps import Run, Steps, drained
 
 _SCALARS = (bool, int, float, str, bytes, numpy.generic, type(None))
 _DEEPEST = 8  # Of objects within objects, other than modules.
@@ -37,10 +37,11 @@ class Snapshot:
         self._r = r
         self._seen: dict[int, tuple[object, str]] = {}
         self.lists: list[Listed] = []
-        own = [one for one in frames if one is loop or not (is_ours(one) or is_pytorchs(one))]
+        own = [one for one in frames if one is loop or one.f_code is drained.__code__ or not (is_ours(one) or is_pytorchs(one))]
         self.state = {"hidden": self._parts(dict(enumerate(hidden)), "", 0)}
         for place, frame in enumerate(own):
             names = _globals_of(frame.f_code, frame.f_globals) | dict(frame.f_locals)
+            names.pop(".0", None)  # A comprehension's own iterator.
             self.state[f"frame {place}"] = self._parts(names, str(place), 0)
 
     def _parts(self, parts: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Any]:
@@ -69,11 +70,13 @@ class Snapshot:
         if isinstance(thing, Mapping):
             return self._parts(thing, path, depth)
         if isinstance(thing, nn.Module):
-            return self._parts(vars(thing) | {"class": type(thing)}, path, 0)
+            return self._parts(vars(thing) | {"classes": type(thing).__mro__}, path, 0)
         if isinstance(thing, numpy.ndarray | bytearray):
             return bytes(thing.tobytes() if isinstance(thing, numpy.ndarray) else thing)
         if isinstance(thing, set | frozenset | range | slice):
             return repr(thing)
+        if isinstance(thing, types.GeneratorType) and thing.gi_running:
+            return "one of the frames"
         if isinstance(thing, Iterator):
             return object()  # Its place cannot be seen, so it never counts as unchanged.
         return self._parts(_insides(thing), path, depth + 1) if depth < _DEEPEST else {}
@@ -94,7 +97,10 @@ def _insides(thing: Any) -> dict[Any, Any]:
             return {"contents": thing.cell_contents}
         except ValueError:
             return {}
-    if isinstance(thing, types.ModuleType) or (_is_foreign(thing) and not isinstance(thing, Run)):
+    if isinstance(thing, types.ModuleType):
+        plain = thing.__name__.partition(".")[0] not in _FOREIGN
+        return {key: one for key, one in vars(thing).items() if plain and isinstance(one, int | float)}
+    if (_is_foreign(thing) and not isinstance(thing, Run)):
         return {}
     own = dict(getattr(thing, "__dict__", {}))
     return {key: part for key, part in own.items() if not str(key).startswith("__")}

@@ -7,14 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
+from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from rondo.torch._capture.graph import symbols
 
 LARGEST = 1 << 31  # No call has a larger size.
 _MOST_BOXES = 600
-Box = Mapping[sympy.Symbol, tuple[int, int]]
+_GAP = sympy.Symbol("gap", integer=True)
+Box = Mapping[sympy.Symbol, tuple[Any, Any]]
 
 
 class UndecidedError(Exception):
@@ -22,8 +25,36 @@ class UndecidedError(Exception):
 
 
 def _range(expression: sympy.Basic, box: Box) -> Any:  # noqa: ANN401
-    ranges = {one: ValueRanges(*box[one]) for one in expression.free_symbols}
+    ranges = {one: ValueRanges(*box.get(one, (-int_oo, int_oo))) for one in expression.free_symbols}
     return sympy_interp(SymPyValueRangeAnalysis, ranges, expression)
+
+
+def bounds(size: sympy.Expr, box: Box) -> tuple[Any, Any]:
+    """The least and the most that it can be. A symbol that is not in the box can be anything.
+
+    Each a // d is also taken as (a - remainder) / d, so that a may cancel with other terms.
+    """
+    plain, remainders = _range(size, box), {}
+
+    def is_division(part: sympy.Basic) -> bool:
+        named = type(part).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+        return named and part.args[1].is_Integer and bool(part.args[1] > 0)
+
+    def relaxed(part: sympy.Basic) -> sympy.Basic:
+        top, bottom = part.args
+        remainder = sympy.Symbol(f"{top} % {bottom}", integer=True)
+        remainders[remainder] = (0, int(bottom) - 1)
+        return (top - remainder) / bottom if "Div" in type(part).__name__ else remainder
+
+    if size.has(Min, Max) or (linear := size.replace(is_division, relaxed)) == size:
+        return plain.lower, plain.upper
+    top, bottom = sympy.fraction(sympy.together(sympy.expand(linear)))
+    own = _range(top, {**box, **remainders})
+    if not bottom.is_Integer or not own.is_int:
+        return plain.lower, plain.upper
+    low = sympy.ceiling(own.lower / bottom) if own.lower.is_Integer else own.lower
+    high = sympy.floor(own.upper / bottom) if own.upper.is_Integer else own.upper
+    return max(plain.lower, low), min(plain.upper, high)
 
 
 def _within(condition: sympy.Basic, box: Box) -> sympy.Basic:
@@ -34,11 +65,14 @@ def _within(condition: sympy.Basic, box: Box) -> sympy.Basic:
         if (kind := type(part).__name__) in ("Min", "Max"):
             sign = 1 if kind == "Max" else -1
             for one in part.args:
-                if all(_range(sign * (one - other), box).lower >= 0 for other in part.args):
+                if all(bounds(sign * (one - other), box)[0] >= 0 for other in part.args):
                     condition = condition.xreplace({part: one})
     if not condition.free_symbols:
         return condition
-    truth = _range(condition, box)
+    if isinstance(condition, sympy.core.relational.Relational) and (gap := condition.lhs - condition.rhs).is_integer:
+        truth = _range(condition.func(_GAP, 0), {_GAP: bounds(gap, box)})
+    else:
+        truth = _range(condition, box)
     return truth.lower if truth.is_singleton() else condition
 
 

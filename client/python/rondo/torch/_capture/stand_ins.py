@@ -6,6 +6,8 @@ among the globals of the code that does so. For any other argument they do what 
 # ruff: noqa: ANN401
 
 import builtins
+import functools
+import inspect
 import math
 import types
 from collections.abc import Callable, Iterator
@@ -18,7 +20,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from rondo.torch._capture.causes import Restart, frames, is_ours
 from rondo.torch._capture.sizes import SYMBOLIC
-from rondo.torch._capture.steps import Run, Steps
+from rondo.torch._capture.steps import Run, Steps, drained
 
 Namespace = dict[str, Any]
 
@@ -59,7 +61,10 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
     return Steps([Run(count, lambda at: tuple(run.item(at) for run in runs))])
 
 
-def _listed(*given: Any) -> Any:
+def _listed(*given: Any, kind: type = list) -> Any:
+    if given and isinstance(given[0], types.GeneratorType):
+        items = drained(given[0])
+        return items if isinstance(items, Steps) else kind(items)
     run = _run_of(given[0]) if given else None
     return NotImplemented if run is None else Steps([run])
 
@@ -70,7 +75,9 @@ def _reversed(value: Any) -> Any:
 
 def _sum(iterable: Any, start: Any = 0) -> Any:
     steps = _listed(iterable)
-    return sum(iterable, start) if steps is NotImplemented else start + steps.stacked().sum(0)
+    if isinstance(steps, Steps):
+        return start + steps.stacked().sum(0)
+    return sum(iterable if steps is NotImplemented else steps, start)
 
 
 def _converting(convert: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -104,6 +111,15 @@ def _as_class(original: type, own: Callable[..., Any]) -> type:
     return Kind(original.__name__, (), {})
 
 
+def _isinstance(value: Any, kinds: Any) -> bool:
+    plain = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(value), value)
+    return isinstance(value, kinds) or isinstance(plain, kinds)
+
+
+def _is_pytorchs(namespace: Namespace) -> bool:
+    return bool(namespace.get("__name__", "").partition(".")[0] == "torch")
+
+
 def _sqrt(value: Any) -> Any:
     value = value.item() if isinstance(value, Tensor) else value
     return torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, SYMBOLIC) else math.sqrt(value)
@@ -115,11 +131,12 @@ _CLASSES = {
     zip: _zip,
     reversed: _reversed,
     list: _listed,
-    tuple: _listed,
+    tuple: functools.partial(_listed, kind=tuple),
     int: _converting(torch.sym_int),
     float: _converting(torch.sym_float),
 }
 _STAND_INS: Namespace = {kind.__name__: _as_class(kind, own) for kind, own in _CLASSES.items()} | {
+    "isinstance": _isinstance,
     "len": _len,
     "sum": _sum,
     "sqrt": _sqrt,
@@ -131,9 +148,13 @@ _ORIGINALS = {name: getattr(builtins, name, math if name == "math" else math.sqr
 class StandIns:
     """Learns which code needs them."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: torch.nn.Module) -> None:
         self._places: dict[tuple[int, str], Namespace] = {}
         self._add(vars(torch.nn.modules.rnn), ["int"])
+        for module in root.modules():
+            for function in (getattr(type(module), "forward", None), *vars(module).values()):
+                if isinstance(function, types.FunctionType) and not _is_pytorchs(function.__globals__):
+                    self._add(function.__globals__, {"isinstance"}.intersection(function.__code__.co_names))
 
     def _add(self, namespace: Namespace, names: Any) -> bool:
         new = {
@@ -147,11 +168,12 @@ class StandIns:
     def on_pin(self) -> None:
         """A size is about to become a number. Starts anew, if a stand-in may prevent that."""
         for frame in frames():
-            name = frame.f_globals.get("__name__", "")
-            if not is_ours(frame) and (not name.startswith("torch") or name.startswith("torch.nn.")):
+            is_layer = frame.f_globals.get("__name__", "").startswith("torch.nn.")
+            if not is_ours(frame) and (is_layer or not _is_pytorchs(frame.f_globals)):
                 if self._add(frame.f_globals, frame.f_code.co_names):
                     raise Restart
-                return
+                if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+                    return
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 # ruff: noqa: ANN401
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from rondo.torch._capture.causes import Refusal
+from rondo.torch._capture.causes import Refusal, instructions
 
 # Gives the items of a run to the loop that asks for them.
 iterate: ContextVar[Callable[["Run"], Iterator[Any]]] = ContextVar("iterate")
@@ -75,6 +76,9 @@ class Steps(list[Any]):
         return whole
 
     def __len__(self) -> int:
+        running = instructions(sys._getframe(1))[0]
+        if running.opname.endswith("_SUBSCR") or running.argrepr == "[]":
+            return 0  # PyTorch only looks for tensors in it, before `Functions` gets it as an index.
         return int(self.run.count)
 
     def __bool__(self) -> bool:
@@ -96,6 +100,14 @@ class Steps(list[Any]):
         count = torch.empty(run.count)[at].shape[0] if step > 0 else self._unknown()
         first = run.count - torch.empty(run.count)[at.start :].shape[0]
         return Steps([Run(count, lambda place: run.item(first + place * step))])
+
+    def __setitem__(self, at: Any, item: Any) -> None:
+        if isinstance(at, slice):
+            self._unknown()
+        whole = self.whole() if self[0] is not None else repeated(tree_map(torch.zeros_like, item), self.run.count).whole()
+        whole = tree_map(torch.clone, whole)
+        tree_map(lambda rows, row: rows.select(0, at).copy_(_same_shape(row, rows)), whole, item)
+        self._become(Run.of(whole))
 
     def __add__(self, other: Any) -> "Steps":
         return joined(self, other)
@@ -130,13 +142,35 @@ class Steps(list[Any]):
     def _unknown(self, *_: object, **__: object) -> NoReturn:
         raise Refusal.here("it does more with a list of the steps than the capture can follow")
 
-    __setitem__ = __delitem__ = __contains__ = __mul__ = __rmul__ = __imul__ = _unknown
+    __delitem__ = __contains__ = __mul__ = __rmul__ = __imul__ = _unknown
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __reduce_ex__ = _unknown
     sort = index = count = remove = clear = _unknown
 
 
 def _as_tensor(item: Any) -> Tensor:
     return item if isinstance(item, Tensor) else torch.full([], item)
+
+
+def _same_shape(row: Tensor, rows: Tensor) -> Tensor:
+    if row.shape != rows.shape[1:] or row.dtype != rows.dtype:
+        raise Refusal.here("a list with an item for each step has tensors of different shapes or types")
+    return row
+
+
+def repeated(item: Any, count: Any) -> Steps:
+    if isinstance(item, int | torch.SymInt):
+        return Steps([Run(count, lambda _: item, torch.full([count], item))])
+    tensors = all(isinstance(one, Tensor) for one in torch.utils._pytree.tree_leaves(item))
+    whole = tree_map(lambda one: one.expand(count, *one.shape), item) if tensors else None
+    return Steps([Run(count, lambda _: item, whole)])
+
+
+def drained(generator: Iterator[Any]) -> list[Any]:
+    """As list(), but where a loop within the generator can see the list."""
+    items = []
+    for item in generator:
+        items.append(item)
+    return items
 
 
 def joined(*parts: Any) -> Steps:

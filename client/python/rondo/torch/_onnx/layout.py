@@ -29,11 +29,11 @@ def arange(g: Builder, x: Any, step: Any) -> str:
 
 
 def slice_scatter(
-    g: Builder, x: Value, src: Any, dim: int, start: Any, end: Any, step: Any = 1
+    g: Builder, x: Value, src: Value, dim: int, start: Any, end: Any, step: Any = 1
 ) -> str:
     dim, start = dim % x.rank, start or 0
     if step == 1:
-        after = [] if end is None else [g.slice(x, dim, end, None)]
+        after = [] if end is None else [g.slice(g.slice(x, dim, start, None), dim, src.shape[dim], None)]
         return g.op("Concat", g.slice(x, dim, 0, start), src, *after, axis=dim)
     places = g.slice(count(g, x.shape[dim]), 0, start, end, step)
     places = g.op("Expand", g.reshape(places, [-1, *[1] * (x.rank - dim - 1)]), src.shape)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -31,8 +32,8 @@ def _sources(value: Value) -> list[str]:
 
 
 class _Weights:
-    def __init__(self, stack: Stack) -> None:
-        self._call = stack.captured.call
+    def __init__(self, stack: Stack, preferred: Container[str]) -> None:
+        self._call, self._preferred = stack.captured.call, preferred
         self.stored: dict[str, Tensor] = {}
         self.ties: dict[str, str] = {}
         self.computed: list[str] = []
@@ -73,7 +74,9 @@ class _Weights:
             paths.sort(key=lambda one: _child(one, "bias") in everything)
             paths = [one for one in paths if node.op == "embedding" or _child(one, "bias") not in everything]
         else:
+            free = [one for one in paths if one in self._preferred and _child(one, "bias") not in everything]
             paths = [one for one in paths if _child(one, "bias") in self._own_names(bias)]
+            paths = [one for one in paths if one in self._preferred] or free or paths
         if _undetached(weight).name is None:
             paths = [one for one in paths if _child(one, "weight") not in {*everything, *self.stored}]
         if not paths:
@@ -146,9 +149,9 @@ def _frozen(flow: Flow, stack: Stack, names: list[list[str]]) -> list[str]:
     return [name for name, uses in trains.items() if uses == {False}]
 
 
-def stack_file(stack: Stack) -> tuple[list[bytes], dict[str, Any]]:
-    """The file's parts, and its config."""
-    flow, weights = stack.flow, _Weights(stack)
+def stack_file(stack: Stack, preferred: Container[str]) -> tuple[list[bytes], dict[str, Any]]:
+    """The file's parts, and its config. Of a tied layer's names, that takes a preferred one."""
+    flow, weights = stack.flow, _Weights(stack, preferred)
     if any(one.op == "dropout" for one in flow.layers):
         raise Refusal("it has dropout in evaluation mode")
     config = _config(flow, weights)

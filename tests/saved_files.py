@@ -42,7 +42,9 @@ def session_of(model):
 
 
 def run(session, inputs):
-    outputs = session.run(None, {name: torch.as_tensor(one).numpy() for name, one in inputs.items()})
+    outputs = session.run(
+        None, {name: torch.as_tensor(one).numpy() for name, one in inputs.items()}
+    )
     names = [one.name for one in session.get_outputs()]
     return dict(zip(names, map(torch.tensor, outputs), strict=True))
 

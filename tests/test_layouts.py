@@ -42,7 +42,7 @@ def export(module, path, x, axes=None):
 @pytest.fixture(scope="module")
 def lstm():
     torch.manual_seed(2)
-    return nn.LSTM(3, 5, batch_first=True).requires_grad_(False)
+    return nn.LSTM(3, 5, batch_first=True)
 
 
 @pytest.fixture(scope="module")

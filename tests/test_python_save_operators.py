@@ -4,12 +4,14 @@ import math
 
 import pytest
 import torch
-from harness import Server
+from harness import Server, assert_close
+from pytorch_modules import outputs_of
 from saved_files import Net, assert_computes_as, assert_file_computes_as, save
 from torch import nn
 from torch.nn import functional as f
 
 import rondo
+from rondo.torch import Remote
 
 
 def channels(x):
@@ -85,7 +87,12 @@ CASES = {
     ),
     "sizes": lambda: each(
         *(lambda x: x / len(x), lambda x: x * math.sqrt(x.size(0)), lambda x: x / x.numel() ** 0.5),
-        *(lambda x: x[len(x) // 2 :], lambda x: x[-3:], lambda x: x[:5:2], lambda x: x[1:] - x[:-1]),
+        *(
+            lambda x: x[len(x) // 2 :],
+            lambda x: x[-3:],
+            lambda x: x[:5:2],
+            lambda x: x[1:] - x[:-1],
+        ),
         lambda x: torch.linspace(0, 1, len(x) + 1) + torch.tensor([float(x.shape[1])]),
         lambda x: torch.arange(len(x))[:, None] * torch.arange(0, 4, 2) + torch.eye(len(x))[:, :1],
     ),
@@ -101,7 +108,11 @@ CASES = {
         *(lambda x: x.repeat(2, 1, 1), lambda x: x.repeat_interleave(2, 0), lambda x: x.roll(1, 0)),
         *(lambda x: x.split([1, 3], 2), lambda x: torch.stack(x.unbind(2)), lambda x: x.tril()),
         *(lambda x: long(x).unfold(2, 3, 2), lambda x: x[..., None].expand(-1, -1, -1, 2)),
-        *(lambda x: x.tile(2), lambda x: torch.diff(x, dim=2), lambda x: x.view(-1, 2, 2).diagonal(0, 1, 2)),
+        *(
+            lambda x: x.tile(2),
+            lambda x: torch.diff(x, dim=2),
+            lambda x: x.view(-1, 2, 2).diagonal(0, 1, 2),
+        ),
     ),
     "indexing": lambda: each(
         *(lambda x: x[:, :, [3, 0]], lambda x: x[x[..., 0].argmax(0), torch.arange(x.size(1))]),
@@ -122,20 +133,36 @@ CASES = {
         bilinear=nn.Bilinear(4, 4, 2),
     ),
     "convolutions": lambda: layers(
-        *(nn.Conv1d(4, 2, 3, 2, 1, padding_mode=mode) for mode in ("reflect", "replicate", "circular")),
+        *(
+            nn.Conv1d(4, 2, 3, 2, 1, padding_mode=mode)
+            for mode in ("reflect", "replicate", "circular")
+        ),
         *(nn.Conv1d(4, 4, 3, padding="same", dilation=2, groups=4), nn.Conv1d(4, 2, 5, 3)),
         nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, 2),
         prepare=long,
     ),
     "images": lambda: layers(
         *(nn.Conv2d(1, 2, (2, 3), 2), nn.ConvTranspose2d(1, 2, 2, 2), nn.MaxPool2d(2)),
-        *(nn.AdaptiveAvgPool2d((2, 1)), nn.Upsample(scale_factor=2, mode="bilinear"), nn.ZeroPad2d(1)),
+        *(
+            nn.AdaptiveAvgPool2d((2, 1)),
+            nn.Upsample(scale_factor=2, mode="bilinear"),
+            nn.ZeroPad2d(1),
+        ),
         prepare=lambda x: long(x)[:, None],
     ),
     "pools": lambda: layers(
         *(nn.MaxPool1d(3, 2, 1, ceil_mode=True), nn.AvgPool1d(3, 2, 1, count_include_pad=False)),
-        *(nn.AdaptiveAvgPool1d(3), nn.AdaptiveMaxPool1d(2), nn.AdaptiveAvgPool1d(1), nn.LPPool1d(2, 2)),
-        *(nn.Upsample(scale_factor=3), nn.Upsample(7), nn.Upsample(9, mode="linear", align_corners=True)),
+        *(
+            nn.AdaptiveAvgPool1d(3),
+            nn.AdaptiveMaxPool1d(2),
+            nn.AdaptiveAvgPool1d(1),
+            nn.LPPool1d(2, 2),
+        ),
+        *(
+            nn.Upsample(scale_factor=3),
+            nn.Upsample(7),
+            nn.Upsample(9, mode="linear", align_corners=True),
+        ),
         prepare=long,
     ),
     "norms": lambda: layers(
@@ -144,12 +171,16 @@ CASES = {
         prepare=long,
     ),
     "feature_norms": lambda: layers(
-        nn.RMSNorm(4), nn.LayerNorm(4, elementwise_affine=False), nn.utils.spectral_norm(nn.Linear(4, 3))
+        nn.RMSNorm(4),
+        nn.LayerNorm(4, elementwise_affine=False),
+        nn.utils.spectral_norm(nn.Linear(4, 3)),
     ),
     "attention": lambda: Net(
         attends,
         attention=nn.MultiheadAttention(4, 2),
-        encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6), 2, enable_nested_tensor=False),
+        encoder=nn.TransformerEncoder(
+            nn.TransformerEncoderLayer(4, 2, 6), 2, enable_nested_tensor=False
+        ),
     ),
     "causal_attention": lambda: each(
         lambda x: f.scaled_dot_product_attention(*[scores(x)] * 3, is_causal=True)
@@ -158,21 +189,36 @@ CASES = {
         *(nn.RNN(4, 3, 2, "relu", bidirectional=True), nn.RNN(4, 3, bias=False), nn.GRU(4, 3, 2)),
         nn.LSTM(4, 5, 2, bidirectional=True, proj_size=3),
     ),
-    "cells": lambda: layers(nn.RNNCell(4, 3), nn.GRUCell(4, 3), nn.LSTMCell(4, 3), prepare=lambda x: x[0]),
+    "cells": lambda: layers(
+        nn.RNNCell(4, 3), nn.GRUCell(4, 3), nn.LSTMCell(4, 3), prepare=lambda x: x[0]
+    ),
     "losses": lambda: each(
         *(lambda x: f.mse_loss(x, x.sin()), lambda x: f.l1_loss(x, x.sin())),
-        *(lambda x: f.huber_loss(x, -x), lambda x: f.binary_cross_entropy_with_logits(x, x.sigmoid())),
+        *(
+            lambda x: f.huber_loss(x, -x),
+            lambda x: f.binary_cross_entropy_with_logits(x, x.sigmoid()),
+        ),
         lambda x: f.cross_entropy(x.view(-1, 4), x.argmin(2).flatten()),
     ),
     "spectrum": lambda: Net(spectrum, window=torch.hann_window(8)),
-    "read_numbers": lambda: each(lambda x: x / x.abs().max().item(), lambda x: x[x[:, 0, 0].argmax()]),
+    "read_numbers": lambda: each(
+        lambda x: x / x.abs().max().item(), lambda x: x[x[:, 0, 0].argmax()]
+    ),
 }
+
+
+def gradient(result, x):
+    floats = [one for one in outputs_of(result).values() if one.is_floating_point()]
+    return torch.autograd.grad(sum(one.clamp(-9, 9).sin().sum() for one in floats), x)[0]
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    with Server(folder, "--devices=cpu", "--poll-seconds=0") as server, rondo.Client(server.address) as client:
+    with (
+        Server(folder, "--devices=cpu", "--poll-seconds=0") as server,
+        rondo.Client(server.address) as client,
+    ):
         yield folder, client
 
 
@@ -184,6 +230,9 @@ def test_operators_compute_as_in_pytorch(served, name):
     client.reload()
     assert not client.model(name).placements[0].forward_kernel.startswith("onnxruntime")
     assert_computes_as(lambda given: client.infer(name, given), module, sizes=((1, 1), (6, 2)))
+    x = torch.randn(6, 2, 4, requires_grad=True)
+    got, want = (gradient(one(x), x) for one in (Remote(client, name), module))
+    assert_close({"dx": got}, {"dx": want})
 
 
 def test_a_shape_may_depend_on_values(tmp_path):

@@ -37,7 +37,10 @@ def with_cell(compute):
         (lambda net, x: net.rnn(-x if len(x) == 1 else x)[0], ()),
         (lambda net, x: net.rnn(-x if x.size(1) == 1 else x)[0], ()),
         (lambda net, x: net.rnn(x.flip(0) if len(x) > 64 else x)[0], ((64, 1), (65, 1))),
-        (lambda net, x: net.rnn(x)[0] * (2 if int(x.shape[0]) == 5003 else 1), ((5003, 1), (5004, 1))),
+        (
+            lambda net, x: net.rnn(x)[0] * (2 if int(x.shape[0]) == 5003 else 1),
+            ((5003, 1), (5004, 1)),
+        ),
         (lambda net, x: net.rnn(-x if len(x) % 5 == 3 else x)[0], ((8, 1), (103, 2), (104, 2))),
         (lambda net, x: net.rnn(-x if len(x) * x.size(1) > 99 else x)[0], ((33, 3), (25, 4))),
         (lambda net, x: net.rnn(-x if len(x) == x.size(1) else x)[0], ((9, 9),)),
@@ -108,7 +111,7 @@ def counted(net, x):
     for step in x:
         h = net.cell(step, h)
         y[count] = h
-        count += 1  # noqa: SIM113
+        count += 1
     return y / count
 
 
@@ -274,7 +277,9 @@ def test_all_causes_are_listed_with_their_lines(tmp_path):
     with pytest.raises(ValueError, match="cannot be saved") as raised:
         save(Net(forward), tmp_path / "m.onnx")
     causes = str(raised.value).split("; ")
-    for line, (cause, word) in enumerate(zip(causes, ("values", "Reversal", "lgamma"), strict=True), 1):
+    for line, (cause, word) in enumerate(
+        zip(causes, ("values", "Reversal", "lgamma"), strict=True), 1
+    ):
         assert word in cause
         assert cause.endswith(f"({__file__}:{forward.__code__.co_firstlineno + line})")
 
@@ -342,11 +347,17 @@ class Conditioned(TwoHeads):
     ("kind", "others", "cause"),
     [
         (TwoHeads, lambda _: {}, "a second output"),
-        (Resetting, lambda batch: {"h": torch.randn(1, batch, 5), "reset": torch.tensor(batch > 1)}, '"reset"'),
+        (
+            Resetting,
+            lambda batch: {"h": torch.randn(1, batch, 5), "reset": torch.tensor(batch > 1)},
+            '"reset"',
+        ),
         (Conditioned, lambda batch: {"extra": torch.randn(batch, 4)}, '"extra"'),
     ],
 )
-def test_more_heads_and_arguments_are_kept_in_onnx_and_refused_in_safetensors(tmp_path, kind, others, cause):
+def test_more_heads_and_arguments_are_kept_in_onnx_and_refused_in_safetensors(
+    tmp_path, kind, others, cause
+):
     def inputs(steps, batch):
         return {"x": torch.randn(steps, batch, 4), **others(batch)}
 
@@ -377,7 +388,9 @@ def test_the_module_and_the_random_numbers_are_left_as_they_were(tmp_path):
     assert set(globals()) == names
     model = onnx.load(tmp_path / "m.onnx")
     buffers = ["running_mean", "running_var", "num_batches_tracked"]
-    assert [one.key for one in model.training_info[0].update_binding] == [f"norm.{one}" for one in buffers]
+    assert [one.key for one in model.training_info[0].update_binding] == [
+        f"norm.{one}" for one in buffers
+    ]
     assert metadata(model, "rondo.frozen") == [f"frozen.{one}" for one in buffers]
 
 
@@ -393,7 +406,9 @@ def test_dropout_in_a_loop_is_drawn_ahead_for_each_step(tmp_path):
     assert {"RandomUniformLike", "Scan"} <= set(operators(model))
     [y] = run(session_of(model), {"x": torch.ones(500, 2, 4)}).values()
     torch.testing.assert_close(y.unique(), torch.tensor([0, 4 / 3]))
-    torch.testing.assert_close((y == 0).float().mean(0), torch.full([2, 4], 0.25), rtol=0, atol=0.15)
+    torch.testing.assert_close(
+        (y == 0).float().mean(0), torch.full([2, 4], 0.25), rtol=0, atol=0.15
+    )
 
 
 def test_a_module_that_cannot_be_captured_in_training_is_saved_as_untrainable(tmp_path):
@@ -414,11 +429,21 @@ def test_a_step_names_its_state_by_outputs_or_by_arguments(tmp_path):
 
     example = (torch.ones(1, 4), (torch.zeros(2, 1, 5), torch.zeros(2, 1, 5)), torch.ones(1, 4))
     pairs = {"state_0": "y1", "state_1": "y2"}
-    want = {"state": [{"input": a, "output": b} for a, b in pairs.items()], "held": [{"input": "goal"}]}
+    want = {
+        "state": [{"input": a, "output": b} for a, b in pairs.items()],
+        "held": [{"input": "goal"}],
+    }
     for state in (pairs, ["state"]):
-        assert rondo.save(Step(), tmp_path / "m.onnx", example=example, state=state, held=["goal"]) == want
+        assert (
+            rondo.save(Step(), tmp_path / "m.onnx", example=example, state=state, held=["goal"])
+            == want
+        )
     ports = session_of(onnx.load(tmp_path / "m.onnx")).get_inputs()
     assert [one.shape for one in ports] == [["obs_0", 4], *[[2, "obs_0", 5]] * 2, ["obs_0", 4]]
-    for state, cause in ((["h"], '"h" is no input'), ({"obs": "z"}, "the outputs"), (["obs"], "not plain")):
+    for state, cause in (
+        (["h"], '"h" is no input'),
+        ({"obs": "z"}, "the outputs"),
+        (["obs"], "not plain"),
+    ):
         with pytest.raises(ValueError, match=cause):
             rondo.save(Step(), tmp_path / "m.onnx", example=example, state=state)

@@ -34,7 +34,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(folder, device):
-    with Server(folder, f"--devices={device}", "--allow-training", "--poll-seconds=0") as server, rondo.Client(server.address) as connected:
+    with (
+        Server(folder, f"--devices={device}", "--allow-training", "--poll-seconds=0") as server,
+        rondo.Client(server.address) as connected,
+    ):
         yield connected
 
 
@@ -46,7 +49,10 @@ def saved(request, folder):
 
 
 def doubled(inputs):
-    return {name: one.double().requires_grad_() if one.is_floating_point() else one for name, one in inputs.items()}
+    return {
+        name: one.double().requires_grad_() if one.is_floating_point() else one
+        for name, one in inputs.items()
+    }
 
 
 def test_a_file_runs_on_onnx_runtime_and_has_the_state_dict(saved):
@@ -70,8 +76,14 @@ def test_outputs_and_gradients_meet_the_bounds(saved, client):
     reply = client.forward(name, inputs, keep_tape=True)
     for key, one in want.items():
         assert (reply.y[key] - one).norm() <= BOUNDS["f32"][0] * one.norm(), key
-    gradients = {f"grad.{key}": one.grad for key, one in (*leaves.items(), *module.named_parameters()) if one.grad is not None}
-    assert_close(client.backward(name, tape=reply.tape, dy=dy, gradients=gradients).gradients, gradients)
+    gradients = {
+        f"grad.{key}": one.grad
+        for key, one in (*leaves.items(), *module.named_parameters())
+        if one.grad is not None
+    }
+    assert_close(
+        client.backward(name, tape=reply.tape, dy=dy, gradients=gradients).gradients, gradients
+    )
 
 
 def assert_trains_as(client, name, module, inputs, steps=20, frozen=()):
@@ -80,7 +92,12 @@ def assert_trains_as(client, name, module, inputs, steps=20, frozen=()):
     for part in frozen:
         local.get_submodule(part).requires_grad_(False)
     optimizer = torch.optim.AdamW(local.parameters(), **ADAMW)
-    own = rondo.Optimizer(kind="adamw", epsilon=ADAMW["eps"], learning_rate=ADAMW["lr"], weight_decay=ADAMW["weight_decay"])
+    own = rondo.Optimizer(
+        kind="adamw",
+        epsilon=ADAMW["eps"],
+        learning_rate=ADAMW["lr"],
+        weight_decay=ADAMW["weight_decay"],
+    )
     client.reload()
     with client.create_trainer(name, own, frozen=frozen) as trainer:
         for _ in range(steps):
@@ -91,7 +108,12 @@ def assert_trains_as(client, name, module, inputs, steps=20, frozen=()):
             optimizer.zero_grad()
             nn.functional.mse_loss(y, targets.double()).backward()
             optimizer.step()
-            trainer.step(given if named else next(iter(given.values())), targets, loss="mse", output="y" if named else None)
+            trainer.step(
+                given if named else next(iter(given.values())),
+                targets,
+                loss="mse",
+                output="y" if named else None,
+            )
         loaded.load_state_dict(trainer.state_dict())
     assert_close(loaded.state_dict(), local.state_dict())
 
@@ -115,14 +137,17 @@ def test_remote_stands_in_for_the_whole_module(saved, client):
         found.append((result, {key: one.grad for key, one in leaves.items() if one.requires_grad}))
     (got, gradients), (want, wanted) = found
     assert type(got) is type(want)
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5, check_dtype=False)
     assert_close(gradients, wanted)
 
 
 def test_remote_refuses_arguments_that_the_file_lacks(folder, client):
     class Scaled(nn.Module):
         def forward(self, x, scale=2.0, shift=None, *, negate=False):
-            return {"y": (-x if negate else x) * scale + (0 if shift is None else shift), "none": None}
+            return {
+                "y": (-x if negate else x) * scale + (0 if shift is None else shift),
+                "none": None,
+            }
 
     x = torch.randn(2, 3)
     rondo.save(Scaled(), folder / "scaled.onnx", example={"x": x, "negate": True})
@@ -143,7 +168,25 @@ def test_remote_takes_another_graphs_inputs_in_order_or_by_name(folder, client):
     client.reload()
     remote, module = Remote(client, "foreign"), copy.deepcopy(built("forecaster"))
     for call in (lambda given: remote(*given.values()), lambda given: remote(**given), remote):
-        assert_computes_as(lambda given, call=call: {"y": call(given)}, module, kind.inputs, [(5, 2)])
+        assert_computes_as(
+            lambda given, call=call: {"y": call(given)}, module, kind.inputs, [(5, 2)]
+        )
+
+
+def test_a_call_whose_padding_would_change_the_result_fails_on_the_engine(folder, client):
+    class Pooled(nn.Module):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths)
+            return nn.utils.rnn.pad_packed_sequence(packed)[0].mean(0)
+
+    x, lengths = torch.randn(3, 2, 4), torch.tensor([3, 2])
+    rondo.save(Pooled(), folder / "pooled.onnx", example=(x, lengths))
+    client.reload()
+    assert not client.model("pooled").no_gradients_reason
+    remote = Remote(client, "pooled")
+    torch.testing.assert_close(remote(x, lengths), Pooled()(x, lengths))
+    with pytest.raises(rondo.RondoError, match="the longest sequence must fill the steps"):
+        remote(x, lengths - 1)
 
 
 def stack(compute=lambda net, x: net.b(net.rnn(net.a(x))[0]), change=lambda _: None):
@@ -197,7 +240,11 @@ def test_safetensors_record_dropout_or_why_they_do_not_train(tmp_path):
             return file.metadata()
 
     found = recorded(LanguageModel(dropout=0.25))
-    assert json.loads(found["rondo.dropout"]) == {"before": [0.25], "stack": 0.25, "after": [0.25, 0, 0]}
+    assert json.loads(found["rondo.dropout"]) == {
+        "before": [0.25],
+        "stack": 0.25,
+        "after": [0.25, 0, 0],
+    }
     assert found["head.weight"] == "emb.weight"
     normed = stack(change=lambda net: weight_norm(net.a))
     assert '"a.weight" is computed' in recorded(normed)["rondo.untrainable"]

@@ -20,7 +20,10 @@ Saved = tuple[list[bytes], dict[str, Any]]
 
 
 def as_onnx(
-    module: nn.Module, example: Example, state: Mapping[str, str] | Sequence[str], held: Sequence[str]
+    module: nn.Module,
+    example: Example,
+    state: Mapping[str, str] | Sequence[str],
+    held: Sequence[str],
 ) -> Saved:
     from rondo.torch._onnx.model import Model  # Only this format needs the package onnx.
 
@@ -41,6 +44,6 @@ def as_safetensors(module: nn.Module, example: Example, shared: Mapping[str, Any
     except Refusal as refusal:
         raise ValueError(
             f"a native model cannot express this module: {refusal}. It has an embedding, "
-            "linear layers and activations in a row around one recurrent stack. A path that ends in "
-            ".onnx takes any module that does not branch on values"
+            "linear layers and activations in a row around one recurrent stack. A path that ends "
+            "in .onnx takes any module that does not branch on values"
         ) from None

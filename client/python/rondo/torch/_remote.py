@@ -71,12 +71,12 @@ class Remote(nn.Module):
     """A served model, within autograd.
 
     A native one is called like `nn.LSTM`, `nn.GRU` or `nn.RNN`. One that `rondo.save` wrote as ONNX
-    has its module's arguments and results. Any other graph takes its inputs in order or by name, and
-    gives its one output, or a dict of several.
+    has its module's arguments and results. Any other graph takes its inputs in order or by name,
+    and gives its one output, or a dict of several.
 
-    Gradients flow through it to its inputs and initial state. It has no parameters: the weights stay
-    on the server, unchanged. With `keep_tape`, the server keeps what the backward pass needs; where
-    that is gone, the inputs are sent again. A model that is known to be batch-first needs
+    Gradients flow through it to its inputs and initial state. It has no parameters: the weights
+    stay on the server, unchanged. With `keep_tape`, the server keeps what the backward pass needs;
+    where that is gone, the inputs are sent again. A model that is known to be batch-first needs
     `batch_first` to be given, as True or False.
     """
 

@@ -1,4 +1,4 @@
-"""Calls a served graph within autograd, with the arguments and results of the module that it was."""
+"""Calls a served graph within autograd, with its module's arguments and results."""
 # ruff: noqa: ANN401
 
 import inspect
@@ -36,7 +36,9 @@ class _Function(torch.autograd.Function):
         context.call = call
         context.save_for_backward(*tensors)
         context.set_materialize_grads(False)  # Zeros need not travel.
-        outputs = call.tape.forward(x=dict(zip(call.inputs, tensors, strict=True)), keep_tape=call.keep_tape).y
+        outputs = call.tape.forward(
+            x=dict(zip(call.inputs, tensors, strict=True)), keep_tape=call.keep_tape
+        ).y
         call.outputs = tuple(outputs)
         return tuple(outputs.values())
 
@@ -45,7 +47,9 @@ class _Function(torch.autograd.Function):
     def backward(context: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         call: _Pass = context.call
         if call.info.no_gradients_reason:
-            raise RuntimeError(f'model "{call.info.name}" has no gradients: {call.info.no_gradients_reason}')
+            raise RuntimeError(
+                f'model "{call.info.name}" has no gradients: {call.info.no_gradients_reason}'
+            )
         dy = {name: one for name, one in zip(call.outputs, given, strict=True) if one is not None}
         names = [f"grad.{name}" for name in call.inputs]
         wanted = [name for name, on in zip(names, context.needs_input_grad[1:], strict=True) if on]
@@ -63,7 +67,9 @@ class GraphCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self._by_module(args, kwargs) if self._module else self._by_names(args, kwargs)
         floats = [one.dtype for one in given.values() if one.is_floating_point()]
-        tensors = [one.to(_TYPES.get(self._types.get(name, ""), one.dtype)) for name, one in given.items()]
+        tensors = [
+            one.to(_TYPES.get(self._types.get(name, ""), one.dtype)) for name, one in given.items()
+        ]
         wanted = torch.is_grad_enabled() and any(one.requires_grad for one in tensors)
         keep_tape = self._keep_tape and wanted and not self._info.no_gradients_reason
         call = _Pass(Tape(self._client, self._model), self._info, list(given), keep_tape)
@@ -78,7 +84,7 @@ class GraphCall:
 
     def _by_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), {**args[0], **kwargs}
+            return self._by_names((), {**args[0], **kwargs})
         given = dict(zip(self._types, args, strict=False))
         if len(args) > len(self._types) or given.keys() & kwargs.keys():
             raise TypeError(f'model "{self._model}" takes {", ".join(self._types)}, each once')
@@ -87,7 +93,10 @@ class GraphCall:
     def _by_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Tensor]:
         assert self._module is not None
         saved, parameters = dict(self._module["arguments"]["dict"]), self._module["parameters"]
-        kinds = [inspect.Parameter(one["name"], getattr(inspect.Parameter, one["kind"])) for one in parameters]
+        kinds = [
+            inspect.Parameter(one["name"], getattr(inspect.Parameter, one["kind"]))
+            for one in parameters
+        ]
         given = inspect.Signature(kinds).bind_partial(*args, **kwargs).arguments
         tensors: dict[str, Tensor] = {}
         for one in parameters:
@@ -112,7 +121,9 @@ def _collect(saved: Any, given: Any, tensors: dict[str, Tensor]) -> bool:
         if "value" in saved or "other" in saved:
             return "tensor" not in given and saved == given
         saved, given = _parts(saved), _parts(given)
-        return saved.keys() == given.keys() and all(_collect(saved[key], given[key], tensors) for key in saved)
+        return saved.keys() == given.keys() and all(
+            _collect(saved[key], given[key], tensors) for key in saved
+        )
     return saved is None and given is None
 
 

@@ -33,8 +33,8 @@ def save(
     `path` is DIR/NAME.onnx, or with versions DIR/NAME/VERSION/model.onnx. It may end in
     .safetensors where the module is one recurrent stack with plain layers around it. `example` has
     forward's arguments, in order or by name, and is needed where that takes more than a batch of
-    sequences. For a module that computes one step, `state` maps inputs to the outputs that are their
-    next values, or just lists the inputs. `held` lists the inputs that a sequence sets once.
+    sequences. For a module that computes one step, `state` maps inputs to the outputs that are
+    their next values, or just lists the inputs. `held` lists the inputs that a sequence sets once.
 
     ValueError refuses a module that branches on values or cannot be captured, and one that does not
     fit the config which it would share with other versions.

@@ -18,8 +18,12 @@ class Axes:
         """The axes also fit each of those arguments the other way, where the module takes that."""
         self._names = list(runner.call.inputs)
         self._example = [tuple(one.shape) for one in runner.call.inputs.values()]
-        own = [(place, dim) for place, shape in enumerate(self._example) for dim in range(len(shape))]
-        self._groups = {f"{self._names[at]}_{dim}": [(at, dim)] for at, dim in own if self._example[at][dim]}
+        own = [
+            (place, dim) for place, shape in enumerate(self._example) for dim in range(len(shape))
+        ]
+        self._groups = {
+            f"{self._names[at]}_{dim}": [(at, dim)] for at, dim in own if self._example[at][dim]
+        }
         others = [runner.with_argument(name, not runner.call.switches()[name]) for name in switches]
         self._runners = [runner, *(one for one in others if not one.call.failure_at(self._example))]
         for one in self._runners:
@@ -39,7 +43,10 @@ class Axes:
 
     def at(self, sizes: dict[str, int]) -> list[list[int]]:
         sizes = self.sizes() | sizes
-        return [[sizes[one] if isinstance(one, str) else one for one in shape] for shape in self.shapes()]
+        return [
+            [sizes[one] if isinstance(one, str) else one for one in shape]
+            for shape in self.shapes()
+        ]
 
     def fix(self, name: str) -> None:
         del self._groups[name]
@@ -51,12 +58,17 @@ class Axes:
         """Whether another run may show more."""
         names = {symbol: name for name, symbol in outcome.symbols.items()}
         before = len(self._groups)
-        suspects = symbols([one.condition for one in outcome.guards if len(one.condition.free_symbols) == 1])
-        equalities = [one for one in outcome.guards if one.holds and isinstance(one.condition, sympy.Eq)]
+        suspects = symbols(
+            [one.condition for one in outcome.guards if len(one.condition.free_symbols) == 1]
+        )
+        equalities = [
+            one for one in outcome.guards if one.holds and isinstance(one.condition, sympy.Eq)
+        ]
         for guard in equalities:
             sides = guard.condition.args
             if not all(side in names for side in sides):
-                if any(side.is_number for side in sides):
+                homes = {self._groups[names[one]][0][0] for one in guard.condition.free_symbols}
+                if len(homes) == 1 or any(side.is_number for side in sides):
                     suspects |= guard.condition.free_symbols
             elif (one := names[sides[0]]) != (other := names[sides[1]]):
                 one, other = sorted((one, other), key=list(self._groups).index)
@@ -73,7 +85,7 @@ class Axes:
         return ended and len(self._groups) < before
 
     def _varies(self, names: list[str], together: bool) -> bool:
-        """`together` also tries it with the other axes of its size, whose ties are not yet known."""
+        """`together` also tries it with all axes of its size, which may be tied to it."""
         size = self.sizes()[names[0]]
         others = [one for one in (size + 1, 2 * size, size - 1) if one > 1]
         if any(self.runs_at(dict.fromkeys(names, one)) for one in dict.fromkeys(others)):

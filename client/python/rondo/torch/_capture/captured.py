@@ -13,8 +13,8 @@ from rondo.torch._capture.sizes import Guard
 class Captured:
     """Raises Refusal, with all the causes that it finds.
 
-    `switches` are arguments that are True or False. Those that change the values of the results, and
-    not their form, become branches of the tree.
+    `switches` are arguments that are True or False. Those that change the values of the results,
+    and not their form, become branches of the tree.
     """
 
     def __init__(self, runner: Runner, axes: Axes, switches: tuple[str, ...] = ()) -> None:
@@ -54,7 +54,9 @@ class Captured:
         if not switches:
             return Regions(runner, self.axes, training).capture()
         name, *rest = switches
-        sides = [self._both_ways(runner.with_argument(name, on), rest, training) for on in (True, False)]
+        sides = [
+            self._both_ways(runner.with_argument(name, on), rest, training) for on in (True, False)
+        ]
         return Branch(Guard(sympy.Symbol(name), True, "", True, False), *sides)
 
     def _hooks(self) -> list[str]:

@@ -9,14 +9,26 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rondo.torch._capture import layers, layout, recurrent, scalars, spectra
+from rondo.torch._capture import (
+    indexing,
+    layers,
+    layout,
+    noise,
+    norms,
+    pools,
+    recurrent,
+    scalars,
+    spectra,
+)
 from rondo.torch._capture.causes import Refusal
 from rondo.torch._capture.graph import leaves, mapped
 from rondo.torch._capture.recorder import Recorder, Slot
 
-_OWN: dict[str, Callable[..., Any]] = (
-    layout.OPERATORS | layers.OPERATORS | recurrent.OPERATORS | scalars.OPERATORS | spectra.OPERATORS
-)
+_OWN: dict[str, Callable[..., Any]] = {
+    name: operator
+    for family in (layout, indexing, layers, pools, norms, noise, recurrent, scalars, spectra)
+    for name, operator in family.OPERATORS.items()
+}
 # These arguments change no value.
 _IGNORED = {
     *("layout", "device", "pin_memory", "memory_format", "non_blocking", "generator", "implicit"),
@@ -137,7 +149,9 @@ class Dispatch(TorchDispatchMode):
 def _named(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     named = {}
     for place, argument in enumerate(func._schema.arguments):
-        given = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        given = (
+            args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        )
         if argument.name not in _IGNORED:
             named["x" if place == 0 else argument.name] = given
     return named

@@ -32,7 +32,7 @@ def require(condition: Any, message: str) -> None:
         raise RuntimeError(message)
 
 
-def _with(x: Tensor, dim: int, *sizes: Any) -> list[Any]:
+def shape_with(x: Tensor, dim: int, *sizes: Any) -> list[Any]:
     return [*x.shape[:dim], *sizes, *x.shape[dim + 1 :]]
 
 
@@ -118,7 +118,7 @@ def select(r: Recorder, x: Tensor, dim: int, index: Any) -> Tensor:
         if not -size <= index < size:
             raise IndexError(f"index {index} is out of range for a size of {size}")
         index %= size
-    return r.view("select", x, _with(x, dim), dim=dim, index=index)
+    return r.view("select", x, shape_with(x, dim), dim=dim, index=index)
 
 
 def clamped(r: Recorder, bound: Any, size: Any) -> Any:
@@ -143,8 +143,11 @@ def slice_(r: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: Any = 1
     span = stop - first if r.sizes.at_least(stop, first) else torch.sym_max(stop - first, 0)
     if same(r, [span, step], [size, 1]):
         return view(r, x, x.shape)
-    shape = _with(x, dim, (span + step - 1) // step)
-    start, end = start or 0 if isinstance(start, int | None) else start, None if stop is size else end
+    shape = shape_with(x, dim, (span + step - 1) // step)
+    start, end = (
+        start or 0 if isinstance(start, int | None) else start,
+        None if stop is size else end,
+    )
     return r.view("slice", x, shape, dim=dim, start=start, end=end, step=step)
 
 
@@ -152,7 +155,9 @@ def narrow(r: Recorder, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     start = start.item() if isinstance(start, Tensor) else start
     dim, first = axis_of(x, dim), start + x.shape[dim] if start < 0 else start
     require(first + length <= x.shape[dim], "narrow's start and length exceed the size")
-    return r.view("slice", x, _with(x, dim, length), dim=dim, start=first, end=first + length, step=1)
+    return r.view(
+        "slice", x, shape_with(x, dim, length), dim=dim, start=first, end=first + length, step=1
+    )
 
 
 def split_with_sizes(r: Recorder, x: Tensor, split_sizes: Sequence[Any], dim: int) -> list[Tensor]:
@@ -174,108 +179,20 @@ def cat(r: Recorder, x: Sequence[Tensor], dim: int) -> Tensor:
     parts = [part for part in x if not same(r, part.shape, [0])] or [x[0]]
     dim = axis_of(parts[0], dim)
     for part in parts:
-        require(_with(part, dim) == _with(parts[0], dim), "the sizes of joined tensors must match")
+        require(
+            shape_with(part, dim) == shape_with(parts[0], dim),
+            "the sizes of joined tensors must match",
+        )
     if len(parts) == 1:
         return clone(r, parts[0].to(dtype))
-    shape = _with(parts[0], dim, sum(part.shape[dim] for part in parts))
+    shape = shape_with(parts[0], dim, sum(part.shape[dim] for part in parts))
     return r.emit("cat", {"x": parts, "dim": dim}, (shape, dtype))[0]
 
 
-def _is_every_index(r: Recorder, index: Tensor, size: Any) -> bool:
-    node = r.value(index).node
-    if node is not None and node.op == "sort":
-        bool(index.shape[-1] == size)  # The guard ties the two sizes, where they are equal.
-    counts = node is not None and node.op == "arange" and node.args == {"x": 0, "step": 1}
-    return counts and same(r, index.shape, [size])
-
-
-def index_select(r: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    dim = axis_of(x, dim)
-    if _is_every_index(r, index, x.shape[dim]):
-        return clone(r, x)
-    args = {"x": x, "dim": dim, "index": index.reshape(-1) if index.dim() == 0 else index}
-    return r.emit("index_select", args, (_with(x, dim, index.numel()), x.dtype))[0]
-
-
-def gather(r: Recorder, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    dim = axis_of(x, dim)
-    pairs = zip(_with(index, dim), _with(x, dim), strict=True)
-    require(all(own == size or own < size for own, size in pairs), "the index is larger than the input")
-    return r.emit("gather", {"x": x, "dim": dim, "index": index}, (index.shape, x.dtype))[0]
-
-
-def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """With each mask as the positions where it holds."""
-    masks = (torch.bool, torch.uint8)
-    return [
-        part
-        for one in indices
-        for part in (one.nonzero().unbind(1) if one is not None and one.dtype in masks else [one])
-    ]
-
-
-def _picked_shape(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[Any], int]:
-    """The axes that are indexed, the shape that the indices have together, and where that goes."""
-    axes = [axis for axis, one in enumerate(indices) if one is not None]
-    shape = torch.broadcast_shapes(*(one.shape for one in indices if one is not None))
-    return axes, list(shape), axes[0] if axes[-1] - axes[0] < len(axes) else 0
-
-
-def index(r: Recorder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    indices = _positions(indices)
-    axes, shape, place = _picked_shape(x, indices)
-    given = [one for one in indices if one is not None]
-    if len(given) == 1 and _is_every_index(r, given[0], x.shape[axes[0]]):
-        return clone(r, x)
-    rest = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    given = [one if same(r, one.shape, shape) else one.expand(shape) for one in given]
-    args = {"x": x, "axes": axes, "indices": given, "place": place}
-    return r.emit("index", args, ([*rest[:place], *shape, *rest[place:]], x.dtype))[0]
-
-
-def index_put(
-    r: Recorder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
-) -> Tensor:
-    given = [one for one in indices if one is not None]
-    if len(given) == 1 and given[0].dtype == torch.bool and same(r, values.numel(), 1):
-        after = x.dim() - given[0].dim() - [one is None for one in indices].index(False)
-        mask, value = given[0].reshape(*given[0].shape, *[1] * after), values.reshape(())
-        return torch.where(mask, x + value if accumulate else value.to(x.dtype), x)
-    indices = _positions(indices)
-    axes, shape, place = _picked_shape(x, indices)
-    others = [axis for axis in range(x.dim()) if axis not in axes]
-    rest = [x.shape[axis] for axis in others]
-    values = _fitted(values, [*rest[:place], *shape, *rest[place:]]).to(x.dtype)
-    values = values.movedim([*range(place, place + len(shape))], [*range(len(shape))])
-    where = torch.stack([one.expand(shape) for one in indices if one is not None], -1)
-    moved = x.permute(axes + others)
-    args = {"x": moved, "where": where, "values": values, "accumulate": accumulate}
-    result = r.emit("index_put", args, (moved.shape, x.dtype))[0]
-    return result.permute([(axes + others).index(axis) for axis in range(x.dim())])
-
-
-def _fitted(values: Tensor, shape: Sequence[Any]) -> Tensor:
+def fitted(values: Tensor, shape: Sequence[Any]) -> Tensor:
     while values.dim() > len(shape) and values.shape[0] == 1:
         values = values.squeeze(0)
     return values.expand(shape)
-
-
-def unfold(r: Recorder, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    dim = axis_of(x, dimension)
-    require(x.shape[dim] >= size, f"a window of {size} exceeds the size {x.shape[dim]}")
-    span = (x.shape[dim] - size) // step * step + 1
-    if isinstance(size, int) and size <= 32:
-        return torch.stack([slice_(r, x.narrow(dim, at, span), dim, 0, None, step) for at in range(size)], -1)
-    where = torch.arange(0, span, step).unsqueeze(1) + torch.arange(size)
-    return index(r, x, [*[None] * dim, where]).movedim(dim + 1, -1)
-
-
-def roll(r: Recorder, x: Tensor, shifts: Sequence[Any], dims: Sequence[int]) -> Tensor:
-    if not dims:
-        return roll(r, x.flatten(), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        x = x.index_select(dim, (torch.arange(x.shape[dim]) - shift) % x.shape[dim])
-    return x
 
 
 def repeat_interleave(
@@ -284,8 +201,8 @@ def repeat_interleave(
     if repeats is None or isinstance(repeats, Tensor):
         raise Refusal.here("it uses repeat_interleave with a tensor of counts")
     x, dim = (x.flatten(), 0) if dim is None else (x, axis_of(x, dim))
-    wide = x.unsqueeze(dim + 1).expand(_with(x, dim, x.shape[dim], repeats))
-    return clone(r, wide.reshape(_with(x, dim, x.shape[dim] * repeats)))
+    wide = x.unsqueeze(dim + 1).expand(shape_with(x, dim, x.shape[dim], repeats))
+    return clone(r, wide.reshape(shape_with(x, dim, x.shape[dim] * repeats)))
 
 
 def full(r: Recorder, shape: Sequence[Any], fill: Any, dtype: torch.dtype | None) -> Tensor:
@@ -332,12 +249,6 @@ def _detach(r: Recorder, x: Tensor) -> Tensor:
     return r.view("detach", x, x.shape) if value.has_gradient else r.tensor(value, r.slot(x))
 
 
-def _diagonal(r: Recorder, x: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
-    x, row, column = x.movedim((dim1, dim2), (-2, -1)), max(-offset, 0), max(offset, 0)
-    places = torch.arange(torch.sym_min(x.shape[-2] - row, x.shape[-1] - column))
-    return index(r, x, [*[None] * (x.dim() - 2), places + row, places + column])
-
-
 def _fill(r: Recorder, x: Tensor, value: Any) -> Tensor:
     return value.expand(x.shape) if isinstance(value, Tensor) else full(r, x.shape, value, x.dtype)
 
@@ -345,8 +256,7 @@ def _fill(r: Recorder, x: Tensor, value: Any) -> Tensor:
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{one.__name__: one for one in (view, reshape, contiguous, clone, flatten, permute, squeeze)},
     **{one.__name__: one for one in (transpose, unsqueeze, expand, select, narrow, split, cat)},
-    **{one.__name__: one for one in (split_with_sizes, index_select, index, index_put, unfold)},
-    **{one.__name__: one for one in (gather, roll, repeat_interleave, arange, to)},
+    **{one.__name__: one for one in (split_with_sizes, repeat_interleave, arange, to)},
     **{
         pattern.format(name): operator
         for name, number in {"zeros": 0.0, "empty": 0.0, "ones": 1.0, "full": None}.items()
@@ -354,12 +264,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     },
     "slice": slice_,
     "_unsafe_view": view,
-    "_unsafe_index": index,
     "_to_copy": lambda r, x, dtype: to(r, x, dtype, copy=True),
     "type_as": to,
     "alias": lambda r, x: view(r, x, x.shape),
     "detach": _detach,
-    "diagonal": _diagonal,
     "lift_fresh": lambda r, x: x,
     "lift_fresh_copy": clone,
     "t": lambda r, x: transpose(r, x, 0, -1),
@@ -369,9 +277,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "stack": lambda r, x, dim: cat(r, [unsqueeze(r, part, dim) for part in x], dim),
     "scalar_tensor": lambda r, x, dtype: full(r, [], x, dtype or torch.get_default_dtype()),
     "eye": lambda r, x, dtype, m=None: to(
-        r, torch.arange(x).unsqueeze(1) == torch.arange(x if m is None else m), dtype or torch.float32
+        r,
+        torch.arange(x).unsqueeze(1) == torch.arange(x if m is None else m),
+        dtype or torch.float32,
     ),
-    "copy": lambda r, x, src: clone(r, _fitted(src, x.shape).to(x.dtype)),
+    "copy": lambda r, x, src: clone(r, fitted(src, x.shape).to(x.dtype)),
     "fill": _fill,
     "zero": lambda r, x: _fill(r, x, 0),
 }

@@ -55,7 +55,7 @@ def alike(one: Tree, other: Tree, numbering: Numbering | None = None) -> bool:
 
 
 class Regions:
-    """For each guard of a run, finds sizes that meet the earlier ones but not that, and runs again."""
+    """For each guard of a run, runs again at sizes that meet the earlier ones but not that."""
 
     def __init__(self, runner: Runner, axes: Axes, training: bool) -> None:
         self._runner, self._axes, self._training = runner, axes, training
@@ -98,7 +98,9 @@ class Regions:
                 self._causes[cause_of(outcome.error)] = None
         return outcome.graph
 
-    def _other_side(self, sizes: dict[str, int], path: list[sympy.Basic], guard: Guard) -> Tree | None:
+    def _other_side(
+        self, sizes: dict[str, int], path: list[sympy.Basic], guard: Guard
+    ) -> Tree | None:
         path = [*path, sympy.Not(_as_met(guard))]
         try:
             found = solve(path)
@@ -113,7 +115,9 @@ class Regions:
         elif self._causes and self._runs >= _MOST_RUNS_FOR_CAUSES:
             return None
         elif self._runs >= _MOST_RUNS:
-            self._causes[f"it takes more than {_MOST_RUNS} paths, by the sizes of its inputs"] = None
+            self._causes[f"it takes more than {_MOST_RUNS} paths, by the sizes of its inputs"] = (
+                None
+            )
         else:
             moved = {name: found[one] for name, one in self.symbols.items() if one in found}
             return self._explore(sizes | moved, path)

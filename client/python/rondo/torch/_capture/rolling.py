@@ -1,7 +1,7 @@
 """Makes a loop's general pass into nodes for all its passes.
 
-What needs no earlier pass is computed for all at once. A plain cell becomes a recurrence. The rest is
-the body of a scan.
+What needs no earlier pass is computed for all at once. A plain cell becomes a recurrence. The rest
+is the body of a scan.
 """
 # ruff: noqa: ANN401
 
@@ -31,7 +31,7 @@ from rondo.torch._capture.stepwise import POINTWISE, touched_axes
 
 
 class Rolled:
-    """`states` gives each state's first value and its next one. The counter is from `first` to `end`."""
+    """`states` has each one's first value and its next. The counter runs from `first` to `end`."""
 
     def __init__(
         self,
@@ -88,7 +88,11 @@ class Rolled:
     def _moved(self, x: Value, axis: int, place: int) -> Value:
         order = [one for one in range(x.rank) if one != axis]
         order.insert(place, axis)
-        return x if axis == place else self._shaped("permute", x, [x.shape[one] for one in order], dims=order)
+        return (
+            x
+            if axis == place
+            else self._shaped("permute", x, [x.shape[one] for one in order], dims=order)
+        )
 
     def _take_out(self, node: Node) -> bool:
         if node.op == "cell":
@@ -108,7 +112,9 @@ class Rolled:
         elif node.op == "dropout":  # Its mask is drawn ahead.
             x = node.args["x"]
             mask = Value(x.shape, x.dtype)
-            self._wholes[mask] = self._add("dropout", x, x=self._add("full", x, fill=1), p=node.args["p"])
+            self._wholes[mask] = self._add(
+                "dropout", x, x=self._add("full", x, fill=1), p=node.args["p"]
+            )
             self._varying.add(mask)
             node.op, node.args = "mul", {"x": x, "other": mask}
         return whole is not None
@@ -117,9 +123,15 @@ class Rolled:
         """The lowest of an index's values, one past the highest, and its stride."""
         index = sympy.expand(index)
         stride = index.coeff(self._counter)
-        if not stride.is_Integer or stride == 0 or (index - stride * self._counter).has(self._counter):
+        if (
+            not stride.is_Integer
+            or stride == 0
+            or (index - stride * self._counter).has(self._counter)
+        ):
             return None
-        ends = [substituted(index, {self._counter: self._first + at}) for at in (0, self._count - 1)]
+        ends = [
+            substituted(index, {self._counter: self._first + at}) for at in (0, self._count - 1)
+        ]
         low, high = ends if stride > 0 else ends[::-1]
         return (low, high + 1, int(stride)) if self._r.sizes.at_least(low, 0) else None
 
@@ -169,7 +181,11 @@ class Rolled:
         if not isinstance(one, Value) or one not in self._varying:
             return one
         shape = [self._count, *[1] * (out.rank - one.rank), *one.shape]
-        return self._wholes[one] if one.rank == out.rank else self._shaped("reshape", self._wholes[one], shape)
+        return (
+            self._wholes[one]
+            if one.rank == out.rank
+            else self._shaped("reshape", self._wholes[one], shape)
+        )
 
     def _alone_feeds(self, state: Value, result: Value) -> bool:
         return state in self._states and self._states[state][1] is result and self._uses[state] == 1
@@ -206,7 +222,10 @@ class Rolled:
             return False
         steps = self._shaped("squeeze", self._wholes[x], [self._count, *x.shape[1:]], dims=[1])
         args = node.args | {"x": steps, "states": [self._states.pop(one)[0] for one in states]}
-        types = [([self._count, *y.shape[1:]], y.dtype), *((one.shape, one.dtype) for one in finals)]
+        types = [
+            ([self._count, *y.shape[1:]], y.dtype),
+            *((one.shape, one.dtype) for one in finals),
+        ]
         whole, *lasts = self._r.add("recurrence", args, *types).outputs
         self._wholes[y] = self._add("unsqueeze", y, x=whole, dim=1)
         self._lasts |= zip(finals, lasts, strict=True)
@@ -224,7 +243,9 @@ class Rolled:
         span, dim = self._span(node.args["index"]), node.args["dim"]
         assert span is not None
         rows = self.whole(node.args["src"])
-        rows = self._moved(rows if span[2] > 0 else self._r.like(rows, "flip", x=rows, dims=[0]), 0, dim)
+        rows = self._moved(
+            rows if span[2] > 0 else self._r.like(rows, "flip", x=rows, dims=[0]), 0, dim
+        )
         if rows.shape == start.shape:
             return rows
         where = {"dim": dim, "start": span[0], "end": span[1], "step": abs(span[2])}
@@ -235,7 +256,9 @@ class Rolled:
         scanned = {counter: self._add("arange", counter, x=self._first, step=1), **self._wholes}
         ports = {one: Value(one.shape, one.dtype, has_gradient=True) for one in (*states, *scanned)}
         for node in nodes:
-            node.args = mapped(lambda one: ports.get(one, one) if isinstance(one, Value) else one, node.args)
+            node.args = mapped(
+                lambda one: ports.get(one, one) if isinstance(one, Value) else one, node.args
+            )
             node.scalars = {symbol: ports.get(one, one) for symbol, one in node.scalars.items()}
             if self._counter in symbols(node.args):
                 node.scalars[self._counter] = ports[counter]
@@ -243,7 +266,7 @@ class Rolled:
         nexts = [following for _, following in states.values()]
         body = Body(list(ports.values()), [ports.get(one, one) for one in (*nexts, *rows)], nodes)
         args = {"x": [start for start, _ in states.values()], "scanned": list(scanned.values())}
-        types = [(one.shape, one.dtype) for one in nexts]
+        types = [(list(one.shape), one.dtype) for one in nexts]
         types += [([self._count, *one.shape], one.dtype) for one in rows]
         outputs = self._r.add("scan", args | {"outer": _outer(body), "body": body}, *types).outputs
         self._lasts |= zip(nexts, outputs, strict=False)
@@ -265,7 +288,10 @@ def drop_unused_stacks(graph: Graph) -> None:
         if node.op == "scan":
             body, count = node.args["body"], len(node.args["x"])
             places = [at for at, one in enumerate(node.outputs) if at < count or one in used]
-            node.outputs, body.outputs = tuple(node.outputs[at] for at in places), [body.outputs[at] for at in places]
+            node.outputs, body.outputs = (
+                tuple(node.outputs[at] for at in places),
+                [body.outputs[at] for at in places],
+            )
             body.nodes = needed(body.outputs, set(body.nodes).__contains__)
             read = {*body.outputs, *(value for one in body.nodes for value in one.inputs())}
             pairs = list(zip(body.inputs[count:], node.args["scanned"], strict=True))

@@ -77,7 +77,9 @@ class Runner:
         inputs = []
         for (name, example), shape in zip(call.inputs.items(), shapes, strict=True):
             own = tuple(outcome.symbols[one] if isinstance(one, str) else one for one in shape)
-            inputs.append(Value(own, example.dtype, name=name, has_gradient=example.is_floating_point()))
+            inputs.append(
+                Value(own, example.dtype, name=name, has_gradient=example.is_floating_point())
+            )
         drawn, attributes = _python_random_state(), _attributes(call.module)
         try:
             graph = self._call_once(r, inputs)
@@ -88,6 +90,10 @@ class Runner:
             r.causes |= dict.fromkeys(refusal.args)
         except Exception as error:
             outcome.error = error
+        if r.sizes.guards or r.sizes.replacements:  # `Sizes` answers in ShapeEnv's place.
+            r.note(
+                f"PyTorch {torch.__version__} assumes something of a size, out of the capture's sight"
+            )
         if drawn != _python_random_state():
             r.note("it draws random numbers in Python; use torch.rand")
         outcome.guards, outcome.causes = [*r.sizes.path.values()], [*r.causes]
@@ -97,7 +103,9 @@ class Runner:
         module, weights = self.call.module, {}
         now = module.state_dict(keep_vars=True)
         for name, one in self.call.weights.items():
-            weights[name] = Value(tuple(one.shape), one.dtype, name=name, has_gradient=one.is_floating_point())
+            weights[name] = Value(
+                tuple(one.shape), one.dtype, name=name, has_gradient=one.is_floating_point()
+            )
             r.bind(now[name], Slot(weights[name]))
         tensors = [r.tensor(one) for one in inputs]
         with self._recording(r):
@@ -109,14 +117,20 @@ class Runner:
         settle_padding(r, graph)
         return graph
 
-    def _check_next_call(self, r: Recorder, inputs: list[Value], graph: Graph, earlier: Attributes) -> None:
+    def _check_next_call(
+        self, r: Recorder, inputs: list[Value], graph: Graph, earlier: Attributes
+    ) -> None:
         """A file has no attributes in which one call could leave something for the next."""
         changed = []
         for (module, name), now in _attributes(self.call.module).items():
-            written = isinstance(now, Tensor) and r.knows(now) and r.slot(now).value.node is not None
+            written = (
+                isinstance(now, Tensor) and r.knows(now) and r.slot(now).value.node is not None
+            )
             if now is not earlier.get((module, name)) or written:
                 changed.append(name)
-                if type(now) in (int, float) and now != earlier.get((module, name), now):  # As a count.
+                if type(now) in (int, float) and now != earlier.get(
+                    (module, name), now
+                ):  # As a count.
                     kind = torch.int64 if isinstance(now, int) else torch.float32
                     setattr(module, name, r.sizes.scalar(Value((), kind, name=name), least=0))
         if not changed or r.causes:
@@ -125,7 +139,9 @@ class Runner:
         if numbering.of(self._call_once(r, inputs)) != numbering.of(graph) or r.causes:
             r.causes.clear()
             names = ", ".join(f'"{name}"' for name in dict.fromkeys(changed))
-            r.note(f"it keeps {names} for its next call; make that an argument and a result, and name it in state=")
+            r.note(
+                f"it keeps {names} for its next call, which needs to be an argument and a result"
+            )
 
     @contextmanager
     def _recording(self, r: Recorder) -> Iterator[None]:
@@ -136,12 +152,14 @@ class Runner:
                 return args[0](*args[2:])
             if threading.get_ident() == thread and kind.__module__ != CheckpointFunction.__module__:
                 r.note(f"it has a backward of its own, in {kind.__name__}")
-            return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+            return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
 
         def for_us(owner: object, name: str, own: Any) -> Any:
             other = getattr(owner, name)
             return mock.patch.object(
-                owner, name, lambda *a, **k: (own if threading.get_ident() == thread else other)(*a, **k)
+                owner,
+                name,
+                lambda *a, **k: (own if threading.get_ident() == thread else other)(*a, **k),
             )
 
         with ExitStack() as stack:
@@ -174,7 +192,9 @@ class Runner:
 def _repeating(multiply: Any) -> Any:
     """For a list of one item times an open size."""
     return lambda size, other: (
-        steps.repeated(other[0], size) if type(other) is list and len(other) == 1 else multiply(size, other)
+        steps.repeated(other[0], size)
+        if type(other) is list and len(other) == 1
+        else multiply(size, other)
     )
 
 
@@ -189,8 +209,8 @@ def _attributes(root: torch.nn.Module) -> Attributes:
         transient = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
         for name, value in (vars(module) | transient).items():
             if not name.startswith("_flat_weight"):
-                sized = type(value) in (list, dict)
-                found[module, name] = sys.intern(f"{len(value)} items") if sized else value
+                sized = isinstance(value, list | dict) and sys.intern(f"{len(value)} items")
+                found[module, name] = sized or value
     return found
 
 

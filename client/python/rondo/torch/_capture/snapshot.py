@@ -33,11 +33,23 @@ def _is_foreign(thing: Any) -> bool:
 class Snapshot:
     """`state` is a tree of dicts and `Listed`, with values, sizes and scalars as its leaves."""
 
-    def __init__(self, r: Recorder, loop: types.FrameType, frames: Iterator[types.FrameType], hidden: list[Any]) -> None:
+    def __init__(
+        self,
+        r: Recorder,
+        loop: types.FrameType,
+        frames: Iterator[types.FrameType],
+        hidden: list[Any],
+    ) -> None:
         self._r = r
         self._seen: dict[int, tuple[object, str]] = {}
         self.lists: list[Listed] = []
-        own = [one for one in frames if one is loop or one.f_code is drained.__code__ or not (is_ours(one) or is_pytorchs(one))]
+        own = [
+            one
+            for one in frames
+            if one is loop
+            or one.f_code is drained.__code__
+            or not (is_ours(one) or is_pytorchs(one))
+        ]
         self.state = {"hidden": self._parts(dict(enumerate(hidden)), "", 0)}
         for place, frame in enumerate(own):
             names = _globals_of(frame.f_code, frame.f_globals) | dict(frame.f_locals)
@@ -46,7 +58,10 @@ class Snapshot:
 
     def _parts(self, parts: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Any]:
         keys = [key if isinstance(key, _SCALARS) else id(key) for key in parts]
-        return {key: self._of(part, f"{path}.{key}", depth) for key, part in zip(keys, parts.values(), strict=True)}
+        return {
+            key: self._of(part, f"{path}.{key!r}", depth)
+            for key, part in zip(keys, parts.values(), strict=True)
+        }
 
     def _of(self, thing: Any, path: str, depth: int) -> Any:
         if isinstance(thing, Tensor):
@@ -91,7 +106,9 @@ def _insides(thing: Any) -> dict[Any, Any]:
         return {"self": thing.__self__, "function": thing.__func__}
     if isinstance(thing, types.FunctionType):
         cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-        return cells if _is_foreign(thing) else cells | _globals_of(thing.__code__, thing.__globals__)
+        return (
+            cells if _is_foreign(thing) else cells | _globals_of(thing.__code__, thing.__globals__)
+        )
     if isinstance(thing, types.CellType):
         try:
             return {"contents": thing.cell_contents}
@@ -99,8 +116,10 @@ def _insides(thing: Any) -> dict[Any, Any]:
             return {}
     if isinstance(thing, types.ModuleType):
         plain = thing.__name__.partition(".")[0] not in _FOREIGN
-        return {key: one for key, one in vars(thing).items() if plain and isinstance(one, int | float)}
-    if (_is_foreign(thing) and not isinstance(thing, Run)):
+        return {
+            key: one for key, one in vars(thing).items() if plain and isinstance(one, int | float)
+        }
+    if _is_foreign(thing) and not isinstance(thing, Run):
         return {}
     own = dict(getattr(thing, "__dict__", {}))
     return {key: part for key, part in own.items() if not str(key).startswith("__")}

@@ -69,7 +69,10 @@ def _within(condition: sympy.Basic, box: Box) -> sympy.Basic:
                     condition = condition.xreplace({part: one})
     if not condition.free_symbols:
         return condition
-    if isinstance(condition, sympy.core.relational.Relational) and (gap := condition.lhs - condition.rhs).is_integer:
+    if (
+        isinstance(condition, sympy.core.relational.Relational)
+        and (gap := condition.lhs - condition.rhs).is_integer
+    ):
         truth = _range(condition.func(_GAP, 0), {_GAP: bounds(gap, box)})
     else:
         truth = _range(condition, box)
@@ -99,5 +102,7 @@ def solve(conditions: Sequence[sympy.Basic]) -> dict[sympy.Symbol, int] | None:
         middle = min(math.isqrt(low * high), 4 * low)
         for half in ((low, middle), (middle + 1, high)):
             part = box | {widest: half}
-            heapq.heappush(pending, (sum(one for one, _ in part.values()), next(order), part, open_ones))
+            heapq.heappush(
+                pending, (sum(one for one, _ in part.values()), next(order), part, open_ones)
+            )
     raise UndecidedError

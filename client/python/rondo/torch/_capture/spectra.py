@@ -16,13 +16,27 @@ from rondo.torch._capture.recorder import Recorder, concretely
 # These do to a complex tensor what they do to each of its parts.
 _BY_PARTS = {
     *("view", "reshape", "flatten", "unflatten", "permute", "transpose", "squeeze", "unsqueeze"),
-    *("select", "slice", "narrow", "expand", "cat", "stack", "clone", "contiguous", "detach", "alias"),
+    *(
+        "select",
+        "slice",
+        "narrow",
+        "expand",
+        "cat",
+        "stack",
+        "clone",
+        "contiguous",
+        "detach",
+        "alias",
+    ),
     *("neg", "sum", "mean", "flip", "movedim", "index_select"),
 }
 
 
 def is_complex(tree: object) -> bool:
-    return any(isinstance(one, complex) or (isinstance(one, Tensor) and one.is_complex()) for one in leaves(tree))
+    return any(
+        isinstance(one, complex) or (isinstance(one, Tensor) and one.is_complex())
+        for one in leaves(tree)
+    )
 
 
 def join(r: Recorder, x: Tensor, imag: Tensor) -> Tensor:
@@ -47,13 +61,20 @@ def parts(r: Recorder, z: Any) -> tuple[Any, Any]:
 def compute(r: Recorder, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Any operator that is given a complex tensor."""
     if name in _BY_PARTS:
-        halves = [mapped(lambda one, at=at: parts(r, one)[at] if is_complex(one) else one, args) for at in (0, 1)]  # type: ignore[misc]
-        return join(r, *(func(*half, **kwargs) for half in halves))
+        real = mapped(lambda one: parts(r, one)[0] if is_complex(one) else one, args)
+        imaginary = mapped(lambda one: parts(r, one)[1] if is_complex(one) else one, args)
+        return join(r, func(*real, **kwargs), func(*imaginary, **kwargs))
     a, b = parts(r, args[0])
     if name in ("add", "sub", "mul", "div") and not kwargs:
         c, d = parts(r, args[1])
         if name in ("add", "sub"):
-            return join(r, *(torch.as_tensor(one) for one in ((a + c, b + d) if name == "add" else (a - c, b - d))))
+            return join(
+                r,
+                *(
+                    torch.as_tensor(one)
+                    for one in ((a + c, b + d) if name == "add" else (a - c, b - d))
+                ),
+            )
         if name == "div":
             c, d = c / (c * c + d * d), -d / (c * c + d * d)
         return join(r, a * c - b * d, a * d + b * c)
@@ -103,7 +124,9 @@ def stft(
     if align_to_window:
         raise Refusal.here("it uses stft with align_to_window")
     bins = n_fft if onesided is False else n_fft // 2 + 1
-    basis = _basis(n_fft, bins, n_fft**-0.5 if normalized else 1).to(x.dtype) * _window(window, win_length, n_fft)
+    basis = _basis(n_fft, bins, n_fft**-0.5 if normalized else 1).to(x.dtype) * _window(
+        window, win_length, n_fft
+    )
     both = functional.conv1d(x.unsqueeze(-2), basis.unsqueeze(1), stride=hop_length or n_fft // 4)
     return join(r, *both.chunk(2, -2)) if return_complex else torch.stack(both.chunk(2, -2), -1)
 
@@ -127,11 +150,17 @@ def istft(
     window = _window(window, win_length, n_fft).to(both.dtype)
     basis = _basis(n_fft, n_fft // 2 + 1, n_fft ** (-0.5 if normalized else -1), inverse=True)
     y = functional.conv_transpose1d(both, (basis.to(both.dtype) * window).unsqueeze(1), stride=hop)
-    overlap = functional.conv_transpose1d(both.new_ones(1, both.shape[-1]), (window * window).view(1, 1, -1), stride=hop)
+    overlap = functional.conv_transpose1d(
+        both.new_ones(1, both.shape[-1]), (window * window).view(1, 1, -1), stride=hop
+    )
     first = n_fft // 2 * center
     end = y.shape[-1] - first if length is None else first + length
     y = y.squeeze(-2)[..., first:end] / overlap[0, first:end]
-    return y if length is None else torch.cat([y, y.new_zeros(*y.shape[:-1], length - y.shape[-1])], -1)
+    return (
+        y
+        if length is None
+        else torch.cat([y, y.new_zeros(*y.shape[:-1], length - y.shape[-1])], -1)
+    )
 
 
 def _scale(norm: str | None, size: int, inverse: bool) -> float:

@@ -122,10 +122,12 @@ def _is_pytorchs(namespace: Namespace) -> bool:
 
 def _sqrt(value: Any) -> Any:
     value = value.item() if isinstance(value, Tensor) else value
-    return torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, SYMBOLIC) else math.sqrt(value)
+    return (
+        torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, SYMBOLIC) else math.sqrt(value)
+    )
 
 
-_CLASSES = {
+_CLASSES: dict[type, Callable[..., Any]] = {
     range: _range,
     enumerate: _enumerate,
     zip: _zip,
@@ -142,7 +144,9 @@ _STAND_INS: Namespace = {kind.__name__: _as_class(kind, own) for kind, own in _C
     "sqrt": _sqrt,
     "math": types.SimpleNamespace(**vars(math) | {"sqrt": _sqrt}),
 }
-_ORIGINALS = {name: getattr(builtins, name, math if name == "math" else math.sqrt) for name in _STAND_INS}
+_ORIGINALS = {
+    name: getattr(builtins, name, math if name == "math" else math.sqrt) for name in _STAND_INS
+}
 
 
 class StandIns:
@@ -153,14 +157,20 @@ class StandIns:
         self._add(vars(torch.nn.modules.rnn), ["int"])
         for module in root.modules():
             for function in (getattr(type(module), "forward", None), *vars(module).values()):
-                if isinstance(function, types.FunctionType) and not _is_pytorchs(function.__globals__):
-                    self._add(function.__globals__, {"isinstance"}.intersection(function.__code__.co_names))
+                if isinstance(function, types.FunctionType) and not _is_pytorchs(
+                    function.__globals__
+                ):
+                    self._add(
+                        function.__globals__,
+                        {"isinstance"}.intersection(function.__code__.co_names),
+                    )
 
     def _add(self, namespace: Namespace, names: Any) -> bool:
         new = {
             (id(namespace), name): namespace
             for name in names
-            if name in _STAND_INS and namespace.get(name, getattr(builtins, name, None)) is _ORIGINALS[name]
+            if name in _STAND_INS
+            and namespace.get(name, getattr(builtins, name, None)) is _ORIGINALS[name]
         }
         self._places |= new
         return bool(new)

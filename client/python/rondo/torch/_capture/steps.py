@@ -65,7 +65,7 @@ class Steps(list[Any]):
             return self.run.whole
         items = []
         for item in self:
-            items.append(tree_map(_as_tensor, item))  # noqa: PERF401
+            items.append(tree_map(_as_tensor, item))
         if isinstance(items, Steps):
             return items.run.whole
         return tree_map(lambda *parts: torch.stack(parts), *items)
@@ -78,7 +78,9 @@ class Steps(list[Any]):
     def __len__(self) -> int:
         running = instructions(sys._getframe(1))[0]
         if running.opname.endswith("_SUBSCR") or running.argrepr == "[]":
-            return 0  # PyTorch only looks for tensors in it, before `Functions` gets it as an index.
+            return (
+                0  # PyTorch only looks for tensors in it, before `Functions` gets it as an index.
+            )
         return int(self.run.count)
 
     def __bool__(self) -> bool:
@@ -104,7 +106,11 @@ class Steps(list[Any]):
     def __setitem__(self, at: Any, item: Any) -> None:
         if isinstance(at, slice):
             self._unknown()
-        whole = self.whole() if self[0] is not None else repeated(tree_map(torch.zeros_like, item), self.run.count).whole()
+        whole = (
+            self.whole()
+            if self[0] is not None
+            else repeated(tree_map(torch.zeros_like, item), self.run.count).whole()
+        )
         whole = tree_map(torch.clone, whole)
         tree_map(lambda rows, row: rows.select(0, at).copy_(_same_shape(row, rows)), whole, item)
         self._become(Run.of(whole))
@@ -115,7 +121,7 @@ class Steps(list[Any]):
     def __radd__(self, other: Any) -> "Steps":
         return joined(other, self)
 
-    def __iadd__(self, other: Any) -> "Steps":  # type: ignore[misc]
+    def __iadd__(self, other: Any) -> "Steps":
         self.extend(other)
         return self
 
@@ -153,13 +159,15 @@ def _as_tensor(item: Any) -> Tensor:
 
 def _same_shape(row: Tensor, rows: Tensor) -> Tensor:
     if row.shape != rows.shape[1:] or row.dtype != rows.dtype:
-        raise Refusal.here("a list with an item for each step has tensors of different shapes or types")
+        raise Refusal.here(
+            "a list with an item for each step has tensors of different shapes or types"
+        )
     return row
 
 
 def repeated(item: Any, count: Any) -> Steps:
     if isinstance(item, int | torch.SymInt):
-        return Steps([Run(count, lambda _: item, torch.full([count], item))])
+        return Steps([Run(count, lambda _: item, torch.full([count], item))])  # type: ignore[arg-type]
     tensors = all(isinstance(one, Tensor) for one in torch.utils._pytree.tree_leaves(item))
     whole = tree_map(lambda one: one.expand(count, *one.shape), item) if tensors else None
     return Steps([Run(count, lambda _: item, whole)])

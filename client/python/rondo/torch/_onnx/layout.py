@@ -33,7 +33,11 @@ def slice_scatter(
 ) -> str:
     dim, start = dim % x.rank, start or 0
     if step == 1:
-        after = [] if end is None else [g.slice(g.slice(x, dim, start, None), dim, src.shape[dim], None)]
+        after = (
+            []
+            if end is None
+            else [g.slice(g.slice(x, dim, start, None), dim, src.shape[dim], None)]
+        )
         return g.op("Concat", g.slice(x, dim, 0, start), src, *after, axis=dim)
     places = g.slice(count(g, x.shape[dim]), 0, start, end, step)
     places = g.op("Expand", g.reshape(places, [-1, *[1] * (x.rank - dim - 1)]), src.shape)
@@ -57,7 +61,13 @@ def index(g: Builder, x: Value, axes: list[int], indices: list[Value], place: in
 
 
 def scatter(
-    g: Builder, x: Value, dim: int, index: Value, src: Any = None, value: Any = None, reduce: Any = None
+    g: Builder,
+    x: Value,
+    dim: int,
+    index: Value,
+    src: Any = None,
+    value: Any = None,
+    reduce: Any = None,
 ) -> str:
     if src is None:
         src = g.full(index.shape, value, x.dtype)

@@ -50,8 +50,8 @@ def _check_example(example: Any) -> None:  # noqa: ANN401
     x = next(leaves(example), None)
     if not isinstance(x, Tensor) or x.dim() != 2 + x.is_floating_point():
         raise ValueError(
-            "the example needs to begin with a batch of sequences: floats with three axes, or token "
-            "ids with two. A path that ends in .onnx takes any other"
+            "the example needs to begin with a batch of sequences: floats with three axes, or "
+            "token ids with two. A path that ends in .onnx takes any other"
         )
 
 
@@ -89,7 +89,9 @@ def _at_its_own_size(call: Call, refusal: Refusal) -> Stack:
         size = axes.sizes()[name]
         if size in numbers or not any(axes.runs_at({name: size + step}) for step in (1, -1)):
             return True
-        outcome = Runner(call, RULES, may_keep_state=True).run(axes.shapes(), axes.sizes(), training=False)
+        outcome = Runner(call, RULES, may_keep_state=True).run(
+            axes.shapes(), axes.sizes(), training=False
+        )
         if outcome.graph is None:
             return False
         stacks = [one.args["x"].shape for one in outcome.graph.nodes() if one.op == "recurrence"]
@@ -103,7 +105,9 @@ def _at_its_own_size(call: Call, refusal: Refusal) -> Stack:
         raise refusal from None
 
 
-def _regions(tree: Tree, sizes: dict[sympy.Symbol, Size], where: str) -> Iterator[tuple[Graph, Any, str]]:
+def _regions(
+    tree: Tree, sizes: dict[sympy.Symbol, Size], where: str
+) -> Iterator[tuple[Graph, Any, str]]:
     """Each graph, with the sizes that its region fixes, and the branch that leads there."""
     if isinstance(tree, Branch):
         condition = tree.guard.condition
@@ -119,14 +123,15 @@ def _fixed(condition: sympy.Basic) -> dict[sympy.Symbol, Size]:
     if len(condition.free_symbols) != 1:
         return {}
     [symbol] = condition.free_symbols
-    if isinstance(condition, sympy.Eq) and condition.lhs == symbol:
-        return {symbol: condition.rhs}
+    if isinstance(condition, sympy.Eq) and condition.canonical.lhs == symbol:
+        return {symbol: condition.canonical.rhs}
     return {symbol: 1} if condition.canonical in (symbol <= 1, symbol < 2) else {}
 
 
 def _follow(captured: Captured, tree: Tree, axis: int) -> Stack:
     x, *others = captured.call.inputs
-    found, causes = [], []
+    found = []
+    causes: list[str] = []
     for graph, sizes, where in _regions(tree, {}, ""):
         try:
             found.append((Follower(graph, x, axis, sizes, set(others)), where))
@@ -136,7 +141,9 @@ def _follow(captured: Captured, tree: Tree, axis: int) -> Stack:
         raise Refusal(*dict.fromkeys(causes))
     main = max((one for one, _ in found), key=lambda one: one.steps != 1)
     for one, where in found:
-        if not same_layers(one.flow, main.flow) or (one.steps != 1 and one.flow.last != main.flow.last):
+        if not same_layers(one.flow, main.flow) or (
+            one.steps != 1 and one.flow.last != main.flow.last
+        ):
             raise Refusal(located("its layers depend on the sizes of its input", where))
     return Stack(captured, main.flow, axis, main.read)
 
@@ -174,10 +181,18 @@ def _states_and_lengths(stack: Stack) -> list[Any]:
     x = next(iter(stack.captured.call.inputs.values()))
     steps, batch = x.shape[stack.axis], x.shape[1 - stack.axis]
     weight = next(stack.captured.call.module.parameters())
-    states = [weight.new_zeros(one.shape[0], batch, one.shape[2]) for one in stack.flow.stack.args["states"]]
+    states = [
+        weight.new_zeros(one.shape[0], batch, one.shape[2])
+        for one in stack.flow.stack.args["states"]
+    ]
     forms = [states, [one[0] for one in states]]
     lengths = [torch.full([batch], steps), x.new_ones(x.shape[:2], dtype=torch.bool)]
-    return [*(tuple(form) if len(form) > 1 else form[0] for form in forms), *lengths, states[0], states[-1]]
+    return [
+        *(tuple(form) if len(form) > 1 else form[0] for form in forms),
+        *lengths,
+        states[0],
+        states[-1],
+    ]
 
 
 def _with_argument(stack: Stack, name: str, candidates: list[Any]) -> Stack:
@@ -191,4 +206,6 @@ def _with_argument(stack: Stack, name: str, candidates: list[Any]) -> Stack:
             continue
         if same_layers(other.flow, stack.flow) and other.flow.last == stack.flow.last:
             return other
-    raise Refusal(f'its argument "{name}" changes what it computes, and is no first state or lengths')
+    raise Refusal(
+        f'its argument "{name}" changes what it computes, and is no first state or lengths'
+    )

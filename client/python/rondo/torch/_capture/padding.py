@@ -7,7 +7,16 @@ keeps all steps. Where the module could tell the difference, a call fails unless
 import sympy
 
 from rondo.torch._capture.causes import located
-from rondo.torch._capture.graph import Body, Graph, Node, Value, leaves, mapped, substituted, symbols
+from rondo.torch._capture.graph import (
+    Body,
+    Graph,
+    Node,
+    Value,
+    leaves,
+    mapped,
+    substituted,
+    symbols,
+)
 from rondo.torch._capture.recorder import Recorder
 from rondo.torch._capture.stepwise import POINTWISE, touched_axes
 
@@ -22,10 +31,10 @@ def settle_padding(r: Recorder, graph: Graph) -> None:
     if not longest:
         return
     seen = r.sizes.asked_longest.union(*(_sees_length(node, set(longest)) for node in nodes))
-    trims = {node.outputs[0].shape[0]: node for node in r.nodes if node.op == "trim"}
+    trims = {node.outputs[0].shape[0]: node for node in nodes if node.op == "trim"}
     for symbol, node in trims.items():
         node.args["must_fill"] = symbol in seen
-    _replace(list(r.nodes), longest)
+    _replace(nodes, longest)
 
 
 def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
@@ -33,7 +42,9 @@ def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
     for node in nodes:
         reads = any(value in packed for value in node.inputs())
         axes = touched_axes(node)
-        if node.op == "batch_sizes" or (reads and node.op != "unpack" and (axes is None or 0 in axes)):
+        if node.op == "batch_sizes" or (
+            reads and node.op != "unpack" and (axes is None or 0 in axes)
+        ):
             r.causes[located("it computes across the rows of a PackedSequence", node.source)] = None
         elif node.op == "pack" or (reads and node.op != "unpack"):
             packed.update(node.outputs)
@@ -44,7 +55,14 @@ def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
 def _sees_length(node: Node, longest: set[sympy.Symbol]) -> set[sympy.Symbol]:
     """Those whose further steps would change what the node gives for the others."""
     found = symbols([node.args, [value.shape for value in node.inputs()]]) & longest
-    if not found or node.op in (*_PACKING, "pad_steps", "permute", "unsqueeze", "squeeze", "expand"):
+    if not found or node.op in (
+        *_PACKING,
+        "pad_steps",
+        "permute",
+        "unsqueeze",
+        "squeeze",
+        "expand",
+    ):
         return set()
     if symbols(node.args) & longest:
         return found
@@ -70,7 +88,7 @@ def _may_be_negative(index: Value) -> bool:
         return index.constant is not None and bool((index.constant < 0).any())
     args = index.node.args
     signed = index.node.op in ("neg", "rsub", "mul", "full") and not (
-        index.node.op == "full" and isinstance(args["fill"], int) and args["fill"] >= 0
+        index.node.op == "full" and sympy.sympify(args["fill"]).is_nonnegative
     )
     counts = index.node.op == "sum"
     whole = [one for one in index.node.inputs() if not one.dtype.is_floating_point]

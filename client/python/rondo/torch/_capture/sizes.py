@@ -16,6 +16,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from rondo.torch._capture.causes import frames, is_ours, is_pytorchs, located, source
 from rondo.torch._capture.graph import Size, Value, substituted
+from rondo.torch._capture.solver import bounds
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 READS_VALUES = "it branches on the values of a tensor, or reads them in Python"
@@ -59,12 +60,11 @@ class Sizes(ShapeEnv):
         self.asked_longest: set[sympy.Symbol] = set()
         self._note, self._on_pin = note, on_pin
         self._quiet = False
+        self._facts: set[sympy.Expr] = {sympy.Integer(0)}  # None of these is negative.
 
     def symbol(self, name: str, hint: int, least: int = 1) -> torch.SymInt:
         origin = ConstantSource(name)
-        symbol = self.create_symbol(
-            hint, origin, DimDynamic.DYNAMIC, positive=least > 0 or None
-        )
+        symbol = self.create_symbol(hint, origin, DimDynamic.DYNAMIC, positive=least > 0 or None)
         self.var_to_range[symbol] = ValueRanges(least, int_oo)
         self.hints[symbol] = hint
         return torch.SymInt(SymNode(symbol, self, int, hint))
@@ -102,6 +102,10 @@ class Sizes(ShapeEnv):
         """Whether that is so at every size. It leaves no guard."""
         return self._never_negative(sympy.sympify(self.plain(larger) - self.plain(smaller)))
 
+    def know_that(self, size: Any, at_least: int) -> None:  # noqa: ANN401
+        """As a guard has made sure."""
+        self._facts.add(sympy.sympify(self.plain(size) - at_least))
+
     def _never_negative(self, size: sympy.Expr) -> bool:
         size = sympy.expand(size)
         if size.is_number:
@@ -112,7 +116,9 @@ class Sizes(ShapeEnv):
                 extreme = counter.first if slope > 0 else counter.count - 1
                 return self._never_negative(size.xreplace({symbol: sympy.sympify(extreme)}))
         for symbol, steps in self.longest.items():
-            if (slope := size.coeff(symbol)).is_negative and not (size - slope * symbol).has(symbol):
+            if (slope := size.coeff(symbol)).is_negative and not (size - slope * symbol).has(
+                symbol
+            ):
                 return self._never_negative(size.xreplace({symbol: sympy.sympify(steps)}))
         for part in size.atoms(sympy.Function, sympy.core.operations.LatticeOp):
             kind, slope = type(part).__name__, size.coeff(part)
@@ -121,7 +127,10 @@ class Sizes(ShapeEnv):
                     continue
                 cases = (self._never_negative(size.xreplace({part: one})) for one in part.args)
                 return all(cases) if (kind == "Min") == bool(slope > 0) else any(cases)
-        return bool(self.bound_sympy(size).lower >= 0)
+        if not all(one.is_integer for one in (size, *size.free_symbols)):
+            return False
+        box = {one: (self.var_to_range[one].lower, int_oo) for one in self.hints if one.is_integer}
+        return any(bounds(size - fact, box)[0] >= 0 for fact in self._facts)
 
     def _decided(self, condition: sympy.Basic) -> bool | None:
         if not isinstance(condition, sympy.core.relational.Relational):
@@ -133,7 +142,9 @@ class Sizes(ShapeEnv):
         if condition.rel_op in ("==", "!="):
             return condition.rel_op == "!=" if above or below else None
         if condition.rel_op in (">", "<="):
-            return (condition.rel_op == ">") == above if above or self._never_negative(-gap) else None
+            return (
+                (condition.rel_op == ">") == above if above or self._never_negative(-gap) else None
+            )
         return (condition.rel_op == "<") == below if below or self._never_negative(gap) else None
 
     @contextmanager
@@ -166,6 +177,8 @@ class Sizes(ShapeEnv):
             condition = sympy.sympify(substituted(condition, self.longest))
         if isinstance(condition, sympy.Ne):
             condition, holds = sympy.Eq(*condition.args), not holds
+        if isinstance(condition, sympy.Eq):
+            condition = _without_common_factors(condition)
         if condition.free_symbols & self.scalars.keys():
             self._note(located(READS_VALUES, source()))
         elif counters := condition.free_symbols & self.counters.keys():
@@ -173,3 +186,9 @@ class Sizes(ShapeEnv):
                 self.counters[symbol].branch = source()
         elif condition.free_symbols:
             self.path.setdefault(condition, Guard(condition, holds, source(), by_module, pins))
+
+
+def _without_common_factors(equality: sympy.Eq) -> sympy.Basic:
+    one, other = (set(sympy.Mul.make_args(side)) for side in equality.args)
+    common = sympy.Mul(*(factor for factor in one & other if factor.is_positive))
+    return sympy.Eq(*sympy.ordered(side / common for side in equality.args))

@@ -6,6 +6,7 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
+#include "client/cli/tensor_files.h"
 
 namespace rondo::cli {
 namespace {
@@ -60,7 +61,10 @@ void Print(const v1::ModelInfo& model) {
                    model.engine_reason());
     }
     std::println("  {} -> {}", Describe(model.inputs()), Describe(model.outputs()));
-    if (!model.states().empty()) std::println("  state: {}", Describe(model.states()));
+    if (IsCausal(model)) std::println("  causal, so it also streams step by step");
+    auto states = model.states();
+    google::protobuf::erase_if(states, IsDerived);
+    if (!states.empty()) std::println("  state: {}", Describe(states));
     if (!model.held().empty()) std::println("  held: {}", Describe(model.held()));
     if (model.frame() > 0) std::println("  frame: {} values", model.frame());
   }

@@ -18,16 +18,19 @@ struct InputFile {
   NamedTensors tensors;
   NamedTensors gradients;  // Its "grad." tensors, by the outputs' names.
   Status native;           // Whether `tensors` have the native names.
+  bool has_layout = false;  // Whether the command states one.
 
   bool is_onnx() const { return model && model->format() == "onnx"; }
   bool has_onnx_names() const {
-    return is_onnx() &&
-           (!native || !gradients.empty() || (model->engine() == "graph" && !model->streamable()));
+    if (!is_onnx()) return false;
+    // A causal file's x is its own input, unless a layout says that it has rows of steps.
+    const bool takes_x = model->streamable() && (has_layout || !IsCausal(*model));
+    return !native || !gradients.empty() || (model->engine() == "graph" && !takes_x);
   }
 };
 
 Result<InputFile> ReadInputFile(const Client& client, const FileCall& call) {
-  InputFile file;
+  InputFile file{.has_layout = call.batch_first || call.time_first};
   RONDO_ASSIGN(file.tensors, ReadTensors(call));
   file.model = client.FindModel(call.model);
   file.gradients = TakeGradients(file.model, file.tensors);

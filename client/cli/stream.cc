@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/text.h"
 #include "client/cli/playback.h"
 #include "client/cli/tensor_files.h"
 #include "proto/translate.h"
@@ -106,10 +107,39 @@ Status CheckNotFeatures(const v1::ModelInfo& model, const Tensor& x, const FileC
       ShapeText(x.shape), call.batch_first ? "batch, steps" : "steps, batch", ShapeText(one));
 }
 
+// Takes out of a causal model's file what its sequences take once, where the rest is a plain x.
+Result<NamedTensors> TakeFirstInputs(const v1::ModelInfo& model, const FileCall& call,
+                                     NamedTensors& file) {
+  NamedTensors taken;
+  const auto x = file.find("x");
+  if (!IsCausal(model) || x == file.end()) return taken;
+  const Shape& axes = x->second.shape;
+  if (axes.size() != (IsFloat(x->second.type) ? 3 : 2)) return taken;
+  const int64_t batch = axes[call.batch_first ? 0 : 1];
+  for (const auto* ports : {&model.held(), &model.states()}) {
+    for (const v1::TensorInfo& port : *ports) {
+      if (!file.contains(port.name())) continue;
+      Tensor& tensor = taken[port.name()] = std::move(file.extract(port.name()).mapped());
+      Shape rows = {batch}, joined(port.shape().begin(), port.shape().end());
+      rows.insert(rows.end(), joined.begin(), joined.end());
+      if (joined.empty()) joined = {1};
+      const bool has_own_batch = joined[0] == 1;
+      joined[0] *= batch;
+      if (tensor.shape != rows && (!has_own_batch || tensor.shape != joined)) {
+        return Invalid("{} has shape {}; it needs {}, for the sequences of x", Quoted(port.name()),
+                       ShapeText(tensor.shape), ShapeText(has_own_batch ? joined : rows));
+      }
+      tensor.shape = std::move(joined);
+    }
+  }
+  return taken;
+}
+
 class RowsRecording final : public Recording {
  public:
-  RowsRecording(const Rows& rows, const v1::ModelInfo& model)
+  RowsRecording(const Rows& rows, const NamedTensors& first_inputs, const v1::ModelInfo& model)
       : rows_(rows),
+        first_inputs_(first_inputs),
         model_(model),
         places_(model, rows.batch, rows.steps, rows.inputs.x.shape.back(),
                 rows.inputs.batch_first) {
@@ -145,6 +175,13 @@ class RowsRecording final : public Recording {
     request.h0 = h0.transform(&Tensor::view);
     request.c0 = c0.transform(&Tensor::view);
     request.x = x.view();
+    for (const auto& [name, all] : first_inputs_) {
+      if (window.first > 0) break;
+      const size_t bytes = all.bytes.size() / rows_.batch;
+      TensorView& own_rows = request.first_inputs[name] = all.view();
+      own_rows.shape[0] = all.shape[0] / rows_.batch * (window.end - window.begin);
+      own_rows.bytes = own_rows.bytes.substr(window.begin * bytes, (window.end - window.begin) * bytes);
+    }
     if (model_.engine() != "graph") request.exports = request.closes;  // For hn and cn.
     send(request);
   }
@@ -190,6 +227,7 @@ class RowsRecording final : public Recording {
   }
 
   const Rows& rows_;
+  const NamedTensors& first_inputs_;
   const v1::ModelInfo& model_;
   OutputPlaces places_;
   NamedTensors tensors_;
@@ -202,6 +240,10 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
   const Result<v1::ModelInfo> model = client.FindModel(call.model);
   TakeGradients(model, in);
+  NamedTensors first_inputs;
+  if (model && model->streamable()) {
+    RONDO_ASSIGN(first_inputs, TakeFirstInputs(*model, call, in));
+  }
   const Status native = CheckNativeNames(call, in);
   if (model) RONDO_TRY(CheckTypeOfX(*model, in));
   // No x has more axes than [steps, batch, inputs], so such a one is in the model's own shape.
@@ -217,11 +259,13 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
     // Samples, of one sequence or of several.
     if (shape.size() == 1) shape.insert(call.batch_first ? shape.begin() : shape.end(), 1);
     if (shape.size() == 2) shape.push_back(1);
+  } else if (IsCausal(*model)) {
+    if (shape.size() == 2 && IsFloat(in["x"].type)) shape.push_back(1);
   } else if (model->engine() == "graph" && IsFloat(in["x"].type)) {
     RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, std::exchange(playback.chunk, 1)));
   }
   RONDO_ASSIGN(const Rows rows, Rows::Of(InputsOf(in, call)));
-  RowsRecording recording(rows, *model);
+  RowsRecording recording(rows, first_inputs, *model);
   return Play(client, call, playback, recording);
 }
 

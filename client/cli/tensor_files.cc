@@ -110,9 +110,14 @@ Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors) {
       Name(x->second.type), Quoted(model.name()));
 }
 
+bool IsDerived(const v1::TensorInfo& state) { return state.name().starts_with("rondo/state/"); }
+
+bool IsCausal(const v1::ModelInfo& model) { return std::ranges::any_of(model.states(), IsDerived); }
+
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors) {
   // A well-known file lists its states and constants too, after the input that it streams.
-  const bool alone = model.inputs_size() == 1 || (model.engine() == "graph" && model.streamable());
+  const bool alone = model.inputs_size() == 1 ||
+                     (model.engine() == "graph" && model.streamable() && !IsCausal(model));
   if (!alone || !tensors.contains("x") || tensors.contains(model.inputs(0).name())) return;
   tensors[model.inputs(0).name()] = std::move(tensors.extract("x").mapped());
 }

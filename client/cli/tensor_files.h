@@ -20,6 +20,11 @@ bool HasInput(const v1::ModelInfo& model, std::string_view name);
 // That an x of narrow integers, such as raw audio, is not meant for a model that needs floats.
 Status CheckTypeOfX(const v1::ModelInfo& model, const NamedTensors& tensors);
 
+// Whether the server has made that state of the model's nodes, so that no caller knows its name.
+bool IsDerived(const v1::TensorInfo& state);
+// Whether it is a file of whole sequences, which the server also runs step by step.
+bool IsCausal(const v1::ModelInfo& model);
+
 // Takes an x for a model's only input, as a .npy file needs.
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors);
 

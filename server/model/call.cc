@@ -82,9 +82,10 @@ StreamRow Call::RowAt(int64_t row) const {
 Status CheckHasSequences(const Model& model) {
   if (model.signature.states.empty()) {
     return Fail(Code::kFailedPrecondition,
-                "model {} is a graph with no state in its config, so it takes no steps; send its "
+                "model {} is a graph with no state in its config, so it takes no steps{}; send its "
                 "own inputs to ModelInfer, or see what `rondo models` suggests for its config",
-                Quoted(model.name));
+                Quoted(model.name),
+                model.no_streams_reason.empty() ? "" : ": " + model.no_streams_reason);
   }
   if (!model.is_stack() || model.stack().spec.directions == 1) return {};
   return Fail(Code::kFailedPrecondition,

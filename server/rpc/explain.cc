@@ -67,7 +67,9 @@ Status ExplainModel(const ServerContext& server, const v1::ExplainRequest& reque
     return Fail(Code::kResourceExhausted, "streams is {}; the limit is {} (--max-batch)", streams,
                 server.limits.batch);
   }
-  RONDO_ASSIGN(const std::shared_ptr<const Version> version, server.runtime.Find(request.model()));
+  RONDO_ASSIGN(std::shared_ptr<const Version> version, server.runtime.Find(request.model()));
+  // Only a causal model's whole file has other shapes than those of a step.
+  if (!request.inputs().empty()) version = version->For({}).shared_from_this();
   RONDO_ASSIGN(const LoadedModel* loaded, FindLoaded(*version, request.device()));
   RONDO_ASSIGN(const auto shapes, ReadShapes(*version->model, request, server.limits));
   RONDO_ASSIGN(*response.mutable_text(), loaded->Explain(std::max<int64_t>(streams, 1), shapes));

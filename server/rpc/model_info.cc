@@ -59,13 +59,14 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   for (const Port& port : stored.signature.inputs) Describe(port, *info.add_inputs());
   for (const Port& port : stored.signature.outputs) Describe(port, *info.add_outputs());
   if (CheckHasSequences(model)) DescribeStates(model, info);
-  for (const std::unique_ptr<LoadedModel>& loaded : version.loaded) {
+  for (const std::unique_ptr<LoadedModel>& loaded : version.For({}).loaded) {
     v1::Placement& message = *info.add_placements();
     message.set_device(loaded->device().name());
     message.set_forward_kernel(loaded->kernel(Pass::kForward));
     message.set_backward_kernel(loaded->kernel(Pass::kBackward));
   }
   info.mutable_notes()->Add(version.notes.begin(), version.notes.end());
+  if (!model.no_streams_reason.empty()) info.add_notes("no streams: " + model.no_streams_reason);
 }
 
 }  // namespace

@@ -9,6 +9,12 @@
 #include "server/model/runners.h"
 
 namespace rondo {
+namespace {
+
+// Any other model with a stateless one has its state from a config, which makes it expect sequences.
+bool IsStepOfCausalFile(const Model& model) { return model.stateless && !model.expects_sequences; }
+
+}  // namespace
 
 std::shared_ptr<LoadedModel> Version::Least(int64_t (Device::*load)() const) const {
   const auto least =
@@ -25,6 +31,7 @@ const Version& Version::For(const NamedViews& inputs) const {
   const auto is_input = [&](const std::string& name) {
     return std::ranges::contains(model->signature.inputs, name, &Port::name);
   };
+  if (IsStepOfCausalFile(*model)) return *stateless;
   return !stateless || std::ranges::all_of(inputs | std::views::keys, is_input) ? *this
                                                                                 : *stateless;
 }
@@ -71,6 +78,12 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
   for (const std::unique_ptr<Device>& device : devices_.chosen) place(*device);
   if (version->loaded.empty() && tries_cpu && devices_.fallback) place(*devices_.fallback);
   if (!version->loaded.empty()) return version;
+  if (IsStepOfCausalFile(*version->model)) {
+    Model whole = *std::exchange(version->stateless, nullptr)->model;
+    whole.stamp = version->model->stamp;
+    whole.no_streams_reason = Format("its step is {}", version->notes.back());
+    return Place(std::move(whole));
+  }
   return Fail(version->lacked_memory ? Code::kResourceExhausted : Code::kFailedPrecondition, "{}",
               Join(version->notes, "; "));
 }

@@ -51,6 +51,7 @@ cc_library(
         "//files:file",
         "//proto:onnx",
         "//server/loader:native_model",
+        "//server/loader/onnx/causal",
         "//server/loader/onnx/import",
         "//server/loader/onnx/stack",
         "//server/model:call",

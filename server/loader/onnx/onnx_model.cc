@@ -7,9 +7,11 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/host_memory.h"
 #include "server/loader/config.h"
 #include "server/loader/model_hash.h"
 #include "server/loader/native_model.h"
+#include "server/loader/onnx/causal/step_file.h"
 #include "server/loader/onnx/file.h"
 #include "server/loader/onnx/gradients.h"
 #include "server/loader/onnx/graph_model.h"
@@ -97,6 +99,13 @@ Result<Model> Choose(onnx::Model file, const onnx::Graph& declared, const v1::Mo
   return model;
 }
 
+Status Normalize(onnx::Model& file, const v1::ModelConfig& config) {
+  RONDO_TRY(onnx::FixConstants(file, config));
+  onnx::RemoveBatchFirstLayouts(file);
+  onnx::ForgetInnerShapes(file);
+  return {};
+}
+
 Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
                     const v1::ModelConfig& config, const LoadLimits& limits) {
   if (!config.before().empty() || !config.after().empty() || config.has_recurrent() ||
@@ -110,9 +119,7 @@ Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
   onnx::Graph declared;
   *declared.mutable_input() = file.graph().input();
   *declared.mutable_output() = file.graph().output();
-  RONDO_TRY(onnx::FixConstants(file, config));
-  onnx::RemoveBatchFirstLayouts(file);
-  onnx::ForgetInnerShapes(file);
+  RONDO_TRY(Normalize(file, config));
 
   const bool from_pytorch = file.producer_name() == "pytorch";
   const auto resets_before = [](const onnx::Node& node) {
@@ -141,13 +148,53 @@ Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
   return model;
 }
 
+// The model of one step of `whole`, which is a graph with no state. It reads the file again, so that
+// no further copy is held while `whole` is built.
+Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
+                         const std::filesystem::path& folder, const v1::ModelConfig& config,
+                         const LoadLimits& limits) {
+  if (!std::holds_alternative<GraphSource>(whole.computation))
+    return Invalid("only a file on the engine is proven to be causal");
+  RONDO_ASSIGN(onnx::Model file,
+               onnx::Parse(bytes, {folder, limits.file_bytes - std::ssize(bytes)}));
+  RONDO_TRY(Normalize(file, config));
+  RONDO_ASSIGN(onnx::causal::StepFile step,
+               onnx::causal::MakeStepFile(std::move(file), limits.memory_bytes));
+  step.config.set_precision(config.precision());
+  onnx::Graph declared;
+  *declared.mutable_input() = step.file.graph().input();
+  *declared.mutable_output() = step.file.graph().output();
+  RONDO_ASSIGN(Model model, onnx::BuildGraphModel(std::move(step.file), declared, step.config,
+                                                  whole.identity.hash, limits));
+  if (!model.engine_reason.empty()) return Invalid("as for its step, {}", model.engine_reason);
+  model.from_onnx = true;
+  model.batch_first = config.has_batch_first() ? config.batch_first() : step.batch_first;
+  model.engine_reason = whole.engine_reason;
+  model.notes = whole.notes;
+  return model;
+}
+
+// A causal file gets a model for sequences, beside the one that it has as it is.
+Result<Model> BuildWithSteps(std::string_view bytes, const std::filesystem::path& folder,
+                             const v1::ModelConfig& config, const LoadLimits& limits) {
+  RONDO_ASSIGN(Model whole, Build(bytes, folder, config, limits));
+  if (!whole.signature.states.empty()) return whole;
+  Result<Model> steps = Metered([&] { return BuildSteps(whole, bytes, folder, config, limits); });
+  if (steps) {
+    steps->stateless = std::make_shared<const Model>(std::move(whole));
+    return steps;
+  }
+  whole.no_streams_reason = steps.error().message;
+  return whole;
+}
+
 }  // namespace
 
 Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path& folder,
                              std::string_view json, const LoadLimits& limits) {
   RONDO_ASSIGN(v1::ModelConfig stored, ParseConfig(json));
   const std::optional<onnx::WellKnown> known = onnx::WellKnown::Find(bytes);
-  if (!known) return Build(bytes, folder, stored, limits);
+  if (!known) return BuildWithSteps(bytes, folder, stored, limits);
   const std::optional<v1::ModelConfig> completed = known->Complete(stored);
   const v1::ModelConfig config = completed.value_or(stored);
   RONDO_ASSIGN(Model model, Build(bytes, folder, config, limits));

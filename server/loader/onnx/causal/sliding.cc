@@ -1,0 +1,82 @@
+// Convolutions and pools.
+#include <algorithm>
+#include <limits>
+#include <ranges>
+#include <utility>
+
+#include "server/loader/onnx/causal/rule.h"
+#include "server/loader/onnx/causal/windows.h"
+
+namespace rondo::onnx::causal {
+namespace {
+
+// The settings of a node, for each axis after the first two.
+struct Kernel {
+  explicit Kernel(const Operation& op) : taps(op.Ints("kernel_shape")) {
+    const Shape &x = op.input().shape, &weights = op.input(1).shape;
+    if (weights.size() > 2) taps.assign(weights.begin() + 2, weights.end());
+    strides = op.Ints("strides", Shape(taps.size(), 1));
+    dilations = op.Ints("dilations", Shape(taps.size(), 1));
+    const std::string_view automatic = op.Text("auto_pad", "NOTSET");
+    pads.resize(2 * taps.size());
+    if (automatic == "NOTSET") pads = op.Ints("pads", pads);
+    Check(taps, x.size() - 2, 1);
+    Check(strides, taps.size(), 1);
+    Check(dilations, taps.size(), 1);
+    Check(pads, 2 * taps.size(), 0);
+    for (size_t axis = 0; automatic.starts_with("SAME") && axis < taps.size(); ++axis) {
+      const int64_t last = (x[axis + 2] - 1) / strides[axis] * strides[axis];
+      const int64_t total = std::max<int64_t>(last + reach(axis) + 1 - x[axis + 2], 0);
+      pads[axis] = automatic == "SAME_UPPER" ? total / 2 : total - total / 2;
+      pads[axis + taps.size()] = total - pads[axis];
+    }
+  }
+
+  static void Check(const Shape& values, size_t count, int64_t least) {
+    const auto fits = [&](int64_t value) { return value >= least && value < kEndless; };
+    if (values.size() != count || !std::ranges::all_of(values, fits))
+      Decline("has a kernel that does not fit its input");
+  }
+
+  // From its first tap to its last.
+  int64_t reach(size_t axis) const { return (taps[axis] - 1) * dilations[axis]; }
+
+  Shape taps, strides, dilations, pads;
+};
+
+Facts Sliding(Operation& op) {
+  const std::string& name = op.node.op_type();
+  if (op.node.output_size() > 1 && !op.node.output(1).empty())
+    Decline("gives places in the whole sequence");
+  if (op.time() == nullptr || op.time()->axis < 2)
+    return StepwiseBut(op, name == "Conv" ? Shape{1} : Shape());
+  for (const Fact& weights : op.inputs | std::views::drop(1)) op.CheckFixed(weights);
+  Writer& writer = op.writer;
+  Kernel kernel(op);
+  const size_t along = PlainTime(op.input()).axis - 2;
+  if (kernel.strides[along] != 1)
+    Decline("has a stride along time, so not every step gives an output");
+  const int64_t front = std::exchange(kernel.pads[along], 0);
+  const int64_t back = std::exchange(kernel.pads[along + kernel.taps.size()], 0);
+  if (name == "AveragePool" && op.Int("count_include_pad", 0) == 0 && front > 0)
+    Decline("leaves its padding out of the average");
+
+  const double fill = name == "MaxPool" ? -std::numeric_limits<double>::infinity() : 0;
+  const Fact x = PadBack(
+      writer, PadFront(writer, op.input(), front, writer.Number(op.input().type, fill)), back);
+  Steps time = PlainTime(x);
+  const int64_t newest = time.newest, reach = kernel.reach(along);
+  for (int64_t* place : {&time.extra, &time.newest, &time.known}) *place -= reach;
+  op.inputs[0] = Places(writer, x, newest - reach - time.width() + 1, newest);
+  RemoveAttribute(op.node, "auto_pad");
+  SetAttribute(op.node, "pads", kernel.pads);
+  return {AlongTime(writer, writer.Apply(op.node, op.inputs), time)};
+}
+
+constexpr Rule kRules[] = {{"AveragePool Conv LpPool MaxPool", Sliding}};
+
+}  // namespace
+
+std::span<const Rule> SlidingRules() { return kRules; }
+
+}  // namespace rondo::onnx::causal

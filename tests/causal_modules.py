@@ -52,6 +52,11 @@ def dual_path(x, conv, across, along):
     return y.reshape(batch, bands, steps, -1).transpose(1, 2).flatten(2)
 
 
+def upsampled_bands(x, conv):
+    y = conv(functional.pad(x.unsqueeze(1), (0, 0, 2, 0)))
+    return functional.interpolate(y, scale_factor=(1.0, 2.0), mode="bilinear")[:, 0]
+
+
 def heads(x, linear):
     y = linear(x.reshape(-1, 2)).reshape(x.size(0), x.size(1), 2, 3).transpose(1, 2)
     return y.softmax(-1).transpose(1, 2).reshape(x.size(0), x.size(1), -1)
@@ -80,6 +85,9 @@ BLOCKS = {
     "replicated": lambda: padded(mode="replicate"),
     "chomped": lambda: channels(lambda x, conv: conv(x)[..., :-4], conv(dilation=2, padding=4)),
     "cut_to_length": lambda: channels(lambda x, conv: conv(x)[..., : x.size(2)], conv(padding=2)),
+    "transposed": lambda: channels(
+        lambda x, conv: conv(x)[..., :-4], nn.ConvTranspose1d(WIDTH, WIDTH, 3, dilation=2)
+    ),
     "two_after_one_pad": lambda: channels(
         lambda x, a, b: b(a(functional.pad(x, (4, 0))).tanh()), conv(), conv()
     ),
@@ -128,6 +136,8 @@ CAUSAL = BLOCKS | {
         nn.GRU(2, 3, batch_first=True, bidirectional=True),
         nn.GRU(6, 2, batch_first=True),
     ),
+    "upsampled_bands": lambda: Of(upsampled_bands, nn.ConvTranspose2d(1, 1, 3, (1, 2), (2, 1))),
+    "sorted": lambda: Of(lambda x: x.cumsum(1).gather(2, x.topk(2).indices)),
     "heads": lambda: nn.Sequential(padded(), Of(heads, nn.Linear(2, 3))),
     "no_memory": lambda: nn.Sequential(nn.Linear(WIDTH, 3), nn.GELU(), nn.LayerNorm(3)),
 }
@@ -208,7 +218,10 @@ class Forecaster(nn.Module):
 
     def forward(self, x, static, kind):
         steps = x.size(1)
-        each = [static[:, None].expand(-1, steps, -1), self.kinds(kind)[:, None].repeat(1, steps, 1)]
+        each = [
+            static[:, None].expand(-1, steps, -1),
+            self.kinds(kind)[:, None].repeat(1, steps, 1),
+        ]
         y = functional.gelu(self.norm(self.into(torch.cat([x, *each], -1))))
         y = y + self.lstm(y)[0]
         return self.head(y + self.gru(y, self.first(static).tanh()[None])[0])

@@ -31,6 +31,8 @@ import rondo
 
 node = helper.make_node
 STEPS = 45
+SHIFTS = 60
+MODES = ["constant", "constant", "edge"]
 BATCH_FIRST = {0: "batch", 1: "steps"}
 CHAINS = [f"chain{seed}" for seed in range(6)]
 
@@ -198,7 +200,7 @@ def client(served):
 
 
 def assert_same(got, want):
-    assert_close({"y": torch.as_tensor(got)}, {"y": torch.as_tensor(want)})
+    assert_close({"y": torch.tensor(np.asarray(got))}, {"y": want})
 
 
 def stream_rows(client, name, x, inputs=None, seed=0):
@@ -258,9 +260,9 @@ def test_inputs_with_no_steps_are_set_once(client, forecast):
     x, once, want = forecast
     assert [port.name for port in client.model("forecaster").held] == list(once)
     assert_same(stream_rows(client, "forecaster", x, once), want)
-    with client.stream("forecaster") as stream:
-        with pytest.raises(rondo.RondoError, match='"static" is missing'):
-            stream.open(1)
+    missing = pytest.raises(rondo.RondoError, match='"static" is missing')
+    with client.stream("forecaster") as stream, missing:
+        stream.open(1)
 
 
 def test_chunks_go_by_name_and_a_reset_keeps_what_is_held(client, forecast):
@@ -286,7 +288,7 @@ def test_forward_takes_ragged_rows_and_needs_their_layout(client, modules):
     want = modules["chomped"](x.double())
     want[1, 4:] = 0
     assert_same(client.forward("chomped", x, lengths=lengths, batch_first=True).y, want)
-    with pytest.raises(rondo.RondoError, match="batch.first"):
+    with pytest.raises(rondo.RondoError, match="batch-first"):
         client.forward("chomped", x)
 
 
@@ -371,3 +373,59 @@ def test_a_config_fixes_inputs_of_the_step_too(tmp_path):
     x = torch.randn(1, STEPS, 2)
     with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
         assert_same(stream_rows(client, "m", x), 3 * x.double().cumsum(1))
+
+
+def random_shifts(draw):
+    """Nodes that pad, cut, convolve and combine along time, and that end at the input's length."""
+    nodes, weights, values = [], {"time": np.array(2)}, [("x", 0)]
+
+    def constant(value):
+        weights[f"c{len(weights)}"] = np.array(value)
+        return f"c{len(weights) - 1}"
+
+    def add(operator, inputs, extra, **attributes):
+        values.append((f"v{len(values)}", extra))
+        nodes.append(node(operator, inputs, [values[-1][0]], **attributes))
+        return values[-1][0]
+
+    def resize(name, extra, wanted):
+        front = draw.choice([max(wanted - extra, 0)] * 3 + [wanted - extra, 1, -1])
+        back = wanted - extra - front
+        if front <= 0 and back <= 0:
+            bounds = [constant([-front]), constant([back or 2**62]), constant([2])]
+            return add("Slice", [name, *bounds], wanted)
+        pads, fill = constant([0, 0, front, 0, 0, back]), np.float32(draw.choice([0, 0.5]))
+        return add("Pad", [name, pads, constant(fill)], wanted, mode=draw.choice(MODES))
+
+    for _ in range(draw.randint(2, 6)):
+        (name, extra), taps = values[-1], draw.randint(1, 3)
+        kernel = constant(np.float32([[[draw.uniform(-1, 1) for _ in range(taps)]]]))
+        front, back = draw.choice([taps - 1, taps - 1, 0, 3]), draw.randint(0, 2)
+        match draw.choice(["resize", "resize", "combine", "Conv", "ConvTranspose", "Cos", "sum"]):
+            case "resize":
+                resize(name, extra, extra + draw.randint(-2, 3))
+            case "combine":
+                add("Sub", [resize(*draw.choice(values), extra), name], extra)
+            case "Conv":
+                add("Conv", [name, kernel], extra + front + back - taps + 1, pads=[front, back])
+            case "ConvTranspose":
+                add("ConvTranspose", [name, kernel], extra + taps - 1 - back, pads=[0, back])
+            case "Cos":
+                add("Cos", [name], extra)
+            case "sum":
+                add("CumSum", [name, "time"], extra, exclusive=draw.randint(0, 1))
+    sums = add("CumSum", [resize(*values[-1], 0), "time"], 0)
+    return [*nodes, node("Add", [sums, "x"], ["y"])], weights
+
+
+def test_random_shifts_stream_rightly_or_are_refused(device, tmp_path):
+    names, shape = [f"m{seed}" for seed in range(SHIFTS)], [1, 1, "steps"]
+    for seed, name in enumerate(names):
+        nodes, weights = random_shifts(random.Random(seed))
+        save_graph(tmp_path, name, nodes, {"x": shape}, {"y": shape}, weights)
+    x = torch.randn(1, 1, STEPS)
+    with Server(tmp_path, f"--devices={device}") as server, rondo.Client(server.address) as client:
+        streamed = [name for name, info in client.models().items() if info.streamable]
+        assert SHIFTS / 4 < len(streamed) < SHIFTS
+        for name in streamed:
+            assert_same(stream_rows(client, name, x.mT), client.infer(name, {"x": x})["y"].mT)

@@ -180,7 +180,8 @@ class RowsRecording final : public Recording {
       const size_t bytes = all.bytes.size() / rows_.batch;
       TensorView& own_rows = request.first_inputs[name] = all.view();
       own_rows.shape[0] = all.shape[0] / rows_.batch * (window.end - window.begin);
-      own_rows.bytes = own_rows.bytes.substr(window.begin * bytes, (window.end - window.begin) * bytes);
+      own_rows.bytes =
+          own_rows.bytes.substr(window.begin * bytes, (window.end - window.begin) * bytes);
     }
     if (model_.engine() != "graph") request.exports = request.closes;  // For hn and cn.
     send(request);

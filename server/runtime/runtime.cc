@@ -11,7 +11,8 @@
 namespace rondo {
 namespace {
 
-// Any other model with a stateless one has its state from a config, which makes it expect sequences.
+// Any other model with a stateless one has its state from a config, which makes it expect
+// sequences.
 bool IsStepOfCausalFile(const Model& model) { return model.stateless && !model.expects_sequences; }
 
 }  // namespace

@@ -148,13 +148,18 @@ Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
   return model;
 }
 
-// The model of one step of `whole`, which is a graph with no state. It reads the file again, so that
-// no further copy is held while `whole` is built.
+// The model of one step of `whole`, which is a graph with no state. It reads the file again, so
+// that no further copy is held while `whole` is built.
 Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
                          const std::filesystem::path& folder, const v1::ModelConfig& config,
                          const LoadLimits& limits) {
   if (!std::holds_alternative<GraphSource>(whole.computation))
-    return Invalid("only a file on the engine is proven to be causal");
+    return Invalid("it is not proven to be causal, since {}", whole.engine_reason);
+  const auto is_open = [](const Port& input) {
+    return std::ranges::contains(input.shape, kAnySize);
+  };
+  if (std::ranges::none_of(whole.signature.inputs, is_open))
+    return Invalid("its inputs have fixed sizes; export it with its steps open");
   RONDO_ASSIGN(onnx::Model file,
                onnx::Parse(bytes, {folder, limits.file_bytes - std::ssize(bytes)}));
   RONDO_TRY(Normalize(file, config));

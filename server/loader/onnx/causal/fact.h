@@ -34,7 +34,8 @@ struct Size {
   bool operator==(const Size&) const = default;
 
   int64_t steps = 0, rest = 0;
-  // A slice stops at an empty tensor, so in a short sequence a length may be more than this.
+  // A slice stops at an empty tensor, so in a short sequence a length may be more than this. It is
+  // never negative.
   bool at_least = false;
 };
 

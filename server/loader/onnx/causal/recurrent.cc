@@ -96,7 +96,6 @@ Facts Scan(Operation& op) {
     if (std::ranges::any_of(op.Ints(name), std::identity()))
       LooksAhead("looks ahead: its direction is reverse");
   }
-  for (const Fact& captured : op.captures | std::views::values) op.CheckFixed(captured);
   Shape axes = op.Ints("scan_input_axes");
   axes.resize(scanned);
   std::optional<Steps> time;
@@ -109,6 +108,7 @@ Facts Scan(Operation& op) {
     if (!time || own.known < time->known) time = own;
     time->at_least = at_least;
   }
+  for (const Fact& captured : op.captures | std::views::values) op.CheckFixed(captured);
   std::vector<Carried> states;
   for (int64_t index = 0; index < carried; ++index)
     states.emplace_back(op, index, op.input(index).type, Shape(op.input(index).shape));
@@ -119,6 +119,7 @@ Facts Scan(Operation& op) {
   axes = op.Ints("scan_output_axes");
   axes.resize(outputs.size() - carried);
   for (auto [y, axis] : std::views::zip(outputs | std::views::drop(carried), axes)) {
+    if (!y.given()) continue;
     time->axis = AxisIndex(axis, y.rank());
     y.kind = *time;
   }

@@ -18,13 +18,20 @@ Size Exact(Size size) {
   return size;
 }
 
-Size Plus(Size a, Size b) { return {Exact(a).steps + Exact(b).steps, a.rest + b.rest}; }
+// Whether a is only a lower bound, and stays one if that is added to it or multiplies it.
+bool StaysBound(Size a, Size b) { return a.at_least && !b.open() && b.rest > 0; }
+
+Size Plus(Size a, Size b) {
+  if (StaysBound(b, a)) std::swap(a, b);
+  const bool at_least = StaysBound(a, b) && std::exchange(a.at_least, false);
+  return {Exact(a).steps + Exact(b).steps, a.rest + b.rest, at_least};
+}
 
 Size Times(Size a, Size b) {
-  if (b == Size{0, 1}) return a;
-  if (a == Size{0, 1}) return b;
+  if (StaysBound(b, a)) std::swap(a, b);
+  const bool at_least = StaysBound(a, b) && std::exchange(a.at_least, false);
   if (Exact(a).open() && Exact(b).open()) Decline("multiplies the number of steps by itself");
-  return {a.steps * Exact(b).rest + a.rest * b.steps, a.rest * b.rest};
+  return {a.steps * Exact(b).rest + a.rest * b.steps, a.rest * b.rest, at_least};
 }
 
 Size Over(Size a, Size b) {
@@ -71,8 +78,10 @@ Size Combine(std::string_view op, Size a, Size b) {
   if (op.starts_with("Less")) return Less(a, b, op.ends_with("Equal"));
   if (op.starts_with("Greater")) return Less(b, a, op.ends_with("Equal"));
   if (!AlwaysLess(a, b, true)) std::swap(a, b);
-  if (!AlwaysLess(a, b, true)) Refuse();
-  return op == "Min" ? a : b;
+  if (AlwaysLess(a, b, true)) return op == "Min" ? a : b;
+  if (a == Size()) std::swap(a, b);
+  if (op != "Max" || b != Size() || a.steps <= 0) Refuse();
+  return {a.steps, a.rest, true};  // The length of a slice.
 }
 
 // Runs a node that only moves elements, on their places in a table.
@@ -125,7 +134,7 @@ std::optional<Facts> ComputeSizes(Operation& op) {
     return Facts{Binary(op)};
   if (name == "Concat") return Move(op.writer, op.node, op.inputs, 0, op.inputs.size());
   if (name == "Where" && op.inputs.size() == 3) return Move(op.writer, op.node, op.inputs, 1, 3);
-  if (!x.as<Sizes>()) return std::nullopt;
+  if (!x.as<Sizes>() || IsAmong(name, "ConstantOfShape Range")) return std::nullopt;
   Sizes sizes = x.ToSizes();
   if (name == "Cast") {
     const DType type = TypeOf(static_cast<int32_t>(op.Int("to", 0))).value_or(DType::kOpaque);

@@ -16,9 +16,8 @@ std::vector<int64_t> AxesFrom(int64_t first, const Fact& x) {
 
 Facts Elementwise(Operation& op) {
   const int64_t rank = std::ranges::max(op.inputs | std::views::transform(&Fact::rank));
-  return Stepwise(op, [&](size_t input, int64_t axis) -> Axis {
-    return axis + rank - op.input(input).rank();
-  });
+  return Stepwise(
+      op, [&](size_t input, int64_t axis) -> Axis { return axis + rank - op.input(input).rank(); });
 }
 
 Facts Without(Operation& op, const std::vector<int64_t>& axes, bool keeps) {
@@ -127,6 +126,30 @@ Facts OneHot(Operation& op) {
   });
 }
 
+// Indices with no steps would pick from the first step alone.
+Facts GatherElements(Operation& op) {
+  if (op.time() == nullptr || !op.input(1).as<Steps>()) Decline("needs steps in both its inputs");
+  const int64_t picked = op.Axis(0);
+  return Stepwise(op, [&](size_t /*input*/, int64_t axis) -> Axis {
+    return axis == picked ? std::nullopt : Axis(axis);
+  });
+}
+
+// By scales. With these coordinates, an axis whose scale is 1 stays as it is.
+Facts Resize(Operation& op) {
+  const Fact& scales = op.input(op.opset < 11 ? 1 : 2);
+  const bool plain = IsAmong(op.Text("coordinate_transformation_mode", "half_pixel"),
+                             "align_corners asymmetric half_pixel pytorch_half_pixel");
+  if (!plain || !scales.constant || scales.type != DType::kF32 || !op.Ints("axes").empty() ||
+      scales.shape != Shape{op.input().rank()}) {
+    Decline("needs a constant scale for each axis");
+  }
+  const std::vector<float> factors = Decode(*scales.constant).view().ToFloats();
+  if (op.time() == nullptr || factors[op.time()->axis] != 1)
+    Decline("changes the rate of the steps");
+  return StepwiseBut(op, {});
+}
+
 Facts Transpose(Operation& op) {
   std::vector<int64_t> order = AxesFrom(0, op.input());
   std::ranges::reverse(order);
@@ -167,8 +190,7 @@ constexpr Rule kRules[] = {
     {"LpNormalization TopK", AlongAxis<-1>},
     {"Split", AlongAxis<0>},
     {"BatchNormalization LRN", OverChannels},
-    {"ConvTranspose DepthToSpace GroupNormalization InstanceNormalization SpaceToDepth",
-     OverAxesFrom<1>},
+    {"DepthToSpace GroupNormalization InstanceNormalization SpaceToDepth", OverAxesFrom<1>},
     {"GlobalAveragePool GlobalLpPool GlobalMaxPool", OverAxesFrom<2>},
     {"Hardmax LogSoftmax Softmax", Softmax},
     {"LayerNormalization RMSNormalization", LayerNormalization},
@@ -176,7 +198,9 @@ constexpr Rule kRules[] = {
     {"MatMul", MatMul},
     {"Gemm", Gemm},
     {"Einsum", Einsum},
+    {"GatherElements", GatherElements},
     {"OneHot", OneHot},
+    {"Resize", Resize},
     {"Transpose", Transpose},
     {"Squeeze", Squeeze},
     {"Unsqueeze", Unsqueeze},

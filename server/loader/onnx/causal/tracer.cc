@@ -85,7 +85,7 @@ Tracer::Tracer(const Model& file, Writer& writer)
     : file_(file), writer_(writer), opset_(OpsetOf(file.opset_import(), 0)) {}
 
 Facts Tracer::Trace(std::span<const Fact> inputs) {
-  Scope scope;
+  Scope scope{.is_main = true};
   for (const Tensor& tensor : file_.graph().initializer())
     scope.facts[tensor.name()] = OfInitializer(tensor);
   for (const Fact& input : inputs) scope.facts[input.name] = input;
@@ -115,6 +115,11 @@ Facts Tracer::Run(const Nodes& nodes, Scope& scope, std::span<const std::string>
 Facts Tracer::Run(const Node& node, const Scope& scope) {
   writer_.set_origin(node);
   if (IsStandard(node) && node.op_type() == "If") return If(node, scope);
+  if (const Attribute* value = FindAttribute(node, "value");
+      value != nullptr && IsStandard(node) && node.op_type() == "Constant") {
+    // It may be a weight, whose gradient goes by that name.
+    return {writer_.Constant(value->t(), scope.is_main ? node.output(0) : "")};
+  }
   Operation op{writer_, node, opset_};
   for (const std::string& name : node.input()) op.inputs.push_back(scope.Find(name));
   for (const std::string& name : CapturesOf(node)) op.captures[name] = scope.Find(name);
@@ -137,8 +142,6 @@ Facts Tracer::Run(const Node& node, const Scope& scope) {
 
 Facts Tracer::Apply(Operation& op) {
   if (ReadsOnlyShape(op.node)) return {ShapeOf(op)};
-  const Attribute* value = FindAttribute(op.node, "value");
-  if (op.node.op_type() == "Constant" && value != nullptr) return {writer_.Constant(value->t())};
   if (op.node.op_type() == "CastLike") {
     op.node.set_op_type("Cast");
     SetAttribute(op.node, "to", NumberOf(op.input(1).type));
@@ -148,7 +151,8 @@ Facts Tracer::Apply(Operation& op) {
   Facts outputs = writer_.Add(op.node, op.inputs, op.captures);
   for (Fact& output : outputs) {
     if (const auto* last = FindKind<Last>(op)) output.kind = Last{last->origin};
-    if (op.node.op_type() == "Constant") output.zero = output.constant && IsAllZeros(*output.constant);
+    if (op.node.op_type() == "Constant")
+      output.zero = output.constant && IsAllZeros(*output.constant);
   }
   return outputs;
 }
@@ -170,7 +174,8 @@ void Tracer::PassOn(const Node& node, const Facts& inputs, const std::set<size_t
   for (Fact& output : outputs) {
     output.zero = GivesZeros(node, inputs);
     if (moves && output.as<Fixed>() && inputs[0].as<Fixed>()) output.kind = inputs[0].kind;
-    if (output.as<Last>() && (joins ? std::ranges::all_of(inputs, is_state) : moves && is_state(inputs[0])))
+    if (output.as<Last>() &&
+        (joins ? std::ranges::all_of(inputs, is_state) : moves && is_state(inputs[0])))
       output.kind = inputs[0].kind;
   }
 }

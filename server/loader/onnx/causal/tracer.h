@@ -31,6 +31,7 @@ class Tracer {
     const Fact& Find(const std::string& name) const;
 
     const Scope* outer = nullptr;
+    bool is_main = false;
     std::map<std::string, Fact> facts;
   };
 

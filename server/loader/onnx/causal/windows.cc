@@ -144,8 +144,8 @@ Fact HasHadSteps(Writer& writer, int64_t count) {
   Fact& found = writer.step_flags()[count];
   if (found.given()) return found;
   const Fact yes = writer.Reshape(writer.Number(DType::kBool, 1), {1});
-  return found = writer.Reshape(writer.Slice(WithHistory(writer, yes, 0, count, nullptr), 0, 0, 1),
-                                {});
+  return found =
+             writer.Reshape(writer.Slice(WithHistory(writer, yes, 0, count, nullptr), 0, 0, 1), {});
 }
 
 }  // namespace rondo::onnx::causal

@@ -141,10 +141,13 @@ std::vector<Fact> Writer::Add(Node node, std::span<const Fact> inputs, const Cap
   return facts;
 }
 
-Fact Writer::Constant(const Tensor& tensor) {
+Fact Writer::Constant(const Tensor& tensor, const std::string& name) {
   const std::optional<DType> type = TypeOf(tensor.data_type());
   if (!type) Decline("has a constant of an unknown type");
-  Fact fact{Fixed(), NewName(), *type, {tensor.dims().begin(), tensor.dims().end()}};
+  Fact fact{Fixed(),
+            name.empty() ? NewName() : name,
+            *type,
+            {tensor.dims().begin(), tensor.dims().end()}};
   if (IsSmall(fact.shape)) fact.constant = std::make_shared<Tensor>(tensor);
   fact.zero = IsAllZeros(tensor);
   Node node = NodeOf("Constant");

@@ -45,7 +45,8 @@ class Writer {
     return Apply(NodeOf(op), inputs);
   }
 
-  Fact Constant(const Tensor& tensor);
+  // It gets a new name unless it has one of the file's.
+  Fact Constant(const Tensor& tensor, const std::string& name = "");
   Fact Integers(std::span<const int64_t> values);
   Fact Number(DType type, double value);
   // A constant where none of them is open.

@@ -53,14 +53,22 @@ class Side:
 
 
 def gradients_of(task: Task) -> Gradients:
-    return {name: own.grad.double().cpu() for name, own in task.module.named_parameters() if own.grad is not None}
+    return {
+        name: own.grad.double().cpu()
+        for name, own in task.module.named_parameters()
+        if own.grad is not None
+    }
 
 
 def error_of(got: Gradients, exact: Gradients) -> float:
     """Of the worst tensor. One that is zero by itself, as a bias before a norm, is held to the whole."""
     whole = torch.cat([own.flatten() for own in exact.values()]).norm()
-    sizes = {name: own.norm() if own.norm() > 1e-12 * whole else whole for name, own in exact.items()}
-    return float(torch.stack([(got[name] - exact[name]).norm() / sizes[name] for name in exact]).max())
+    sizes = {
+        name: own.norm() if own.norm() > 1e-12 * whole else whole for name, own in exact.items()
+    }
+    return float(
+        torch.stack([(got[name] - exact[name]).norm() / sizes[name] for name in exact]).max()
+    )
 
 
 def rondo_side(worker: Worker, task: Task, exact: Gradients) -> Side:
@@ -69,7 +77,9 @@ def rondo_side(worker: Worker, task: Task, exact: Gradients) -> Side:
         tensors["quantiles"] = task.quantiles
     outputs = worker.run({name: tensor.numpy() for name, tensor in tensors.items()})[0]
     got = {name: torch.from_numpy(outputs[name]).double() / 0.1 for name in exact}  # 1 - beta1.
-    return Side("rondo", worker.seconds_per_call, error_of(got, exact), int(outputs["peak_bytes"][0]))
+    return Side(
+        "rondo", worker.seconds_per_call, error_of(got, exact), int(outputs["peak_bytes"][0])
+    )
 
 
 def peak_bytes_of(step: Callable[[], object], task: Task, device: str) -> int:
@@ -84,7 +94,9 @@ def peak_bytes_of(step: Callable[[], object], task: Task, device: str) -> int:
     with torch.autograd.profiler.profile(profile_memory=True) as profile:  # type: ignore[no-untyped-call]
         step()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    return held + int(max(itertools.accumulate(own.nbytes() for own in events if own.name() == "[memory]")))
+    return held + int(
+        max(itertools.accumulate(own.nbytes() for own in events if own.name() == "[memory]"))
+    )
 
 
 def pytorch_side(setting: str, task: Task, device: str, exact: Gradients) -> Side:
@@ -120,7 +132,9 @@ def pytorch_side(setting: str, task: Task, device: str, exact: Gradients) -> Sid
 
 
 def take_turns(sides: list[Side]) -> None:
-    counts = [math.ceil(TURN_SECONDS / min(side.seconds_per_step(1) for _ in range(2))) for side in sides]
+    counts = [
+        math.ceil(TURN_SECONDS / min(side.seconds_per_step(1) for _ in range(2))) for side in sides
+    ]
     for _ in range(TURNS):
         for side, count in zip(sides, counts, strict=True):
             side.turns.append(side.seconds_per_step(count))
@@ -134,14 +148,23 @@ def measure(name: str, batch: int, steps: int, device: str, programs: Path) -> t
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"{name}.onnx"
         rondo.save(task.module, path, example=tuple(task.inputs.values()))
-        command = [str(programs / "bench-models"), str(path), "--side", "trainer", "--device", device]
+        command = [
+            str(programs / "bench-models"),
+            str(path),
+            "--side",
+            "trainer",
+            "--device",
+            device,
+        ]
         with closing(Worker(command)) as worker:
             sides = [rondo_side(worker, task, exact)]
             for setting in SETTINGS[device]:
                 own = make_task(name, batch, steps).to(device, torch.float32)
                 sides.append(pytorch_side(setting, own, device, exact))
             take_turns(sides)
-    peer = min((side for side in sides[1:] if side.error <= BOUND), key=lambda side: side.microseconds)
+    peer = min(
+        (side for side in sides[1:] if side.error <= BOUND), key=lambda side: side.microseconds
+    )
     ratio = peer.microseconds / sides[0].microseconds
     print(f"{name}, batch {batch}, {steps} steps: {ratio:.2f} times {peer.name}")
     print(*(side.describe() for side in sides), sep="\n", flush=True)
@@ -156,7 +179,9 @@ def time_training(batch: int, steps: int, device: str, programs: Path) -> list[d
         torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
     results = {name: measure(name, batch, steps, device, programs) for name in NAMES}
     ratios = [peer.microseconds / own.microseconds for own, peer in results.values()]
-    print(f"training: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
+    print(
+        f"training: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}"
+    )
     return [
         {"model": name, "streams": batch, "steps": steps, "pass": "train", "peer": sides[1].name}
         | {

@@ -234,7 +234,11 @@ def print_summary(rows: list[Row], streams: int) -> None:
 
 def cells_of(row: Row, steps: int) -> dict[str, object]:
     cells: dict[str, object] = {"model": row.case.name, "streams": row.streams, "steps": steps}
-    cells |= {"pass": "forward", "peer": row.peer.name, "load_seconds": figure(row.rondo.load_seconds, ".3f", "")}
+    cells |= {
+        "pass": "forward",
+        "peer": row.peer.name,
+        "load_seconds": figure(row.rondo.load_seconds, ".3f", ""),
+    }
     for who, side in (("rondo", row.rondo), ("peer", row.peer)):
         cells[f"{who}_us"] = figure(side.microseconds, ".2f", "")
         cells[f"{who}_error"] = figure(side.error, ".2e", "")
@@ -246,7 +250,9 @@ def write_csv(rows: list[dict[str, object]], flags: argparse.Namespace) -> None:
     with flags.csv.open("w", newline="") as file:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
         writer.writeheader()
-        writer.writerows(row | {"device": flags.device, "precision": flags.precision} for row in rows)
+        writer.writerows(
+            row | {"device": flags.device, "precision": flags.precision} for row in rows
+        )
 
 
 def read_cases(folder: Path, names: list[str]) -> Iterator[Case]:
@@ -271,12 +277,18 @@ def positive(text: str) -> int:
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, nargs="?", help="of ONNX files; FOLDER.json is its manifest")
+    parser.add_argument(
+        "folder", type=Path, nargs="?", help="of ONNX files; FOLDER.json is its manifest"
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help="by default, every model")
     add_programs(parser)
     parser.add_argument("--device", choices=list(STREAMS), default="cpu")
-    parser.add_argument("--streams", type=positive, nargs="+", help="1, 256, on a GPU 4096; to train 32")
-    parser.add_argument("--steps", type=positive, help="of each stream in a call: 1, or to train 256")
+    parser.add_argument(
+        "--streams", type=positive, nargs="+", help="1, 256, on a GPU 4096; to train 32"
+    )
+    parser.add_argument(
+        "--steps", type=positive, help="of each stream in a call: 1, or to train 256"
+    )
     parser.add_argument("--pass", dest="which", choices=["forward", "train"], default="forward")
     parser.add_argument("--precision", choices=list(BOUNDS), default="f32", help="Rondo's")
     parser.add_argument("--peer", choices=list(PEERS.values()), help="xla on a GPU; it needs JAX")
@@ -330,7 +342,9 @@ def main() -> None:
     if flags.which == "forward":
         rows = time_forward(flags)
     else:
-        from model_training import time_training  # noqa: PLC0415 - The forward pass needs no PyTorch.
+        from model_training import (
+            time_training,
+        )
 
         rows = [
             row

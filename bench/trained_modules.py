@@ -96,5 +96,7 @@ def make_task(name: str, batch: int, steps: int) -> Task:
         inputs = {"x": torch.randn(batch, steps, 16), "static": torch.randn(batch, 8)}
         return Task(Forecaster(), inputs, torch.randn(batch, steps), torch.tensor([0.1, 0.5, 0.9]))
     if name == "recogniser":
-        return Task(Recogniser(), {"x": torch.randn(batch, steps, 80)}, torch.randint(32, (batch, steps)))
+        return Task(
+            Recogniser(), {"x": torch.randn(batch, steps, 80)}, torch.randint(32, (batch, steps))
+        )
     return Task(Denoiser(), {"x": torch.rand(batch, steps, 64)}, torch.rand(batch, steps, 64) / 2)

@@ -101,7 +101,7 @@ def divide(a, b):
     return a / b if a.is_floating_point() else a.div(b, rounding_mode="trunc")
 
 
-def gemm(a, b, c=0, *, alpha=1, beta=1, transB=0):  # noqa: N803
+def gemm(a, b, c=0, *, alpha=1, beta=1, transB=0):
     return alpha * a @ (b.T if transB else b) + beta * c
 
 
@@ -119,11 +119,16 @@ def reduction(reduce):
 
 RULES = {
     **{name: getattr(torch, name.lower()) for name in ("Abs", "Relu", "Sigmoid", "Sign", "Sqrt")},
-    **{name: getattr(torch, name.lower()) for name in ("Add", "MatMul", "Mul", "Pow", "Sub", "Tanh")},
+    **{
+        name: getattr(torch, name.lower())
+        for name in ("Add", "MatMul", "Mul", "Pow", "Sub", "Tanh")
+    },
     "BatchNormalization": lambda x, scale, bias, mean, variance, *, epsilon, **_: (
         functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
     ),
-    "Cast": lambda x, *, to: x.to({1: torch.get_default_dtype(), 9: torch.bool}.get(to, torch.long)),
+    "Cast": lambda x, *, to: x.to(
+        {1: torch.get_default_dtype(), 9: torch.bool}.get(to, torch.long)
+    ),
     "Clip": lambda x, least=None, most=None: x.clamp(least, most),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, *, value: tensor_of(value).reshape(()).expand(shape.tolist()),
@@ -144,7 +149,9 @@ RULES = {
     "LSTM": lstm,
     "LeakyRelu": lambda x, *, alpha: functional.leaky_relu(x, alpha),
     "LogSoftmax": lambda x, *, axis: x.log_softmax(axis),
-    "MaxPool": lambda x, *, kernel_shape, strides, **_: functional.max_pool1d(x, kernel_shape, strides),
+    "MaxPool": lambda x, *, kernel_shape, strides, **_: functional.max_pool1d(
+        x, kernel_shape, strides
+    ),
     "Not": operator.invert,
     "PRelu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "Pad": lambda x, pads, value=None, *, mode=b"constant": padded(
@@ -152,7 +159,9 @@ RULES = {
     ),
     "ReduceL2": reduction(torch.linalg.vector_norm),
     "ReduceMean": reduction(torch.mean),
-    "Reshape": lambda x, shape, **_: x.reshape([size or x.shape[at] for at, size in enumerate(shape.tolist())]),
+    "Reshape": lambda x, shape, **_: x.reshape(
+        [size or x.shape[at] for at, size in enumerate(shape.tolist())]
+    ),
     "ScatterND": lambda x, places, updates, **_: x.index_put(places.unbind(-1), updates),
     "SequenceAt": lambda parts, at: parts[int(at)],
     "Shape": lambda x: torch.tensor(x.shape, dtype=torch.long),
@@ -163,7 +172,9 @@ RULES = {
         x.chunk(num_outputs, axis) if sizes is None else x.split(sizes.tolist(), axis)
     ),
     "SplitToSequence": split_to_sequence,
-    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(tuple(map(int, axes))),
+    "Squeeze": lambda x, axes=None: (
+        x.squeeze() if axes is None else x.squeeze(tuple(map(int, axes)))
+    ),
     "Transpose": lambda x, *, perm: x.permute(perm),
     "Unsqueeze": unsqueeze,
 }
@@ -175,7 +186,9 @@ class File:
     def __init__(self, path, names):
         self.graph, self.constants = onnx.load(path).graph, {}
         self._read_constants(self.graph)
-        self.weights = {name: self.constants[name].requires_grad_() for name in names if name in self.constants}
+        self.weights = {
+            name: self.constants[name].requires_grad_() for name in names if name in self.constants
+        }
 
     def _read_constants(self, graph):
         self.constants |= {tensor.name: tensor_of(tensor) for tensor in graph.initializer}
@@ -187,7 +200,13 @@ class File:
 
     def __call__(self, inputs):
         values = {"": None} | self.constants | inputs
-        return dict(zip([output.name for output in self.graph.output], self._run(self.graph, values), strict=True))
+        return dict(
+            zip(
+                [output.name for output in self.graph.output],
+                self._run(self.graph, values),
+                strict=True,
+            )
+        )
 
     def _run(self, graph, values):
         sources = {name: node for node in graph.node for name in node.output}
@@ -206,7 +225,9 @@ class File:
         options = {own.name: helper.get_attribute_value(own) for own in node.attribute}
         inputs = [values[name] for name in node.input]
         if node.op_type == "If":
-            results = tuple(self._run(options["then_branch" if inputs[0] else "else_branch"], values))
+            results = tuple(
+                self._run(options["then_branch" if inputs[0] else "else_branch"], values)
+            )
         else:
             counted = {"num_outputs": len(node.output)} if node.op_type == "Split" else {}
             results = RULES[node.op_type](*inputs, **options | counted)

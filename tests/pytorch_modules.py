@@ -157,7 +157,9 @@ class Denoiser(nn.Module):
 @dataclass(frozen=True)
 class Kind:
     build: Callable[[], nn.Module]
-    inputs: Callable[[int, int], dict[str, torch.Tensor]]  # By name, for those steps and that batch.
+    inputs: Callable[
+        [int, int], dict[str, torch.Tensor]
+    ]  # By name, for those steps and that batch.
     options: dict = field(default_factory=dict)  # Of rondo.save.
     causal: bool = False  # Whether it gives a row for each step, from the steps so far.
 
@@ -187,8 +189,9 @@ MODULES = {
     "attention": Kind(Attention, _batch_first),
     "packed_tagger": Kind(
         PackedTagger,
-        lambda steps, batch: _batch_first(steps, batch)
-        | {"lengths": torch.randint(steps, (batch,)) + 1},
+        lambda steps, batch: (
+            _batch_first(steps, batch) | {"lengths": torch.randint(steps, (batch,)) + 1}
+        ),
     ),
     "own_cell": Kind(OwnCell, _batch_first, causal=True),
     "policy": Kind(

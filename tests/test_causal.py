@@ -25,6 +25,7 @@ from harness import Server, assert_close
 from inference import infer
 from onnx import helper
 from onnx_files import save_graph
+from pytorch_modules import MODULES
 from torch import nn
 
 import rondo
@@ -363,6 +364,36 @@ def test_the_layout_of_a_snapshot_stays(client):
     assert shapes("long") == [[1, WIDTH, 19]]
     assert shapes("lstm") == [[1, 1, WIDTH]] * 4
     assert shapes("learned_state") == [[1, 1, WIDTH], [1], [1, 1, WIDTH]]
+
+
+def test_the_causal_modules_that_rondo_saves_stream(device, tmp_path):
+    kinds = {name: kind for name, kind in MODULES.items() if kind.causal}
+    modules = {name: kind.build().eval() for name, kind in kinds.items()}
+    for name, kind in kinds.items():
+        rondo.save(modules[name], tmp_path / f"{name}.onnx", example=kind.inputs(7, 2))
+    # Naming what is held anyway changes nothing.
+    kinds["named"], modules["named"] = kinds["forecaster"], modules["forecaster"]
+    example = kinds["named"].inputs(7, 2)
+    rondo.save(modules["named"], tmp_path / "named.onnx", example=example, held=["covariates"])
+    with Server(tmp_path, f"--devices={device}") as server, rondo.Client(server.address) as client:
+        for name, kind in kinds.items():
+            inputs = kind.inputs(STEPS, 2)
+            (_, x), *once = inputs.items()
+            wide = {key: v.double() if v.is_floating_point() else v for key, v in inputs.items()}
+            want = modules[name].double()(**wide).detach()
+            assert_same(client.infer(name, inputs)["y"], want)
+            if not client.model(name).batch_first:
+                x, want = x.transpose(0, 1), want.transpose(0, 1)
+            assert_same(stream_rows(client, name, x, dict(once) or None), want)
+
+
+def test_backward_through_steps_has_the_files_names_and_gradients(client):
+    x, dy = torch.randn(2, 9, WIDTH), torch.randn(2, 9, WIDTH)
+    for name in "learned_state", "learned_front", "lstm":
+        whole = client.backward(name, {"x": x}, dy={"y": dy}).gradients
+        steps = client.backward(name, x, dy=dy, batch_first=True).gradients
+        steps["grad.x"] = steps.pop("dx")
+        assert_close(steps, whole)
 
 
 def test_a_config_fixes_inputs_of_the_step_too(tmp_path):

@@ -23,7 +23,9 @@ class Case:
         config = data / f"corpus/{name}.json"
         self.config = json.loads(config.read_text()) if config.exists() else {}
         self.states = {pair["input"]: pair["output"] for pair in self.config.get("state", [])}
-        self.constants = {name: torch.tensor(value) for name, value in self.config.get("constants", {}).items()}
+        self.constants = {
+            name: torch.tensor(value) for name, value in self.config.get("constants", {}).items()
+        }
         self.overlap = self.config.get("overlap", 0)
         self.source = data / f"corpus/{name}.onnx", weights
 
@@ -68,12 +70,19 @@ def autograds(case, run, inputs, dtype):
         file = File(*case.source)
         leaves = {name: x.to(dtype).detach().requires_grad_() for name, x in inputs.items()}
         outputs, random = run(file, leaves), torch.Generator().manual_seed(0)
-        seeds = {name: torch.randn(y.shape, generator=random, dtype=torch.float) for name, y in outputs.items()}
+        seeds = {
+            name: torch.randn(y.shape, generator=random, dtype=torch.float)
+            for name, y in outputs.items()
+        }
         loss = sum((outputs[name] * seed).sum() for name, seed in seeds.items())
-        gradients = torch.autograd.grad(loss, list((leaves | file.weights).values()), materialize_grads=True)
+        gradients = torch.autograd.grad(
+            loss, list((leaves | file.weights).values()), materialize_grads=True
+        )
     finally:
         torch.set_default_dtype(torch.float)
-    return seeds, {f"grad.{name}": own for name, own in zip(leaves | file.weights, gradients, strict=True)}
+    return seeds, {
+        f"grad.{name}": own for name, own in zip(leaves | file.weights, gradients, strict=True)
+    }
 
 
 def assert_gradients(backward, case, run, inputs):
@@ -83,7 +92,9 @@ def assert_gradients(backward, case, run, inputs):
     """
     seeds, exact = autograds(case, run, inputs, torch.double)
     peers, got = autograds(case, run, inputs, torch.float)[1], backward(seeds)
-    assert {name: own.shape for name, own in got.items()} == {name: own.shape for name, own in exact.items()}
+    assert {name: own.shape for name, own in got.items()} == {
+        name: own.shape for name, own in exact.items()
+    }
     missed = {}
     for name, want in exact.items():
         error, peers_error = ((own[name] - want).norm() for own in (got, peers))
@@ -95,7 +106,10 @@ def assert_gradients(backward, case, run, inputs):
 
 @pytest.fixture(scope="module")
 def client(data, device):
-    with Server(data / "corpus", f"--devices={device}") as server, rondo.Client(server.address) as own:
+    with (
+        Server(data / "corpus", f"--devices={device}") as server,
+        rondo.Client(server.address) as own,
+    ):
         yield own
 
 

@@ -16,8 +16,8 @@ namespace {
 struct InputFile {
   Result<v1::ModelInfo> model;
   NamedTensors tensors;
-  NamedTensors gradients;  // Its "grad." tensors, by the outputs' names.
-  Status native;           // Whether `tensors` have the native names.
+  NamedTensors gradients;   // Its "grad." tensors, by the outputs' names.
+  Status native;            // Whether `tensors` have the native names.
   bool has_layout = false;  // Whether the command states one.
 
   bool is_onnx() const { return model && model->format() == "onnx"; }

@@ -148,6 +148,16 @@ Result<Model> Build(std::string_view bytes, const std::filesystem::path& folder,
   return model;
 }
 
+// Whether the config's held inputs only say what follows from the file. Then a sequence has to
+// remember its steps, and otherwise each call of the file is a step of its own.
+bool AgreesWithHeld(const onnx::causal::StepFile& step, const v1::ModelConfig& config) {
+  return std::ranges::all_of(config.held(), [&](const v1::HeldConfig& held) {
+    return step.uses_time && held.shape().empty() &&
+           (std::ranges::contains(step.config.held(), held.input(), &v1::HeldConfig::input) ||
+            std::ranges::contains(step.config.state(), held.input(), &v1::StateConfig::input));
+  });
+}
+
 // The model of one step of `whole`, which is a graph with no state. It reads the file again, so
 // that no further copy is held while `whole` is built.
 Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
@@ -165,6 +175,7 @@ Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
   RONDO_TRY(Normalize(file, config));
   RONDO_ASSIGN(onnx::causal::StepFile step,
                onnx::causal::MakeStepFile(std::move(file), limits.memory_bytes));
+  if (!AgreesWithHeld(step, config)) return Invalid("its config holds other inputs");
   step.config.set_precision(config.precision());
   onnx::Graph declared;
   *declared.mutable_input() = step.file.graph().input();
@@ -183,13 +194,14 @@ Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
 Result<Model> BuildWithSteps(std::string_view bytes, const std::filesystem::path& folder,
                              const v1::ModelConfig& config, const LoadLimits& limits) {
   RONDO_ASSIGN(Model whole, Build(bytes, folder, config, limits));
-  if (!whole.signature.states.empty()) return whole;
+  if (whole.is_stack() || !config.state().empty() || config.overlap() > 0 || config.frame() > 0)
+    return whole;
   Result<Model> steps = Metered([&] { return BuildSteps(whole, bytes, folder, config, limits); });
   if (steps) {
     steps->stateless = std::make_shared<const Model>(std::move(whole));
     return steps;
   }
-  whole.no_streams_reason = steps.error().message;
+  if (config.held().empty()) whole.no_streams_reason = steps.error().message;
   return whole;
 }
 

@@ -33,8 +33,14 @@ def call_of(module: nn.Module, example: Example, forward: Callable[..., Any] | N
     if example is not None:
         args = (example,) if isinstance(example, Tensor | PackedSequence) else example
         if any(isinstance(one, PackedSequence) for one in args):
-            raise ValueError("the example has a PackedSequence; pass it padded, and pack it in forward")
-        call = Call(module, (), args, forward) if isinstance(args, Mapping) else Call(module, args, {}, forward)
+            raise ValueError(
+                "the example has a PackedSequence; pass it padded, and pack it in forward"
+            )
+        call = (
+            Call(module, (), args, forward)
+            if isinstance(args, Mapping)
+            else Call(module, args, {}, forward)
+        )
         if not any(isinstance(one, Tensor) for one in leaves(call.inputs)):
             raise ValueError("the example has no tensor")
         if (failure := _failure(call)) is not None:

@@ -23,7 +23,10 @@ def _listed(refusal: Refusal) -> str:
 
 
 def as_onnx(
-    module: nn.Module, example: Example, state: Mapping[str, str] | Sequence[str], held: Sequence[str]
+    module: nn.Module,
+    example: Example,
+    state: Mapping[str, str] | Sequence[str],
+    held: Sequence[str],
 ) -> Saved:
     from rondo.torch._onnx.model import Model  # Only this format needs the package onnx.
 

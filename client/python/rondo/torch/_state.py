@@ -18,7 +18,11 @@ def state_config(
         name: tuple(symbols[one] if isinstance(one, str) else one for one in shape)
         for name, shape in zip(call.inputs, captured.axes.shapes(), strict=True)
     }
-    pairs = dict(state) if isinstance(state, Mapping) else _pair(_inputs(captured, state), shapes, outputs)
+    pairs = (
+        dict(state)
+        if isinstance(state, Mapping)
+        else _pair(_inputs(captured, state), shapes, outputs)
+    )
     for name, output in pairs.items():
         if name not in shapes or output not in outputs:
             raise ValueError(
@@ -50,7 +54,9 @@ def _inputs(captured: Captured, names: Sequence[str]) -> list[str]:
     return found
 
 
-def _pair(names: list[str], shapes: Mapping[str, Any], outputs: Mapping[str, Value]) -> dict[str, str]:
+def _pair(
+    names: list[str], shapes: Mapping[str, Any], outputs: Mapping[str, Value]
+) -> dict[str, str]:
     """Each input with the one output of its shape, or with the one that its cell gives for it."""
     pairs = {}
     for name in names:

@@ -24,7 +24,10 @@ def describe(value: Any, name: Callable[[Tensor, Path], Any], path: Path = ()) -
         return {"record": type(value).__name__, "fields": parts(fields)}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         places = parts(enumerate(value)).values()
-        return {"record": type(value).__name__, "fields": dict(zip(value._fields, places, strict=True))}
+        return {
+            "record": type(value).__name__,
+            "fields": dict(zip(value._fields, places, strict=True)),
+        }
     if isinstance(value, list | tuple):
         return {"list" if isinstance(value, list) else "tuple": [*parts(enumerate(value)).values()]}
     if isinstance(value, bool | int | float | str | None):
@@ -57,7 +60,9 @@ def replace_tensors(value: Any, new: Callable[[Tensor], Any]) -> Any:
         return {key: replace_tensors(part, new) for key, part in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [one.name for one in dataclasses.fields(value)]
-        return dataclasses.replace(value, **{n: replace_tensors(getattr(value, n), new) for n in names})
+        return dataclasses.replace(
+            value, **{n: replace_tensors(getattr(value, n), new) for n in names}
+        )
     if isinstance(value, list | tuple):
         parts = [replace_tensors(part, new) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)

@@ -171,7 +171,7 @@ Result<StepFile> MakeStepFile(Model file, int64_t memory_bytes) {
   *graph.mutable_output() = std::move(*step.graph.mutable_output());
   graph.clear_value_info();
   file.clear_training_info();
-  return StepFile{std::move(file), std::move(step.config), step.batch_first};
+  return StepFile{std::move(file), std::move(step.config), step.uses_time, step.batch_first};
 }
 
 }  // namespace rondo::onnx::causal

@@ -15,6 +15,7 @@ namespace rondo::onnx::causal {
 struct StepFile {
   Model file;              // With the same initializers and metadata. All its sizes are fixed.
   v1::ModelConfig config;  // Its states and held inputs.
+  bool uses_time = false;  // Whether anything runs along that axis.
   bool batch_first = false;
 };
 

@@ -17,8 +17,12 @@ class Axes:
         self._runner = runner
         self._names = list(runner.call.inputs)
         self._example = [tuple(one.shape) for one in runner.call.inputs.values()]
-        own = [(place, dim) for place, shape in enumerate(self._example) for dim in range(len(shape))]
-        self._groups = {f"{self._names[at]}_{dim}": [(at, dim)] for at, dim in own if self._example[at][dim]}
+        own = [
+            (place, dim) for place, shape in enumerate(self._example) for dim in range(len(shape))
+        ]
+        self._groups = {
+            f"{self._names[at]}_{dim}": [(at, dim)] for at, dim in own if self._example[at][dim]
+        }
         while self._learn(runner.run(self.shapes(), self.sizes(), training=False)):
             pass
 
@@ -35,7 +39,10 @@ class Axes:
 
     def at(self, sizes: dict[str, int]) -> list[list[int]]:
         sizes = self.sizes() | sizes
-        return [[sizes[one] if isinstance(one, str) else one for one in shape] for shape in self.shapes()]
+        return [
+            [sizes[one] if isinstance(one, str) else one for one in shape]
+            for shape in self.shapes()
+        ]
 
     def fix(self, name: str) -> None:
         del self._groups[name]
@@ -47,8 +54,12 @@ class Axes:
         """Whether another run may show more."""
         names = {symbol: name for name, symbol in outcome.symbols.items()}
         before = len(self._groups)
-        suspects = symbols([one.condition for one in outcome.guards if len(one.condition.free_symbols) == 1])
-        equalities = [one for one in outcome.guards if one.holds and isinstance(one.condition, sympy.Eq)]
+        suspects = symbols(
+            [one.condition for one in outcome.guards if len(one.condition.free_symbols) == 1]
+        )
+        equalities = [
+            one for one in outcome.guards if one.holds and isinstance(one.condition, sympy.Eq)
+        ]
         for guard in equalities:
             sides = guard.condition.args
             if not all(side in names for side in sides):

@@ -69,14 +69,22 @@ class Call:
 
     def switches(self) -> dict[str, bool]:
         """The arguments that are True or False, given or by default."""
-        values = {name: self._bound.get(name, one.default) for name, one in self.signature.parameters.items()}
+        values = {
+            name: self._bound.get(name, one.default)
+            for name, one in self.signature.parameters.items()
+        }
         return {name: value for name, value in values.items() if isinstance(value, bool)}
 
     def with_argument(self, name: str, value: Any) -> "Call":
         given = self._bound | {name: value}
         ordered = {one: given[one] for one in self.signature.parameters if one in given}
         bound = inspect.BoundArguments(self.signature, ordered)  # type: ignore[arg-type]
-        return Call(self.module, bound.args, bound.kwargs, self.forward if self.forward is not self.module else None)
+        return Call(
+            self.module,
+            bound.args,
+            bound.kwargs,
+            self.forward if self.forward is not self.module else None,
+        )
 
     def run(self, tensors: Sequence[Tensor]) -> Any:
         """With those in place of the inputs."""
@@ -85,9 +93,13 @@ class Call:
         bound = inspect.BoundArguments(self.signature, arguments)
         return _call_module(self.forward, bound.args, bound.kwargs)
 
-    def failure_at(self, shapes: Sequence[Sequence[int]], training: bool = False) -> Exception | None:
+    def failure_at(
+        self, shapes: Sequence[Sequence[int]], training: bool = False
+    ) -> Exception | None:
         """What the module itself raises, where its inputs have those shapes."""
-        tensors = [_resized(one, shape) for one, shape in zip(self.inputs.values(), shapes, strict=True)]
+        tensors = [
+            _resized(one, shape) for one, shape in zip(self.inputs.values(), shapes, strict=True)
+        ]
         with preserved(self.module, training), _values_kept(self.module), torch.no_grad():
             try:
                 self.run(tensors)
@@ -96,7 +108,9 @@ class Call:
         return None
 
 
-def _call_module(forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_module(
+    forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     """`causes.frames` ends here."""
     return forward(*args, **kwargs)
 
@@ -105,7 +119,9 @@ def _resized(example: Tensor, shape: Sequence[int]) -> Tensor:
     if example.shape != tuple(shape) and not example.is_floating_point():
         return example.new_ones(shape)  # Good as an id, a length and a mask.
     for dim, size in enumerate(shape):
-        example = example.index_select(dim, torch.arange(size).to(example.device) % example.shape[dim])
+        example = example.index_select(
+            dim, torch.arange(size).to(example.device) % example.shape[dim]
+        )
     return example.detach().clone()
 
 
@@ -148,7 +164,9 @@ def preserved(module: nn.Module, training: bool) -> Iterator[None]:
 @contextmanager
 def _values_kept(module: nn.Module) -> Iterator[None]:
     parts = (one.values() if isinstance(one, dict) else one for one in _containers(module))
-    kept = [(one, one.detach().clone()) for part in parts for one in part if isinstance(one, Tensor)]
+    kept = [
+        (one, one.detach().clone()) for part in parts for one in part if isinstance(one, Tensor)
+    ]
     try:
         yield
     finally:

@@ -136,7 +136,9 @@ class Dispatch(TorchDispatchMode):
 def _named(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     named = {}
     for place, argument in enumerate(func._schema.arguments):
-        given = args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        given = (
+            args[place] if place < len(args) else kwargs.get(argument.name, argument.default_value)
+        )
         if argument.name not in _IGNORED:
             named["x" if place == 0 else argument.name] = given
     return named

@@ -55,7 +55,9 @@ class Functions(TorchFunctionMode):
         return Steps([Run(input.shape[dim], lambda at: input.select(dim, at))])
 
     def _on_split(self, tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> Any:
-        if isinstance(tensor.shape[dim], int) or not layout.same(self._r, split_size_or_sections, 1):
+        if isinstance(tensor.shape[dim], int) or not layout.same(
+            self._r, split_size_or_sections, 1
+        ):
             return NotImplemented
         return Steps([Run(tensor.shape[dim], lambda at: tensor.narrow(dim, at, 1))])
 
@@ -94,7 +96,9 @@ class Functions(TorchFunctionMode):
             return layout.full(self._r, [], data, dtype)
         parts = [self._on_tensor(part, dtype) for part in data]
         pairs = zip(parts, data, strict=True)
-        return torch.stack([torch.tensor(d, dtype=dtype) if p is NotImplemented else p for p, d in pairs])
+        return torch.stack(
+            [torch.tensor(d, dtype=dtype) if p is NotImplemented else p for p, d in pairs]
+        )
 
     def _on_as_tensor(self, data: Any, dtype: torch.dtype | None = None, **_: object) -> Any:
         return data.to(dtype=dtype) if isinstance(data, Tensor) else self._on_tensor(data, dtype)
@@ -156,8 +160,12 @@ class Functions(TorchFunctionMode):
 
     def _basic(self, x: Tensor, index: Any) -> tuple[Tensor, list[Tensor | None]]:
         """The view that numbers and slices give, and the tensors that then index it."""
-        listed = isinstance(index, list) and any(isinstance(one, slice | list | Tensor) for one in index)
-        parts = [self._index(one) for one in (index if isinstance(index, tuple) or listed else [index])]
+        listed = isinstance(index, list) and any(
+            isinstance(one, slice | list | Tensor) for one in index
+        )
+        parts = [
+            self._index(one) for one in (index if isinstance(index, tuple) or listed else [index])
+        ]
         used = sum(_axes_of(one) for one in parts)
         if used > x.dim():
             raise IndexError(f"too many indices for a tensor of dimension {x.dim()}")

@@ -47,14 +47,24 @@ class Match:
                 self._compare(general.items, other.items, name)
             else:
                 self.grown.append((general, other))
-        elif isinstance(general, dict) and isinstance(other, dict) and general.keys() == other.keys():
+        elif (
+            isinstance(general, dict) and isinstance(other, dict) and general.keys() == other.keys()
+        ):
             for key, part in general.items():
-                self._compare(part, other[key], key if isinstance(key, str) and key != "contents" else name)
-        elif isinstance(general, list | tuple) and isinstance(other, list | tuple) and len(general) == len(other):
+                self._compare(
+                    part, other[key], key if isinstance(key, str) and key != "contents" else name
+                )
+        elif (
+            isinstance(general, list | tuple)
+            and isinstance(other, list | tuple)
+            and len(general) == len(other)
+        ):
             for pair in zip(general, other, strict=True):
                 self._compare(*pair, name)
         elif not _equal(substituted(general, self._counter), other):
-            raise MismatchError(f'"{name}" changes from pass to pass' if name else "its passes differ")
+            raise MismatchError(
+                f'"{name}" changes from pass to pass' if name else "its passes differ"
+            )
 
     def _compare_values(self, general: Value, other: Value) -> None:
         if general.shape != other.shape or general.dtype != other.dtype:
@@ -68,7 +78,11 @@ class Match:
             same = self.twins[general] is other
         else:
             same = twin is not None and twin in self._other and twin.op == node.op
-            same = same and twin is not None and node.outputs.index(general) == twin.outputs.index(other)
+            same = (
+                same
+                and twin is not None
+                and node.outputs.index(general) == twin.outputs.index(other)
+            )
             if same and twin is not None:
                 self.twins |= zip(node.outputs, twin.outputs, strict=True)
                 self._compare(list(node.args.values()), list(twin.args.values()), "")

@@ -38,9 +38,13 @@ def einsum(r: Recorder, x: str, tensors: list[Tensor], path: object) -> Tensor:
     given, arrow, result = x.replace(" ", "").partition("->")
     terms = given.split(",")
     spare = [letter for letter in "ZYXWVUTSRQPONMLKJIHGFEDCBA" if letter not in x]
-    counts = [one.dim() - len(term.replace("...", "")) for term, one in zip(terms, tensors, strict=True)]
+    counts = [
+        one.dim() - len(term.replace("...", "")) for term, one in zip(terms, tensors, strict=True)
+    ]
     dots = "".join(spare[: max(counts)])
-    terms = [term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, counts, strict=True)]
+    terms = [
+        term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, counts, strict=True)
+    ]
     once = "".join(sorted(one for one in set(given) if one.isalpha() and given.count(one) == 1))
     result = result.replace("...", dots) if arrow else dots + once
     sizes: dict[str, Any] = {}
@@ -119,7 +123,8 @@ def _pool(
     batched = x.dim() == count + 2
     x = x if batched else x.unsqueeze(0)
     kernel, stride, padding, dilation = (
-        _each([*map(int, one)], count) for one in (kernel_size, stride or kernel_size, padding, dilation)
+        _each([*map(int, one)], count)
+        for one in (kernel_size, stride or kernel_size, padding, dilation)
     )
     if divisor_override is not None:
         raise Refusal.here("it has a pool with divisor_override")
@@ -159,7 +164,9 @@ def _adaptive_max(r: Recorder, x: Tensor, output_size: Sequence[Any]) -> tuple[T
     return y, r.emit("a pool's indices", {}, (y.shape, torch.int64))[0]
 
 
-def pad(r: Recorder, x: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 0) -> Tensor:
+def pad(
+    r: Recorder, x: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 0
+) -> Tensor:
     pairs = [(0, 0)] * (x.dim() - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
     shape = [size + before + after for size, (before, after) in zip(x.shape, pairs, strict=True)]
     args = {"x": x, "pads": [pair[side] for side in (0, 1) for pair in pairs], "mode": mode}
@@ -243,7 +250,10 @@ def _batch_norm(
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             count = torch.scalar_tensor(math.prod(x.shape[dim] for dim in dims))
-            for kept, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            for kept, new in (
+                (running_mean, mean),
+                (running_var, variance * (count / (count - 1))),
+            ):
                 kept.copy_(kept * (1 - momentum) + new.mean(0).flatten() * momentum)
     return _affine(y, weight, bias)
 
@@ -266,7 +276,11 @@ def layer_norm(
 
 
 def rms_norm(
-    r: Recorder, x: Tensor, normalized_shape: Sequence[Any], weight: Tensor | None, eps: float | None
+    r: Recorder,
+    x: Tensor,
+    normalized_shape: Sequence[Any],
+    weight: Tensor | None,
+    eps: float | None,
 ) -> Tensor:
     dims = list(range(-len(normalized_shape), 0))
     require(list(x.shape[dims[0] :]) == list(normalized_shape), "the norm has another shape")
@@ -290,7 +304,9 @@ def _var(
 ) -> Tensor:
     dims = list(dim or range(x.dim()))
     centered = x - x.mean(dims, keepdim=True)
-    count = math.prod(x.shape[one] for one in dims) - (int(unbiased) if correction is None else correction)
+    count = math.prod(x.shape[one] for one in dims) - (
+        int(unbiased) if correction is None else correction
+    )
     return (centered * centered).sum(dims, keepdim=keepdim) / count
 
 
@@ -329,7 +345,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool,
 ) -> Tensor:
     if enable_gqa:
-        key, value = (one.repeat_interleave(x.shape[-3] // one.shape[-3], -3) for one in (key, value))
+        key, value = (
+            one.repeat_interleave(x.shape[-3] // one.shape[-3], -3) for one in (key, value)
+        )
     scores = x @ key.transpose(-1, -2) * (x.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         ahead = torch.arange(x.shape[-2]).unsqueeze(1) < torch.arange(key.shape[-2])
@@ -395,7 +413,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"adaptive_max_pool{n}d": _adaptive_max for n in (1, 2, 3)},
     **{f"upsample_nearest{n}d": partial(_resize, "nearest") for n in (1, 2, 3)},
     **{f"_upsample_nearest_exact{n}d": partial(_resize, "exact") for n in (1, 2, 3)},
-    **{f"upsample_{n}": partial(_resize, "linear") for n in ("linear1d", "bilinear2d", "trilinear3d")},
+    **{
+        f"upsample_{n}": partial(_resize, "linear")
+        for n in ("linear1d", "bilinear2d", "trilinear3d")
+    },
     "constant_pad_nd": pad,
     "batch_norm": partial(_batch_norm, False),
     "instance_norm": partial(_batch_norm, True),
@@ -407,10 +428,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "norm": _norm,
     "linalg_vector_norm": _norm,
-    "bilinear": lambda r, x, input2, weight, bias: torch.einsum(
-        "...i,oij,...j->...o", x, weight, input2
-    )
-    + (0 if bias is None else bias),
+    "bilinear": lambda r, x, input2, weight, bias: (
+        torch.einsum("...i,oij,...j->...o", x, weight, input2) + (0 if bias is None else bias)
+    ),
     "one_hot": lambda r, x, num_classes: (
         x.unsqueeze(-1) == torch.arange(x.max().item() + 1 if num_classes < 0 else num_classes)
     ).long(),

@@ -144,7 +144,10 @@ def slice_(r: Recorder, x: Tensor, dim: int, start: Any, end: Any, step: Any = 1
     if same(r, [span, step], [size, 1]):
         return view(r, x, x.shape)
     shape = _with(x, dim, (span + step - 1) // step)
-    start, end = start or 0 if isinstance(start, int | None) else start, None if stop is size else end
+    start, end = (
+        start or 0 if isinstance(start, int | None) else start,
+        None if stop is size else end,
+    )
     return r.view("slice", x, shape, dim=dim, start=start, end=end, step=step)
 
 
@@ -152,7 +155,9 @@ def narrow(r: Recorder, x: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     start = start.item() if isinstance(start, Tensor) else start
     dim, first = axis_of(x, dim), start + x.shape[dim] if start < 0 else start
     require(first + length <= x.shape[dim], "narrow's start and length exceed the size")
-    return r.view("slice", x, _with(x, dim, length), dim=dim, start=first, end=first + length, step=1)
+    return r.view(
+        "slice", x, _with(x, dim, length), dim=dim, start=first, end=first + length, step=1
+    )
 
 
 def split_with_sizes(r: Recorder, x: Tensor, split_sizes: Sequence[Any], dim: int) -> list[Tensor]:
@@ -256,7 +261,9 @@ def unfold(r: Recorder, x: Tensor, dimension: int, size: int, step: int) -> Tens
     require(x.shape[dim] >= size, f"a window of {size} exceeds the size {x.shape[dim]}")
     span = (x.shape[dim] - size) // step * step + 1
     if isinstance(size, int) and size <= 32:
-        return torch.stack([slice_(r, x.narrow(dim, at, span), dim, 0, None, step) for at in range(size)], -1)
+        return torch.stack(
+            [slice_(r, x.narrow(dim, at, span), dim, 0, None, step) for at in range(size)], -1
+        )
     where = torch.arange(0, span, step).unsqueeze(1) + torch.arange(size)
     return index(r, x, [*[None] * dim, where]).movedim(dim + 1, -1)
 
@@ -348,7 +355,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "stack": lambda r, x, dim: cat(r, [unsqueeze(r, part, dim) for part in x], dim),
     "scalar_tensor": lambda r, x, dtype: full(r, [], x, dtype or torch.get_default_dtype()),
     "eye": lambda r, x, dtype, m=None: to(
-        r, torch.arange(x).unsqueeze(1) == torch.arange(x if m is None else m), dtype or torch.float32
+        r,
+        torch.arange(x).unsqueeze(1) == torch.arange(x if m is None else m),
+        dtype or torch.float32,
     ),
     "copy": lambda r, x, src: clone(r, _fitted(src, x.shape).to(x.dtype)),
     "fill": _fill,

@@ -61,7 +61,9 @@ class Loops:
     def iterate(self, run: Run) -> Iterator[Any]:
         caller = sys._getframe(2)
         caller = caller.f_back if caller.f_code is Tensor.__iter__.__code__ else caller  # type: ignore[assignment]
-        return self._passes(run) if _instructions(caller)[0].opname == "GET_ITER" else _unrolled(run)
+        return (
+            self._passes(run) if _instructions(caller)[0].opname == "GET_ITER" else _unrolled(run)
+        )
 
     def _passes(self, run: Run) -> Iterator[Any]:
         frame = sys._getframe(1)
@@ -134,9 +136,15 @@ class _Loop:
         start, *rest = _instructions(frame)
         body = [one for one in rest if one.offset < start.argval]
         appends = sum(one.opname == "LIST_APPEND" for one in body)
-        self._comprehends = appends > sum(one.opname == "BUILD_LIST" and not one.arg for one in body)
+        self._comprehends = appends > sum(
+            one.opname == "BUILD_LIST" and not one.arg for one in body
+        )
         # A comprehension's list has no name yet. It is the empty one that the first pass adds to.
-        self._hidden = [one for one in gc.get_objects() if type(one) is list and not one] if self._comprehends else []
+        self._hidden = (
+            [one for one in gc.get_objects() if type(one) is list and not one]
+            if self._comprehends
+            else []
+        )
 
     def end_pass(self) -> None:
         if len(self._ends) == 1:
@@ -150,7 +158,10 @@ class _Loop:
                 if isinstance(one, Listed) and isinstance(roots[0].get(name), Listed):
                     lengths[id(one.original)] = len(roots[0][name].items)
             for one in self._ends[1][0].lists:
-                if len(one.items) > lengths.get(id(one.original), sys.maxsize) and type(one.original) is list:
+                if (
+                    len(one.items) > lengths.get(id(one.original), sys.maxsize)
+                    and type(one.original) is list
+                ):
                     set_class(one.original, _Growing)
                     self._watched.append(one.original)
 
@@ -194,7 +205,10 @@ class _Loop:
         first, second, third = (self._ends[at][0].state["frame 0"] for at in (1, 2, 3))
         for name in self._frame.f_code.co_varnames:
             seen = [one.get(name) for one in (first, second, third)]
-            counts = all(type(one) is int for one in seen) and seen[2] - seen[1] == seen[1] - seen[0] != 0
+            counts = (
+                all(type(one) is int for one in seen)
+                and seen[2] - seen[1] == seen[1] - seen[0] != 0
+            )
             if counts and name not in self._lesson.strides:
                 self._lesson.strides[name] = seen[1] - seen[0]
                 raise Restart
@@ -205,16 +219,22 @@ class _Loop:
         if any(r.sizes.counters[one].branch is not None for one in self._counters):
             raise MismatchError
         marks = [mark for _, mark in self._ends]
-        first, before, general = (set(itertools.islice(r.nodes, *span)) for span in itertools.pairwise(marks))
+        first, before, general = (
+            set(itertools.islice(r.nodes, *span)) for span in itertools.pairwise(marks)
+        )
         _, after_first, after_before, after_general = (one.state for one, _ in self._ends)
         for name, stride in self._lesson.strides.items():
-            if after_general["frame 0"][name] != after_first["frame 0"][name] + stride * (counter - peeled):
+            if after_general["frame 0"][name] != after_first["frame 0"][name] + stride * (
+                counter - peeled
+            ):
                 raise MismatchError(f'"{name}" changes from pass to pass')
         steady = Match(general, before, before, {counter: earlier})
         opening = Match(general, before, first, {counter: peeled})
         steady.check(after_general, after_before)
         opening.check(after_general, after_first)
-        if len(steady.grown) != len(opening.grown) or (self._comprehends and len(self._hidden) != 1):
+        if len(steady.grown) != len(opening.grown) or (
+            self._comprehends and len(self._hidden) != 1
+        ):
             raise MismatchError("its passes add different numbers of items to a list")
         lists = [
             (longest, self._added(steady, opening, longest, middle, shortest))
@@ -225,24 +245,37 @@ class _Loop:
             raise MismatchError("it keeps a tensor where that cannot be seen")
         opening.check([nexts[one] for one in steady.states], list(steady.states.values()))
         states = {one: (opening.states[one], nexts[one]) for one in steady.states}
-        stacked = [one for longest, at in lists for one in leaves(_plain(longest.items[at])) if isinstance(one, Value)]
+        stacked = [
+            one
+            for longest, at in lists
+            for one in leaves(_plain(longest.items[at]))
+            if isinstance(one, Value)
+        ]
         with torch.enable_grad():
-            rolled = Rolled(r, general, states, counter, peeled, self._count, [*steady.twins], stacked)
+            rolled = Rolled(
+                r, general, states, counter, peeled, self._count, [*steady.twins], stacked
+            )
             for node in before:
                 r.after_loop |= dict.fromkeys(node.outputs)
             for longest, at in lists:
                 self._replace(longest, at, rolled)
             r.after_loop |= rolled.lasts()
 
-    def _added(self, steady: Match, opening: Match, longest: Listed, middle: Listed, shortest: Listed) -> int:
+    def _added(
+        self, steady: Match, opening: Match, longest: Listed, middle: Listed, shortest: Listed
+    ) -> int:
         """Where each pass adds its item: -1 for the end, or 0 for the front."""
         watched = type(longest.original) is _Growing or any(
             longest.original is one for one in (*self._watched, *self._hidden)
         )
-        if not watched or not len(longest.items) - 2 == len(middle.items) - 1 == len(shortest.items):
+        if not watched or not len(longest.items) - 2 == len(middle.items) - 1 == len(
+            shortest.items
+        ):
             raise MismatchError("its passes add other than one item each to a list")
         for at, rest in ((-1, slice(-1)), (0, slice(1, None))):
-            if _plain([longest.items[rest], middle.items[rest]]) == _plain([middle.items, shortest.items]):
+            if _plain([longest.items[rest], middle.items[rest]]) == _plain(
+                [middle.items, shortest.items]
+            ):
                 steady.check(longest.items[at], middle.items[at])
                 opening.check(longest.items[at], shortest.items[at])
                 return at

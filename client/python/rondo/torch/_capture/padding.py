@@ -7,7 +7,16 @@ keeps all steps. Where the module could tell the difference, a call fails unless
 import sympy
 
 from rondo.torch._capture.causes import located
-from rondo.torch._capture.graph import Body, Graph, Node, Value, leaves, mapped, substituted, symbols
+from rondo.torch._capture.graph import (
+    Body,
+    Graph,
+    Node,
+    Value,
+    leaves,
+    mapped,
+    substituted,
+    symbols,
+)
 from rondo.torch._capture.recorder import Recorder
 from rondo.torch._capture.stepwise import POINTWISE, touched_axes
 
@@ -33,7 +42,9 @@ def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
     for node in nodes:
         reads = any(value in packed for value in node.inputs())
         axes = touched_axes(node)
-        if node.op == "batch_sizes" or (reads and node.op != "unpack" and (axes is None or 0 in axes)):
+        if node.op == "batch_sizes" or (
+            reads and node.op != "unpack" and (axes is None or 0 in axes)
+        ):
             r.causes[located("it computes across the rows of a PackedSequence", node.source)] = None
         elif node.op == "pack" or (reads and node.op != "unpack"):
             packed.update(node.outputs)
@@ -44,7 +55,14 @@ def _check_packed(r: Recorder, graph: Graph, nodes: list[Node]) -> None:
 def _sees_length(node: Node, longest: set[sympy.Symbol]) -> set[sympy.Symbol]:
     """Those whose further steps would change what the node gives for the others."""
     found = symbols([node.args, [value.shape for value in node.inputs()]]) & longest
-    if not found or node.op in (*_PACKING, "pad_steps", "permute", "unsqueeze", "squeeze", "expand"):
+    if not found or node.op in (
+        *_PACKING,
+        "pad_steps",
+        "permute",
+        "unsqueeze",
+        "squeeze",
+        "expand",
+    ):
         return set()
     if symbols(node.args) & longest:
         return found

@@ -95,7 +95,9 @@ class Regions:
                 self._causes[cause_of(outcome.error)] = None
         return outcome.graph
 
-    def _other_side(self, sizes: dict[str, int], path: list[sympy.Basic], guard: Guard) -> Tree | None:
+    def _other_side(
+        self, sizes: dict[str, int], path: list[sympy.Basic], guard: Guard
+    ) -> Tree | None:
         path = [*path, sympy.Not(_as_met(guard))]
         try:
             found = solve(path)
@@ -109,7 +111,9 @@ class Regions:
             cause = "it needs an open size as a Python number, other than in a plain for loop"
             self._causes[located(cause, guard.source)] = None
         elif self._runs >= _MOST_RUNS:
-            self._causes[f"it takes more than {_MOST_RUNS} paths, by the sizes of its inputs"] = None
+            self._causes[f"it takes more than {_MOST_RUNS} paths, by the sizes of its inputs"] = (
+                None
+            )
         else:
             moved = {name: found[one] for name, one in self.symbols.items() if one in found}
             return self._explore(sizes | moved, path)

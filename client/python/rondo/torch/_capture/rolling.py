@@ -87,7 +87,11 @@ class Rolled:
     def _moved(self, x: Value, axis: int, place: int) -> Value:
         order = [one for one in range(x.rank) if one != axis]
         order.insert(place, axis)
-        return x if axis == place else self._shaped("permute", x, [x.shape[one] for one in order], dims=order)
+        return (
+            x
+            if axis == place
+            else self._shaped("permute", x, [x.shape[one] for one in order], dims=order)
+        )
 
     def _take_out(self, node: Node) -> bool:
         if node.op == "cell":
@@ -105,7 +109,9 @@ class Rolled:
         elif node.op == "dropout":  # Its mask is drawn ahead.
             x = node.args["x"]
             mask = Value(x.shape, x.dtype)
-            self._wholes[mask] = self._add("dropout", x, x=self._add("full", x, fill=1), p=node.args["p"])
+            self._wholes[mask] = self._add(
+                "dropout", x, x=self._add("full", x, fill=1), p=node.args["p"]
+            )
             self._varying.add(mask)
             node.op, node.args = "mul", {"x": x, "other": mask}
         return whole is not None
@@ -114,9 +120,15 @@ class Rolled:
         """The lowest of an index's values, one past the highest, and its stride."""
         index = sympy.expand(index)
         stride = index.coeff(self._counter)
-        if not stride.is_Integer or stride == 0 or (index - stride * self._counter).has(self._counter):
+        if (
+            not stride.is_Integer
+            or stride == 0
+            or (index - stride * self._counter).has(self._counter)
+        ):
             return None
-        ends = [substituted(index, {self._counter: self._first + at}) for at in (0, self._count - 1)]
+        ends = [
+            substituted(index, {self._counter: self._first + at}) for at in (0, self._count - 1)
+        ]
         low, high = ends if stride > 0 else ends[::-1]
         return (low, high + 1, int(stride)) if self._r.sizes.at_least(low, 0) else None
 
@@ -166,7 +178,11 @@ class Rolled:
         if not isinstance(one, Value) or one not in self._varying:
             return one
         shape = [self._count, *[1] * (out.rank - one.rank), *one.shape]
-        return self._wholes[one] if one.rank == out.rank else self._shaped("reshape", self._wholes[one], shape)
+        return (
+            self._wholes[one]
+            if one.rank == out.rank
+            else self._shaped("reshape", self._wholes[one], shape)
+        )
 
     def _alone_feeds(self, state: Value, result: Value) -> bool:
         return state in self._states and self._states[state][1] is result and self._uses[state] == 1
@@ -202,7 +218,9 @@ class Rolled:
         span, dim = self._span(node.args["index"]), node.args["dim"]
         assert span is not None
         rows = self.whole(node.args["src"])
-        rows = self._moved(rows if span[2] > 0 else self._r.like(rows, "flip", x=rows, dims=[0]), 0, dim)
+        rows = self._moved(
+            rows if span[2] > 0 else self._r.like(rows, "flip", x=rows, dims=[0]), 0, dim
+        )
         if rows.shape == start.shape:
             return rows
         where = {"dim": dim, "start": span[0], "end": span[1], "step": abs(span[2])}
@@ -213,7 +231,9 @@ class Rolled:
         scanned = {counter: self._add("arange", counter, x=self._first, step=1), **self._wholes}
         ports = {one: Value(one.shape, one.dtype, has_gradient=True) for one in (*states, *scanned)}
         for node in nodes:
-            node.args = mapped(lambda one: ports.get(one, one) if isinstance(one, Value) else one, node.args)
+            node.args = mapped(
+                lambda one: ports.get(one, one) if isinstance(one, Value) else one, node.args
+            )
             node.scalars = {symbol: ports.get(one, one) for symbol, one in node.scalars.items()}
             if self._counter in symbols(node.args):
                 node.scalars[self._counter] = ports[counter]
@@ -243,7 +263,10 @@ def drop_unused_stacks(graph: Graph) -> None:
         if node.op == "scan":
             body, count = node.args["body"], len(node.args["x"])
             places = [at for at, one in enumerate(node.outputs) if at < count or one in used]
-            node.outputs, body.outputs = tuple(node.outputs[at] for at in places), [body.outputs[at] for at in places]
+            node.outputs, body.outputs = (
+                tuple(node.outputs[at] for at in places),
+                [body.outputs[at] for at in places],
+            )
             body.nodes = needed(body.outputs, set(body.nodes).__contains__)
             read = {*body.outputs, *(value for one in body.nodes for value in one.inputs())}
             pairs = list(zip(body.inputs[count:], node.args["scanned"], strict=True))

@@ -109,7 +109,9 @@ class Runner:
         def for_us(owner: object, name: str, own: Any) -> Any:
             other = getattr(owner, name)
             return mock.patch.object(
-                owner, name, lambda *a, **k: (own if threading.get_ident() == thread else other)(*a, **k)
+                owner,
+                name,
+                lambda *a, **k: (own if threading.get_ident() == thread else other)(*a, **k),
             )
 
         with ExitStack() as stack:

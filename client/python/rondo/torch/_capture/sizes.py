@@ -62,9 +62,7 @@ class Sizes(ShapeEnv):
 
     def symbol(self, name: str, hint: int, least: int = 1) -> torch.SymInt:
         origin = ConstantSource(name)
-        symbol = self.create_symbol(
-            hint, origin, DimDynamic.DYNAMIC, positive=least > 0 or None
-        )
+        symbol = self.create_symbol(hint, origin, DimDynamic.DYNAMIC, positive=least > 0 or None)
         self.var_to_range[symbol] = ValueRanges(least, int_oo)
         self.hints[symbol] = hint
         return torch.SymInt(SymNode(symbol, self, int, hint))
@@ -112,7 +110,9 @@ class Sizes(ShapeEnv):
                 extreme = counter.first if slope > 0 else counter.count - 1
                 return self._never_negative(size.xreplace({symbol: sympy.sympify(extreme)}))
         for symbol, steps in self.longest.items():
-            if (slope := size.coeff(symbol)).is_negative and not (size - slope * symbol).has(symbol):
+            if (slope := size.coeff(symbol)).is_negative and not (size - slope * symbol).has(
+                symbol
+            ):
                 return self._never_negative(size.xreplace({symbol: sympy.sympify(steps)}))
         for part in size.atoms(sympy.Function, sympy.core.operations.LatticeOp):
             kind, slope = type(part).__name__, size.coeff(part)
@@ -133,7 +133,9 @@ class Sizes(ShapeEnv):
         if condition.rel_op in ("==", "!="):
             return condition.rel_op == "!=" if above or below else None
         if condition.rel_op in (">", "<="):
-            return (condition.rel_op == ">") == above if above or self._never_negative(-gap) else None
+            return (
+                (condition.rel_op == ">") == above if above or self._never_negative(-gap) else None
+            )
         return (condition.rel_op == "<") == below if below or self._never_negative(gap) else None
 
     @contextmanager

@@ -33,7 +33,13 @@ def _is_foreign(thing: Any) -> bool:
 class Snapshot:
     """`state` is a tree of dicts and `Listed`, with values, sizes and scalars as its leaves."""
 
-    def __init__(self, r: Recorder, loop: types.FrameType, frames: Iterator[types.FrameType], hidden: list[Any]) -> None:
+    def __init__(
+        self,
+        r: Recorder,
+        loop: types.FrameType,
+        frames: Iterator[types.FrameType],
+        hidden: list[Any],
+    ) -> None:
         self._r = r
         self._seen: dict[int, tuple[object, str]] = {}
         self.lists: list[Listed] = []
@@ -45,7 +51,10 @@ class Snapshot:
 
     def _parts(self, parts: Mapping[Any, Any], path: str, depth: int) -> dict[Any, Any]:
         keys = [key if isinstance(key, _SCALARS) else id(key) for key in parts]
-        return {key: self._of(part, f"{path}.{key}", depth) for key, part in zip(keys, parts.values(), strict=True)}
+        return {
+            key: self._of(part, f"{path}.{key}", depth)
+            for key, part in zip(keys, parts.values(), strict=True)
+        }
 
     def _of(self, thing: Any, path: str, depth: int) -> Any:
         if isinstance(thing, Tensor):
@@ -88,7 +97,9 @@ def _insides(thing: Any) -> dict[Any, Any]:
         return {"self": thing.__self__, "function": thing.__func__}
     if isinstance(thing, types.FunctionType):
         cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
-        return cells if _is_foreign(thing) else cells | _globals_of(thing.__code__, thing.__globals__)
+        return (
+            cells if _is_foreign(thing) else cells | _globals_of(thing.__code__, thing.__globals__)
+        )
     if isinstance(thing, types.CellType):
         try:
             return {"contents": thing.cell_contents}

@@ -65,5 +65,7 @@ def solve(conditions: Sequence[sympy.Basic]) -> dict[sympy.Symbol, int] | None:
         middle = min(math.isqrt(low * high), 4 * low)
         for half in ((low, middle), (middle + 1, high)):
             part = box | {widest: half}
-            heapq.heappush(pending, (sum(one for one, _ in part.values()), next(order), part, open_ones))
+            heapq.heappush(
+                pending, (sum(one for one, _ in part.values()), next(order), part, open_ones)
+            )
     raise UndecidedError

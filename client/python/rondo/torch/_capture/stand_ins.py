@@ -105,7 +105,9 @@ def _as_class(original: type, own: Callable[..., Any]) -> type:
 
 def _sqrt(value: Any) -> Any:
     value = value.item() if isinstance(value, Tensor) else value
-    return torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, SYMBOLIC) else math.sqrt(value)
+    return (
+        torch.sym_sqrt(torch.sym_float(value)) if isinstance(value, SYMBOLIC) else math.sqrt(value)
+    )
 
 
 _CLASSES = {
@@ -124,7 +126,9 @@ _STAND_INS: Namespace = {kind.__name__: _as_class(kind, own) for kind, own in _C
     "sqrt": _sqrt,
     "math": types.SimpleNamespace(**vars(math) | {"sqrt": _sqrt}),
 }
-_ORIGINALS = {name: getattr(builtins, name, math if name == "math" else math.sqrt) for name in _STAND_INS}
+_ORIGINALS = {
+    name: getattr(builtins, name, math if name == "math" else math.sqrt) for name in _STAND_INS
+}
 
 
 class StandIns:
@@ -138,7 +142,8 @@ class StandIns:
         new = {
             (id(namespace), name): namespace
             for name in names
-            if name in _STAND_INS and namespace.get(name, getattr(builtins, name, None)) is _ORIGINALS[name]
+            if name in _STAND_INS
+            and namespace.get(name, getattr(builtins, name, None)) is _ORIGINALS[name]
         }
         self._places |= new
         return bool(new)
@@ -147,7 +152,9 @@ class StandIns:
         """A size is about to become a number. Starts anew, if a stand-in may prevent that."""
         for frame in frames():
             name = frame.f_globals.get("__name__", "")
-            if not is_ours(frame) and (not name.startswith("torch") or name.startswith("torch.nn.")):
+            if not is_ours(frame) and (
+                not name.startswith("torch") or name.startswith("torch.nn.")
+            ):
                 if self._add(frame.f_globals, frame.f_code.co_names):
                     raise Restart
                 return

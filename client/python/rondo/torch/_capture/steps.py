@@ -64,7 +64,7 @@ class Steps(list[Any]):
             return self.run.whole
         items = []
         for item in self:
-            items.append(tree_map(_as_tensor, item))  # noqa: PERF401
+            items.append(tree_map(_as_tensor, item))
         if isinstance(items, Steps):
             return items.run.whole
         return tree_map(lambda *parts: torch.stack(parts), *items)

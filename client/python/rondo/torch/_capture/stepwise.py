@@ -4,10 +4,33 @@ from rondo.torch._capture.graph import Node
 
 POINTWISE = {
     *("add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "floor_divide", "neg", "abs"),
-    *("exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "reciprocal", "sign", "floor", "ceil", "erf"),
+    *(
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "sign",
+        "floor",
+        "ceil",
+        "erf",
+    ),
     *("sin", "cos", "tanh", "sigmoid", "relu", "gelu", "silu", "elu", "leaky_relu", "softplus"),
     *("mish", "hardtanh", "hardsigmoid", "hardswish", "clamp", "maximum", "minimum", "where"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "logical_not", "logical_and", "logical_or", "masked_fill"),
+    *(
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "logical_not",
+        "logical_and",
+        "logical_or",
+        "masked_fill",
+    ),
     *("bitwise_not", "bitwise_and", "bitwise_or", "to", "detach", "dropout"),
 }
 _ALONG_DIM = {

@@ -89,7 +89,9 @@ class Builder:
             names.pop()
         outputs = [self.fresh(kind.lower()) for _ in range(count)]
         domain = "rondo" if kind == "Detach" else None
-        self.nodes.append(helper.make_node(kind, names, outputs, outputs[0], domain=domain, **attributes))
+        self.nodes.append(
+            helper.make_node(kind, names, outputs, outputs[0], domain=domain, **attributes)
+        )
         return outputs
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
@@ -135,7 +137,9 @@ class Builder:
 
     def constant(self, numbers: Any, dtype: torch.dtype) -> str:
         def make() -> str:
-            return self.op("Constant", value=tensor_proto(torch.tensor(numbers, dtype=stored(dtype))))
+            return self.op(
+                "Constant", value=tensor_proto(torch.tensor(numbers, dtype=stored(dtype)))
+            )
 
         return self.once((repr(numbers), stored(dtype)), make)
 
@@ -168,7 +172,9 @@ class Builder:
                 top = self.op("Sub", top, self.op("Mod", top, bottom))
             return self.op("Div", top, bottom)
         if kind in _ROUNDINGS:
-            return self.cast(self.op(_ROUNDINGS[kind], self.typed(expression.args[0], torch.float32)), dtype)
+            return self.cast(
+                self.op(_ROUNDINGS[kind], self.typed(expression.args[0], torch.float32)), dtype
+            )
         if kind not in _SIZE_OPERATORS:
             raise Refusal(f"it computes {kind} of a size, which has no translation")
         if isinstance(expression, sympy.core.relational.Relational):
@@ -210,14 +216,18 @@ class Builder:
             except Refusal as refusal:
                 self.causes[located(refusal.args[0], node.source)] = None
                 names = [""] * len(node.outputs)
-            for value, name in zip(node.outputs, [names] if isinstance(names, str) else names, strict=True):
+            for value, name in zip(
+                node.outputs, [names] if isinstance(names, str) else names, strict=True
+            ):
                 self.define(value, name)
 
     def subgraph(
         self, inputs: Sequence[tuple[str, torch.dtype]], outputs: Sequence[tuple[Any, torch.dtype]]
     ) -> GraphProto:
         results = [declared(self.op("Identity", one), dtype) for one, dtype in outputs]
-        return helper.make_graph(self.nodes, self.fresh("graph"), [declared(*one) for one in inputs], results)
+        return helper.make_graph(
+            self.nodes, self.fresh("graph"), [declared(*one) for one in inputs], results
+        )
 
 
 def _type_of(expression: sympy.Basic) -> torch.dtype:

@@ -41,7 +41,9 @@ def layer_norm(g: Builder, x: Value, count: int, weight: Any, bias: Any, eps: fl
     return g.op("LayerNormalization", x, weight, bias, axis=-count, epsilon=float(eps))
 
 
-def batch_norm(g: Builder, x: Value, weight: Any, bias: Any, mean: Value, var: Value, eps: float) -> str:
+def batch_norm(
+    g: Builder, x: Value, weight: Any, bias: Any, mean: Value, var: Value, eps: float
+) -> str:
     weight, bias = weight or g.full(mean.shape, 1, x.dtype), bias or g.full(mean.shape, 0, x.dtype)
     return g.op("BatchNormalization", x, weight, bias, mean, var, epsilon=float(eps))
 
@@ -67,7 +69,9 @@ def _place(kind: str, g: Builder, x: Value, dim: int | None = None, keepdim: boo
     return g.op(f"Arg{kind}", own, axis=dim, keepdims=int(keepdim))
 
 
-def _extreme(kind: str, g: Builder, x: Value, other: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(
+    kind: str, g: Builder, x: Value, other: Any = None, dim: Any = None, keepdim: bool = False
+) -> Any:
     if other is not None:
         return g.op(kind, g.typed(x, g.out.dtype), g.typed(other, g.out.dtype))
     if dim is None:

@@ -57,7 +57,13 @@ def index(g: Builder, x: Value, axes: list[int], indices: list[Value], place: in
 
 
 def scatter(
-    g: Builder, x: Value, dim: int, index: Value, src: Any = None, value: Any = None, reduce: Any = None
+    g: Builder,
+    x: Value,
+    dim: int,
+    index: Value,
+    src: Any = None,
+    value: Any = None,
+    reduce: Any = None,
 ) -> str:
     if src is None:
         src = g.full(index.shape, value, x.dtype)

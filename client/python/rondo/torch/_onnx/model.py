@@ -56,28 +56,43 @@ class Model:
     def serialized(self) -> bytes:
         captured, call = self._captured, self._captured.call
         root = Builder(RULES, self._axes, self._taken)
-        root.stored_as_floats(name for name, one in self._weights.items() if one.is_floating_point())
+        root.stored_as_floats(
+            name for name, one in self._weights.items() if one.is_floating_point()
+        )
         inputs = [
             declared(name, example.dtype, shape)
-            for (name, example), shape in zip(call.inputs.items(), captured.axes.shapes(), strict=True)
+            for (name, example), shape in zip(
+                call.inputs.items(), captured.axes.shapes(), strict=True
+            )
         ]
         graph = self._graph(root.inner(), captured.tree, list(self.outputs), [])
         graph.input.extend(inputs)
         graph.initializer.extend(tensor_proto(one, name) for name, one in self._weights.items())
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid("rondo", 1)]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="rondo")
-        metadata = {"rondo.ties": json.dumps(call.ties), "rondo.module": json.dumps(self._description())}
+        model = helper.make_model(
+            graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="rondo"
+        )
+        metadata = {
+            "rondo.ties": json.dumps(call.ties),
+            "rondo.module": json.dumps(self._description()),
+        }
         updated: Sequence[str] = ()
         try:
             updated = self._add_training(model, root)
         except Refusal as refusal:
             metadata["rondo.untrainable"] = f"in training mode, {'; '.join(refusal.args)}"
-        frozen = [name for name, one in call.weights.items() if not one.requires_grad and name not in updated]
+        frozen = [
+            name
+            for name, one in call.weights.items()
+            if not one.requires_grad and name not in updated
+        ]
         helper.set_model_props(model, metadata | {"rondo.frozen": json.dumps(frozen)})
         used = [model.graph, *(one.algorithm for one in model.training_info)]
         if any(node.op_type == "Detach" for one in used for node in _all_nodes(one)):
             body = [helper.make_node("Identity", ["x"], ["y"])]
-            model.functions.append(helper.make_function("rondo", "Detach", ["x"], ["y"], body, opsets[:1]))
+            model.functions.append(
+                helper.make_function("rondo", "Detach", ["x"], ["y"], body, opsets[:1])
+            )
         else:
             del model.opset_import[1:]
         if model.ByteSize() > _LARGEST_FILE:
@@ -88,7 +103,11 @@ class Model:
         call = self._captured.call
         parameters = [
             {"name": one.name, "kind": one.kind.name}
-            | ({"default": one.default} if isinstance(one.default, bool | int | float | str | None) else {})
+            | (
+                {"default": one.default}
+                if isinstance(one.default, bool | int | float | str | None)
+                else {}
+            )
             for one in call.signature.parameters.values()
         ]
         return {"parameters": parameters, "arguments": call.arguments, "results": self._results}
@@ -108,14 +127,20 @@ class Model:
             info.update_binding.add(key=key, value=name)
         return updated
 
-    def _graph(self, g: Builder, tree: Tree, names: list[str], updated: list[str]) -> onnx.GraphProto:
+    def _graph(
+        self, g: Builder, tree: Tree, names: list[str], updated: list[str]
+    ) -> onnx.GraphProto:
         first = self._captured.first
         for one in graphs(tree):
             kinds = [[stored(value.dtype) for value in graph.outputs] for graph in (one, first)]
             if one.structure != first.structure or kinds[0] != kinds[1]:
                 where = tree.guard.source if isinstance(tree, Branch) else ""
-                raise Refusal(located("its results differ in number or type from call to call", where))
-        types = [value.dtype for value in first.outputs] + [self._weights[name].dtype for name in updated]
+                raise Refusal(
+                    located("its results differ in number or type from call to call", where)
+                )
+        types = [value.dtype for value in first.outputs] + [
+            self._weights[name].dtype for name in updated
+        ]
         results = self._results_of(g, tree, updated, types)
         if g.causes:
             raise Refusal(*g.causes)
@@ -128,11 +153,15 @@ class Model:
         _prune(graph)
         return graph
 
-    def _results_of(self, g: Builder, tree: Tree, updated: list[str], types: list[torch.dtype]) -> list[str]:
+    def _results_of(
+        self, g: Builder, tree: Tree, updated: list[str], types: list[torch.dtype]
+    ) -> list[str]:
         if isinstance(tree, Graph):
             g.translate(tree.nodes())
             news = [
-                g.typed(tree.updates[name], self._weights[name].dtype) if name in tree.updates else name
+                g.typed(tree.updates[name], self._weights[name].dtype)
+                if name in tree.updates
+                else name
                 for name in updated
             ]
             return [*map(g.name, tree.outputs), *news]
@@ -143,7 +172,9 @@ class Model:
         if len(known) == 1:
             met = condition if known[0] is tree.then else g.op("Not", condition)
             why = "the module was not captured at these sizes"
-            return [g.checked(one, met, why) for one in self._results_of(g, known[0], updated, types)]
+            return [
+                g.checked(one, met, why) for one in self._results_of(g, known[0], updated, types)
+            ]
         branches = {}
         for key, side in sides.items():
             inner = g.inner()

@@ -17,11 +17,30 @@ if TYPE_CHECKING:
     from rondo.torch._onnx.builder import Builder
 
 _UNARY = (
-    *("Abs", "Neg", "Exp", "Log", "Sqrt", "Reciprocal", "Sign", "Floor", "Ceil", "Erf", "Sin", "Cos"),
+    *(
+        "Abs",
+        "Neg",
+        "Exp",
+        "Log",
+        "Sqrt",
+        "Reciprocal",
+        "Sign",
+        "Floor",
+        "Ceil",
+        "Erf",
+        "Sin",
+        "Cos",
+    ),
     *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Tanh", "Sigmoid"),
     *("Relu", "Mish", "HardSwish"),
 )
-_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+_COMPARISONS = {
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
 
 
 def _apply(g: Builder, kind: str, *operands: Any, **attributes: Any) -> str:
@@ -162,7 +181,10 @@ RULES: dict[str, Callable[..., Any]] = {
     **{kind.lower(): _plain(kind) for kind in _UNARY},
     **{name: functools.partial(_compare, kind) for name, kind in _COMPARISONS.items()},
     **{f"logical_{kind.lower()}": _plain(kind) for kind in ("And", "Or", "Xor", "Not")},
-    **{f"bitwise_{kind.lower()}": _plain(f"Bitwise{kind}", kind) for kind in ("And", "Or", "Xor", "Not")},
+    **{
+        f"bitwise_{kind.lower()}": _plain(f"Bitwise{kind}", kind)
+        for kind in ("And", "Or", "Xor", "Not")
+    },
     **{one.__name__: one for one in (add, div, trunc, remainder, clamp, log1p, expm1, softplus)},
     **{one.__name__: one for one in (elu, prelu, atan2, to)},
     "mul": _plain("Mul", "And"),

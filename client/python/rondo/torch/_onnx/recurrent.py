@@ -55,7 +55,12 @@ def _layer(
 
 
 def _projected_layer(
-    g: Builder, x: Any, steps: Size, states: Sequence[str], ways: Sequence[Any], lengths: Value | None
+    g: Builder,
+    x: Any,
+    steps: Size,
+    states: Sequence[str],
+    ways: Sequence[Any],
+    lengths: Value | None,
 ) -> list[str]:
     """ONNX's LSTM has no projection, so this is a Scan for each direction."""
     results = []
@@ -77,7 +82,9 @@ def _projected_layer(
         *lasts, y = g.ops("Scan", 3, *firsts, *given, body=graph, num_scan_inputs=len(given))
         y = flip(g, y, [0]) if way else y  # type: ignore[arg-type]
         results.append([y, *(g.op("Unsqueeze", one, [0]) for one in lasts)])
-    return [_joined(g, parts, 0 if at else 2) for at, parts in enumerate(zip(*results, strict=True))]
+    return [
+        _joined(g, parts, 0 if at else 2) for at, parts in enumerate(zip(*results, strict=True))
+    ]
 
 
 def recurrence(
@@ -116,7 +123,9 @@ def _is_full(value: Value | None, number: Size) -> bool:
     return node is not None and node.op == "full" and bool(node.args["fill"] == number)
 
 
-def _step(g: Builder, cell: str, given: str, states: list[Any], w_hh: Value, b_hh: Any) -> list[str]:
+def _step(
+    g: Builder, cell: str, given: str, states: list[Any], w_hh: Value, b_hh: Any
+) -> list[str]:
     """The next states, from the input's product."""
     own, gates = product(g, states[0], w_hh, b_hh), len(_GATES[cell])
     if cell == "gru":
@@ -127,7 +136,11 @@ def _step(g: Builder, cell: str, given: str, states: list[Any], w_hh: Value, b_h
     sums = g.op("Add", given, own)
     if gates == 1:
         return [g.op("Tanh" if cell == "rnn_tanh" else "Relu", sums)]
-    parts = zip(("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"), g.ops("Split", 4, sums, axis=1, num_outputs=4), strict=True)
+    parts = zip(
+        ("Sigmoid", "Sigmoid", "Tanh", "Sigmoid"),
+        g.ops("Split", 4, sums, axis=1, num_outputs=4),
+        strict=True,
+    )
     into, forget, new, out = (g.op(kind, part) for kind, part in parts)
     c = g.op("Add", g.op("Mul", forget, states[1]), g.op("Mul", into, new))
     return [g.op("Mul", out, g.op("Tanh", c)), c]
@@ -171,7 +184,9 @@ def pad_steps(g: Builder, x: Value, lengths: Value, value: float) -> str:
     return g.op("Pad", y, [0, more], g.typed(value, x.dtype), [0])
 
 
-def scan(g: Builder, x: list[Value], scanned: list[Value], outer: list[Value], body: Body) -> list[str]:
+def scan(
+    g: Builder, x: list[Value], scanned: list[Value], outer: list[Value], body: Body
+) -> list[str]:
     inputs = [g.name(one) for one in (*x, *scanned)]
     for one in outer:
         g.name(one)

@@ -46,14 +46,22 @@ class _Weights:
         """Those that its module knows it by."""
         names = [_ORIGINAL.sub(lambda found: found[1] or found[2], one) for one in _sources(value)]
         name = _undetached(value).name
-        return names if name is None else [name, *(one for one, kept in self._call.ties.items() if kept == name)]
+        return (
+            names
+            if name is None
+            else [name, *(one for one, kept in self._call.ties.items() if kept == name)]
+        )
 
     def _store(self, value: Value, name: str) -> None:
         value = _undetached(value)
         if value not in self._names:
             if any(one.endswith("_mask") for one in _sources(value)):
                 raise Refusal(f'"{name}" has a pruning mask')
-            elements = self._call.weights[value.name] if value.name in self._call.weights else known(value, self._call.weights)
+            elements = (
+                self._call.weights[value.name]
+                if value.name in self._call.weights
+                else known(value, self._call.weights)
+            )
             if elements is None:
                 raise Refusal(f'"{name}" depends on more than its weights')
             self._names[value] = value.name or name
@@ -67,15 +75,25 @@ class _Weights:
     def add_layer(self, node: Node) -> str:
         """Gives its module's name."""
         weight, bias = node.args["weight"], node.args.get("bias")
-        paths = [one.removesuffix("weight").removesuffix(".") for one in self._own_names(weight) if one.split(".")[-1] == "weight"]
+        paths = [
+            one.removesuffix("weight").removesuffix(".")
+            for one in self._own_names(weight)
+            if one.split(".")[-1] == "weight"
+        ]
         everything = {*self._call.weights, *self._call.ties}
         if bias is None:
             paths.sort(key=lambda one: _child(one, "bias") in everything)
-            paths = [one for one in paths if node.op == "embedding" or _child(one, "bias") not in everything]
+            paths = [
+                one
+                for one in paths
+                if node.op == "embedding" or _child(one, "bias") not in everything
+            ]
         else:
             paths = [one for one in paths if _child(one, "bias") in self._own_names(bias)]
         if _undetached(weight).name is None:
-            paths = [one for one in paths if _child(one, "weight") not in {*everything, *self.stored}]
+            paths = [
+                one for one in paths if _child(one, "weight") not in {*everything, *self.stored}
+            ]
         if not paths:
             paths, self._unnamed = [f"unnamed{self._unnamed}"], self._unnamed + 1
         self._store(weight, _child(paths[0], "weight"))
@@ -84,8 +102,14 @@ class _Weights:
         return paths[0]
 
     def add_stack(self, node: Node) -> None:
-        names = [name for one in weights_of(node) if one is not None for name in self._own_names(one)]
-        found = [match for name in names if (match := re.fullmatch(r"(.*?)\.?(?:weight|bias)_[ih]h(_l\d.*)?", name))]
+        names = [
+            name for one in weights_of(node) if one is not None for name in self._own_names(one)
+        ]
+        found = [
+            match
+            for name in names
+            if (match := re.fullmatch(r"(.*?)\.?(?:weight|bias)_[ih]h(_l\d.*)?", name))
+        ]
         path, numbered = (found[0][1], bool(found[0][2])) if found else ("rnn", True)
         for layer, ways in enumerate(node.args["weights"]):
             for way, weights in enumerate(ways):
@@ -102,7 +126,11 @@ def _undetached(value: Value) -> Value:
 
 
 def _config(flow: Flow, weights: _Weights) -> dict[str, Any]:
-    config: dict[str, Any] = {"before": [], "recurrent": {}, "after": [{"lastStep": True}] * flow.last}
+    config: dict[str, Any] = {
+        "before": [],
+        "recurrent": {},
+        "after": [{"lastStep": True}] * flow.last,
+    }
     side = "before"
     for node in flow.layers:
         if node.op == "recurrence":
@@ -110,7 +138,9 @@ def _config(flow: Flow, weights: _Weights) -> dict[str, Any]:
             side, activation = "after", node.args["cell"].partition("_")[2]
             config["recurrent"] = {"activation": activation} if activation else {}
         elif node.op in ("embedding", "linear"):
-            padding = {} if node.args.get("padding") is None else {"paddingId": node.args["padding"]}
+            padding = (
+                {} if node.args.get("padding") is None else {"paddingId": node.args["padding"]}
+            )
             config[side].append({node.op: weights.add_layer(node)} | padding)
         elif node.op not in _MARKS:
             config[side].append({"activation": node.op})
@@ -140,7 +170,9 @@ def _frozen(flow: Flow, stack: Stack, names: list[list[str]]) -> list[str]:
     for node, own in zip(layers, names, strict=True):
         for name, value in zip(own, filter(None, weights_of(node)), strict=True):
             wanted = any(stack.captured.call.weights[one].requires_grad for one in _sources(value))
-            trains.setdefault(name, set()).add(wanted and value.has_gradient and flow.layers.index(node) >= cut)
+            trains.setdefault(name, set()).add(
+                wanted and value.has_gradient and flow.layers.index(node) >= cut
+            )
     if mixed := [name for name, uses in trains.items() if len(uses) > 1]:
         raise Refusal(f'only some of the uses of "{mixed[0]}" give it a gradient')
     return [name for name, uses in trains.items() if uses == {False}]
@@ -161,7 +193,9 @@ def stack_file(stack: Stack) -> tuple[list[bytes], dict[str, Any]]:
     try:
         metadata |= _training(stack, weights, names)
     except Refusal as refusal:
-        metadata["rondo.untrainable"] = f"{'; '.join(refusal.args)}. Save the module as .onnx to train it"
+        metadata["rondo.untrainable"] = (
+            f"{'; '.join(refusal.args)}. Save the module as .onnx to train it"
+        )
     return safetensors(weights.stored, metadata), config
 
 

@@ -1,5 +1,4 @@
 """Follows x through a graph, with the layers that it has passed and the order of its elements."""
-# ruff: noqa: ANN401
 
 import math
 from collections.abc import Mapping
@@ -34,7 +33,9 @@ class Flow:
 class Follower:
     """Raises Refusal where the first output is not that of a bare stack."""
 
-    def __init__(self, graph: Graph, x: str, axis: int, sizes: Mapping[sympy.Symbol, Size], others: set[str]) -> None:
+    def __init__(
+        self, graph: Graph, x: str, axis: int, sizes: Mapping[sympy.Symbol, Size], others: set[str]
+    ) -> None:
         """The steps are along that axis of the input `x`. `sizes` has those that the region fixes."""
         self._sizes, self._others = sizes, others
         self._flows: dict[Value, Flow | Refusal] = {}
@@ -45,7 +46,9 @@ class Follower:
                 if value.name == x and value not in self._flows:
                     names = ["steps", "batch"][:: 1 - 2 * axis] + ["features"]
                     self.steps, self.batch = self._shape(value)[axis], self._shape(value)[1 - axis]
-                    self._flows[value] = Flow((), _sized(*zip(names, self._shape(value), strict=False)))
+                    self._flows[value] = Flow(
+                        (), _sized(*zip(names, self._shape(value), strict=False))
+                    )
             if any(value in self._flows for value in node.inputs()):
                 self._visit(node)
         self.flow = self._result(graph)
@@ -57,7 +60,9 @@ class Follower:
         try:
             flows = self._follow(node)
         except Refusal as refusal:
-            earlier = [one for value in node.inputs() if isinstance(one := self._flows.get(value), Refusal)]
+            earlier = [
+                one for value in node.inputs() if isinstance(one := self._flows.get(value), Refusal)
+            ]
             causes = [cause for one in earlier for cause in one.args]
             own = [located(cause, node.source) for cause in refusal.args]
             flows = [Refusal(*dict.fromkeys(causes + own))] * len(node.outputs)
@@ -79,7 +84,9 @@ class Follower:
         if rule is not None:
             result = rule(node, flow)
             return result if isinstance(result, list) else [result]
-        if op.endswith("softmax") and self._group(flow, node.args["x"], node.args["dim"]) != self._only(flow, "features"):
+        if op.endswith("softmax") and self._group(
+            flow, node.args["x"], node.args["dim"]
+        ) != self._only(flow, "features"):
             raise Refusal(f"its softmax is over another axis than the features, so {_DIFFERS}")
         return [flow if op in _KEEP_ORDER else replace(flow, layers=(*flow.layers, node))]
 
@@ -128,14 +135,19 @@ class Follower:
         return self._with_layer(node, flow)
 
     def _linear(self, node: Node, flow: Flow) -> Flow:
-        if self._group(flow, node.args["x"], -1) != self._only(flow, "features") or node.args["weight"].rank != 2:
+        if (
+            self._group(flow, node.args["x"], -1) != self._only(flow, "features")
+            or node.args["weight"].rank != 2
+        ):
             raise Refusal(f"a linear layer takes more than one step's features, so {_DIFFERS}")
         return self._with_layer(node, flow)
 
     def _recurrence(self, node: Node, flow: Flow) -> list[Flow]:
         if flow.stack is not None:
             raise Refusal("its input goes through 2 recurrent stacks")
-        if self._groups(flow, node.args["x"]) != [self._only(flow, one) for one in ("steps", "batch", "features")]:
+        if self._groups(flow, node.args["x"]) != [
+            self._only(flow, one) for one in ("steps", "batch", "features")
+        ]:
             raise Refusal(f"its stack does not run along the steps, so {_DIFFERS}")
         for state in node.args["states"]:
             self._check_first_state(state, flow)
@@ -162,7 +174,11 @@ class Follower:
         if node is not None and node.op == "full":
             return bool(substituted(node.args["fill"], self._sizes) == self.steps - less)
         elements = known(lengths)
-        return elements is not None and isinstance(self.steps, int) and bool((elements == self.steps - less).all())
+        return (
+            elements is not None
+            and isinstance(self.steps, int)
+            and bool((elements == self.steps - less).all())
+        )
 
     def _are_lengths(self, lengths: Value, flow: Flow) -> bool:
         """Whether they are full, or the caller's: an argument, or the sums of a mask that is one."""
@@ -172,8 +188,14 @@ class Follower:
         if flow.order is not None:
             sort, node = flow.order.node, origin.node
             assert sort is not None
-            picks = node is not None and node.op in ("index", "index_select") and flow.order in node.inputs()
-            if node is not sort and not (picks and node and _origin(node.args["x"]) is _origin(sort.args["x"])):
+            picks = (
+                node is not None
+                and node.op in ("index", "index_select")
+                and flow.order in node.inputs()
+            )
+            if node is not sort and not (
+                picks and node and _origin(node.args["x"]) is _origin(sort.args["x"])
+            ):
                 return False
             origin = _origin(sort.args["x"])
         if origin.node is not None and origin.node.op == "sum":
@@ -210,7 +232,12 @@ class Follower:
     def _is_last_step(self, index: Value, flow: Flow) -> bool:
         """Whether it is lengths - 1."""
         node, stack = _origin(index).node, flow.stack
-        if node is None or stack is None or node.op != "sub" or (node.args["other"], node.args["alpha"]) != (1, 1):
+        if (
+            node is None
+            or stack is None
+            or node.op != "sub"
+            or (node.args["other"], node.args["alpha"]) != (1, 1)
+        ):
             return False
         given, own = stack.args["lengths"], node.args["x"]
         if given is None:
@@ -227,10 +254,14 @@ class Follower:
 
     def _index(self, node: Node, flow: Flow) -> Flow:
         groups = self._groups(flow, node.args["x"])
-        return self._indexed(flow, [groups[axis] for axis in node.args["axes"]], node.args["indices"])
+        return self._indexed(
+            flow, [groups[axis] for axis in node.args["axes"]], node.args["indices"]
+        )
 
     def _index_select(self, node: Node, flow: Flow) -> Flow:
-        return self._indexed(flow, [self._group(flow, node.args["x"], node.args["dim"])], [node.args["index"]])
+        return self._indexed(
+            flow, [self._group(flow, node.args["x"], node.args["dim"])], [node.args["index"]]
+        )
 
     def _indexed(self, flow: Flow, groups: list[list[Axis]], indices: list[Value]) -> Flow:
         batch, steps = self._only(flow, "batch"), self._only(flow, "steps")
@@ -256,7 +287,11 @@ class Follower:
             source = source.node.args["x"]
         along = [self.batch if group and group[0][0] == "batch" else 1 for group in groups]
         spread = [1] * (len(along) - source.rank) + self._shape(source)
-        fits = groups[dim] == self._only(flow, "steps") and self._shape(index) == shape and spread == along
+        fits = (
+            groups[dim] == self._only(flow, "steps")
+            and self._shape(index) == shape
+            and spread == along
+        )
         return self._keeps_last(flow, "steps", fits and self._is_last_step(source, flow))
 
     def _result(self, graph: Graph) -> Flow:
@@ -268,7 +303,12 @@ class Follower:
         if first.stack is None:
             _refuse("its first output does not go through a recurrent stack")
         names = [name for name, _ in first.axes]
-        if first.state not in (None, "h") or "layers" in names or first.order is not None or "features" in names[:-1]:
+        if (
+            first.state not in (None, "h")
+            or "layers" in names
+            or first.order is not None
+            or "features" in names[:-1]
+        ):
             _refuse(f"{_DIFFERS}, at every step and at the last")
         for value, other in zip(graph.outputs[1:], others, strict=True):
             if not self._is_spare(value, other, first.stack):
@@ -286,7 +326,17 @@ class Follower:
 
 
 _RULES = {
-    *("to", "pad_steps", "permute", "embedding", "linear", "recurrence", "select", "slice", "index"),
+    *(
+        "to",
+        "pad_steps",
+        "permute",
+        "embedding",
+        "linear",
+        "recurrence",
+        "select",
+        "slice",
+        "index",
+    ),
     *("index_select", "gather"),
 }
 
@@ -301,7 +351,14 @@ def _sized(*axes: Axis) -> tuple[Axis, ...]:
 
 def _origin(value: Value) -> Value:
     """Before any change of its layout or type."""
-    while value.node and value.node.op in ("reshape", "squeeze", "unsqueeze", "expand", "to", "detach"):
+    while value.node and value.node.op in (
+        "reshape",
+        "squeeze",
+        "unsqueeze",
+        "expand",
+        "to",
+        "detach",
+    ):
         value = value.node.args["x"]
     return value
 

@@ -103,7 +103,9 @@ def _at_its_own_size(call: Call, refusal: Refusal) -> Stack:
         raise refusal from None
 
 
-def _regions(tree: Tree, sizes: dict[sympy.Symbol, Size], where: str) -> Iterator[tuple[Graph, Any, str]]:
+def _regions(
+    tree: Tree, sizes: dict[sympy.Symbol, Size], where: str
+) -> Iterator[tuple[Graph, Any, str]]:
     """Each graph, with the sizes that its region fixes, and the branch that leads there."""
     if isinstance(tree, Branch):
         condition = tree.guard.condition
@@ -136,7 +138,9 @@ def _follow(captured: Captured, tree: Tree, axis: int) -> Stack:
         raise Refusal(*dict.fromkeys(causes))
     main = max((one for one, _ in found), key=lambda one: one.steps != 1)
     for one, where in found:
-        if not same_layers(one.flow, main.flow) or (one.steps != 1 and one.flow.last != main.flow.last):
+        if not same_layers(one.flow, main.flow) or (
+            one.steps != 1 and one.flow.last != main.flow.last
+        ):
             raise Refusal(located("its layers depend on the sizes of its input", where))
     return Stack(captured, main.flow, axis, main.read)
 
@@ -174,10 +178,18 @@ def _states_and_lengths(stack: Stack) -> list[Any]:
     x = next(iter(stack.captured.call.inputs.values()))
     steps, batch = x.shape[stack.axis], x.shape[1 - stack.axis]
     weight = next(stack.captured.call.module.parameters())
-    states = [weight.new_zeros(one.shape[0], batch, one.shape[2]) for one in stack.flow.stack.args["states"]]
+    states = [
+        weight.new_zeros(one.shape[0], batch, one.shape[2])
+        for one in stack.flow.stack.args["states"]
+    ]
     forms = [states, [one[0] for one in states]]
     lengths = [torch.full([batch], steps), x.new_ones(x.shape[:2], dtype=torch.bool)]
-    return [*(tuple(form) if len(form) > 1 else form[0] for form in forms), *lengths, states[0], states[-1]]
+    return [
+        *(tuple(form) if len(form) > 1 else form[0] for form in forms),
+        *lengths,
+        states[0],
+        states[-1],
+    ]
 
 
 def _with_argument(stack: Stack, name: str, candidates: list[Any]) -> Stack:
@@ -191,4 +203,6 @@ def _with_argument(stack: Stack, name: str, candidates: list[Any]) -> Stack:
             continue
         if same_layers(other.flow, stack.flow) and other.flow.last == stack.flow.last:
             return other
-    raise Refusal(f'its argument "{name}" changes what it computes, and is no first state or lengths')
+    raise Refusal(
+        f'its argument "{name}" changes what it computes, and is no first state or lengths'
+    )

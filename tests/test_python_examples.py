@@ -68,3 +68,25 @@ def test_a_character_model_learns_and_is_sampled_as_it_is_published(example, dat
     assert done.stdout.count(" writes:\n") == 2
     assert "version 3 writes:" in done.stdout
     assert "300/300" in done.stderr
+
+
+def figures_of(done):
+    lines = re.findall(r"(.*?):? (-?[\d.e-]+)(?: dB)?\n", done.stdout)
+    return {name: float(figure) for name, figure in lines}
+
+
+def test_a_forecaster_is_saved_streamed_explained_fine_tuned_and_published(example):
+    pytest.importorskip("captum")
+    found = figures_of(example("forecaster", flags=["--allow-training", "--allow-publishing"]))
+    assert found["the stream differs by"] < 1e-5
+    assert found["share of price"] > 3 * found["share of weather"]
+    assert found["loss of version 2"] < found["loss as served"] / 2
+    local = found["loss in PyTorch, with those weights"]
+    assert found["loss of version 2"] == pytest.approx(local, abs=1.5e-4)
+
+
+def test_stock_gtcrn_is_fine_tuned_and_improves_on_speech_that_it_has_not_seen(example, data):
+    arguments = [data / "corpus/gtcrn.onnx", data / "jfk.wav"]
+    done = example("denoiser", *arguments, flags=["--allow-training", "--allow-publishing"])
+    found = figures_of(done)
+    assert found["version 2"] > max(found["as served"], found["noisy"]) + 2

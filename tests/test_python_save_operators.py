@@ -74,7 +74,13 @@ CASES = {
     ),
     "arithmetic": lambda: each(
         *(lambda x: 1 - x / 3 + 2**x, lambda x: x.abs() ** 0.3, lambda x: x % 0.7, torch.erf),
-        *(lambda x: x // 0.3, torch.expm1, lambda x: x.abs().log1p(), torch.square, torch.round),
+        *(
+            lambda x: x.detach() // 0.3,
+            torch.expm1,
+            lambda x: x.abs().log1p(),
+            torch.square,
+            torch.round,
+        ),
         *(lambda x: torch.atan2(x, x.flip(2)), lambda x: x.lerp(x.exp(), 0.3), torch.trunc),
         *(lambda x: x.addcmul(x, x, value=2), lambda x: (x * 9).long() // 2 % 3, torch.nan_to_num),
         *(lambda x: x.clamp(x.mean(), None), lambda x: x.sigmoid().logit(), torch.isfinite),

@@ -70,7 +70,7 @@ def test_regions_that_compute_alike_or_raise_leave_no_branch(tmp_path):
 
 def test_sizes_that_are_divided_leave_no_branch_and_no_check(tmp_path):
     def forward(net, x):
-        x = x.permute(1, 2, 0)
+        x = x.permute(1, 2, 0) * (-1 if len(x) % 4 == 0 and len(x) % 2 else 1)
         return net.up(net.down(x))[..., : x.size(2)] + x
 
     module = Net(forward, down=nn.Conv1d(4, 4, 3, 2, 1), up=nn.ConvTranspose1d(4, 4, 2, 2))

@@ -91,9 +91,7 @@ class Runner:
         except Exception as error:
             outcome.error = error
         if r.sizes.guards or r.sizes.replacements:  # `Sizes` answers in ShapeEnv's place.
-            r.note(
-                f"PyTorch {torch.__version__} assumes something of a size, out of the capture's sight"
-            )
+            r.note(f"PyTorch {torch.__version__} assumes something of a size without asking")
         if drawn != _python_random_state():
             r.note("it draws random numbers in Python; use torch.rand")
         outcome.guards, outcome.causes = [*r.sizes.path.values()], [*r.causes]

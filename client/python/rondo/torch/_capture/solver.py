@@ -15,7 +15,7 @@ from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 from rondo.torch._capture.graph import symbols
 
 LARGEST = 1 << 31  # No call has a larger size.
-_MOST_BOXES = 600
+_MOST_BOXES, _LONGEST_PERIOD = 600, 4096
 _GAP = sympy.Symbol("gap", integer=True)
 Box = Mapping[sympy.Symbol, tuple[Any, Any]]
 
@@ -29,12 +29,9 @@ def _range(expression: sympy.Basic, box: Box) -> Any:  # noqa: ANN401
     return sympy_interp(SymPyValueRangeAnalysis, ranges, expression)
 
 
-def bounds(size: sympy.Expr, box: Box) -> tuple[Any, Any]:
-    """The least and the most that it can be. A symbol that is not in the box can be anything.
-
-    Each a // d is also taken as (a - remainder) / d, so that a may cancel with other terms.
-    """
-    plain, remainders = _range(size, box), {}
+def _with_remainders(size: sympy.Expr) -> tuple[sympy.Expr, Box]:
+    """With each a // d as (a - remainder) / d, so that a may cancel with other terms."""
+    remainders = {}
 
     def is_division(part: sympy.Basic) -> bool:
         named = type(part).__name__ in ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
@@ -46,7 +43,13 @@ def bounds(size: sympy.Expr, box: Box) -> tuple[Any, Any]:
         remainders[remainder] = (0, int(bottom) - 1)
         return (top - remainder) / bottom if "Div" in type(part).__name__ else remainder
 
-    if size.has(Min, Max) or (linear := size.replace(is_division, relaxed)) == size:
+    return (size if size.has(Min, Max) else size.replace(is_division, relaxed)), remainders
+
+
+def bounds(size: sympy.Expr, box: Box) -> tuple[Any, Any]:
+    """The least and the most that it can be. A symbol that is not in the box can be anything."""
+    plain, (linear, remainders) = _range(size, box), _with_remainders(size)
+    if not remainders:
         return plain.lower, plain.upper
     top, bottom = sympy.fraction(sympy.together(sympy.expand(linear)))
     own = _range(top, {**box, **remainders})
@@ -79,8 +82,28 @@ def _within(condition: sympy.Basic, box: Box) -> sympy.Basic:
     return truth.lower if truth.is_singleton() else condition
 
 
+def _remainders_clash(conditions: Sequence[sympy.Basic]) -> bool:
+    """Whether those on the remainders of the last one's size fail throughout their period."""
+    if len(own := conditions[-1].free_symbols) != 1:
+        return False
+    periodic, divisors = [], {}
+    for one in conditions:
+        if one.free_symbols == own and isinstance(one, sympy.core.relational.Relational):
+            linear, remainders = _with_remainders(one.lhs - one.rhs)
+            if not sympy.expand(linear).has(*own) and remainders:
+                periodic.append(one)
+                divisors |= remainders
+    period = math.prod(most + 1 for _, most in divisors.values())
+    points = (dict.fromkeys(own, sympy.Integer(size)) for size in range(1, period + 1))
+    return period <= _LONGEST_PERIOD and not any(
+        all(one.xreplace(point) for one in periodic) for point in points
+    )
+
+
 def solve(conditions: Sequence[sympy.Basic]) -> dict[sympy.Symbol, int] | None:
     """Small sizes that meet the last condition, and the others as far as they bear on it."""
+    if _remainders_clash(conditions):
+        return None
     related = symbols(conditions[-1])
     for _ in conditions:
         related |= symbols([one for one in conditions if one.free_symbols & related])

@@ -86,13 +86,16 @@ def _remainders_clash(conditions: Sequence[sympy.Basic]) -> bool:
     """Whether those on the remainders of the last one's size fail throughout their period."""
     if len(own := conditions[-1].free_symbols) != 1:
         return False
-    periodic, divisors = [], {}
+    periodic = []
+    divisors: dict[sympy.Symbol, tuple[int, int]] = {}
     for one in conditions:
         if one.free_symbols == own and isinstance(one, sympy.core.relational.Relational):
             linear, remainders = _with_remainders(one.lhs - one.rhs)
             if not sympy.expand(linear).has(*own) and remainders:
                 periodic.append(one)
                 divisors |= remainders
+    if conditions[-1] not in periodic:
+        return False
     period = math.prod(most + 1 for _, most in divisors.values())
     points = (dict.fromkeys(own, sympy.Integer(size)) for size in range(1, period + 1))
     return period <= _LONGEST_PERIOD and not any(

@@ -1,7 +1,6 @@
 #include "kernels/packing.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
 
 namespace rondo {
@@ -18,15 +17,15 @@ std::vector<int32_t> Window::Lengths() const {
 
 Packing::Packing(std::span<const int64_t> lengths)
     : lengths_(lengths.begin(), lengths.end()), ranks_(lengths.size()), offsets_{0} {
-  std::vector<int32_t> order(lengths.size());
-  std::ranges::iota(order, 0);
-  if (!std::ranges::is_sorted(lengths, std::greater())) {
-    std::ranges::stable_sort(order, std::greater(), [&](int32_t at) { return lengths[at]; });
-  }
-  for (int32_t rank = 0; rank < batch(); ++rank) ranks_[order[rank]] = rank;
-  for (auto running = static_cast<int32_t>(batch()); running > 0; --running) {
-    while (steps() < lengths[order[running - 1]]) offsets_.push_back(offsets_.back() + running);
-  }
+  if (lengths.empty()) return;
+  // For each length, how many sequences are longer. That is also the first rank of that length.
+  std::vector<int32_t> longer(std::ranges::max(lengths) + 1);
+  for (const int64_t length : lengths) ++longer[length];
+  std::exclusive_scan(longer.rbegin(), longer.rend(), longer.rbegin(), 0);
+  offsets_.resize(longer.size());
+  std::inclusive_scan(longer.begin(), longer.end() - 1, offsets_.begin() + 1);
+  for (size_t sequence = 0; sequence < lengths.size(); ++sequence)
+    ranks_[sequence] = longer[lengths[sequence]]++;
 }
 
 std::vector<int32_t> Packing::Reversal() const {

@@ -73,6 +73,8 @@ Result<load::Report> Trials::Drive(
   const load::Load load{.model = kModel,
                         .sequences = sequences,
                         .batch = batch,
+                        .replaced = 0.01,
+                        .longer = 0.05,
                         .interval = load::Seconds(1.0 / kStepsPerSecond),
                         .duration = load::Seconds(seconds),
                         .stream = {.snapshot_steps = kStepsPerSecond}};

@@ -5,6 +5,7 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <numbers>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -26,7 +27,7 @@ Result<v1::Execution> ExecutionUnlessFailed(StreamReply reply) {
   return std::unexpected(reply.errors.begin()->second);
 }
 
-// Sends the same message again and again.
+// Sends the same values again and again.
 class Caller {
  public:
   // Its stream's sequences are open on return.
@@ -39,7 +40,9 @@ class Caller {
     if (width == 0) return Invalid("the graph leaves the size of a step open; give it as --width");
     const DType type = ParsePrecision(model.precision()).value_or(DType::kF32);
     if (load.method == Method::kStream) {
-      RONDO_ASSIGN(caller->x_, RandomTensor({caller->steps_, width}, type));
+      RONDO_ASSIGN(caller->x_, RandomTensor({caller->steps_ + (load.longer > 0 ? rows : 0), width}, type));
+      // So that callers do not all change at once.
+      caller->to_replace_ = caller->to_lengthen_ = std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
       RONDO_TRY(caller->Open(index * load.batch, rows));
       return caller;
     }
@@ -52,7 +55,26 @@ class Caller {
     return caller;
   }
 
-  int64_t steps() const { return steps_; }
+  // Makes the next message, and returns its steps.
+  int64_t Prepare() {
+    if (!stream_) return steps_;
+    std::vector<StreamRequest::Chunk>& chunks = chunks_.chunks;
+    const auto rows = static_cast<double>(chunks.size());
+    const auto next = [&](size_t& at) -> auto& { return chunks[at++ % chunks.size()]; };
+    chunks_.opens.clear();
+    chunks_.closes.clear();
+    for (to_replace_ += rows * std::min(load_.replaced * load_.interval.count(), 1.0); to_replace_ >= 1; --to_replace_) {
+      SequenceId& id = next(replaced_).id;
+      chunks_.closes.push_back(id);
+      chunks_.opens.push_back(id += load_.sequences);
+    }
+    for (StreamRequest::Chunk& chunk : chunks) chunk.length = load_.steps;
+    int64_t steps = steps_;
+    for (to_lengthen_ += rows * load_.longer; to_lengthen_ >= 1; --to_lengthen_, ++steps)
+      ++next(lengthened_).length;
+    chunks_.x = {x_.type, {steps, x_.shape[1]}, std::string_view(x_.bytes).substr(0, steps * x_.shape[1] * SizeOf(x_.type))};
+    return steps;
+  }
 
   // Waits for every reply, and returns how often the stream resumed.
   int64_t Finish() {
@@ -83,7 +105,6 @@ class Caller {
     opening.opens.resize(rows);
     std::iota(opening.opens.begin(), opening.opens.end(), first);
     for (const SequenceId id : opening.opens) chunks_.chunks.push_back({id, load_.steps});
-    chunks_.x = x_.view();
     stream_ = client_.OpenStream(load_.model, load_.stream);
     return stream_->Send(opening).and_then(ExecutionUnlessFailed).transform([](const auto&) {});
   }
@@ -91,6 +112,8 @@ class Caller {
   const Client& client_;
   const Load& load_;
   int64_t steps_ = 0;
+  double to_replace_ = 0, to_lengthen_ = 0;  // The rows that are owed.
+  size_t replaced_ = 0, lengthened_ = 0;
   Tensor x_, dy_;
   StreamRequest chunks_;
   std::optional<Stream> stream_;
@@ -173,7 +196,7 @@ Result<Report> Run(const Client& client, const Load& load,
                                      load.interval * (round * count + index) / count);
         std::this_thread::sleep_until(due);
         if (Clock::now() > began + load.interval * rounds + load.grace) return;
-        callers[index]->Send(tally.Expect(due, callers[index]->steps()));
+        callers[index]->Send(tally.Expect(due, callers[index]->Prepare()));
       }
     }
   };

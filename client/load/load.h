@@ -28,6 +28,9 @@ struct Load {
   int64_t batch = 1;
   int64_t steps = 1;  // Of each sequence, in each message.
   int64_t width = 0;  // The values in a step, where the model leaves that open.
+  // Of a stream: the share of sequences that are replaced each second, and of chunks that have one
+  // step more.
+  double replaced = 0, longer = 0;
   Seconds interval{0.01};
   Seconds duration{10};
   Seconds grace{1};  // How long after its end a load that is behind still sends.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
 namespace rondo {
@@ -62,6 +63,12 @@ Batch::Piece Batch::Whole(Rows rows) const {
   return {rows, 0, Count(rows), 0, rows == Rows::kTokens ? packing_.steps() : 0};
 }
 
+Batch::Piece Batch::AtStep(int64_t step, Rows rows) const {
+  const Window window = packing_.Windows(1, 0)[step];
+  const int64_t first = window.first_token(), count = window.batch();
+  return {rows, first, count, step, rows == Rows::kTokens ? 1 : 0};
+}
+
 std::vector<Batch::Piece> Batch::Cut(Rows rows, int64_t row_bytes) const {
   if (rows != Rows::kTokens) return {Whole(rows)};
   std::vector<Piece> pieces;
@@ -79,7 +86,7 @@ void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
     for (int64_t row = 0; row < call->batch(); ++row, ++sequence) {
       const int64_t rank = packing_.rank(sequence);
       const int64_t length = call->lengths[row];
-      if (piece.rows == Rows::kLastSteps && length > 0) visit(index, call->LastStepRow(row), rank);
+      if (piece.rows == Rows::kLastSteps && length > piece.first_step) visit(index, call->LastStepRow(row), rank);
       for (int64_t state = 0; piece.rows == Rows::kStates && state < states_; ++state) {
         visit(index, state * call->batch() + row, state * packing_.batch() + rank);
       }
@@ -92,35 +99,29 @@ void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
 }
 
 void Batch::ForEachRun(const Piece& piece, const auto& visit) const {
-  if (piece.rows != Rows::kTokens || packing_.steps() != 1 ||
-      packing_.nonempty() != packing_.batch()) {
-    return ForEachRow(piece,
-                      [&](int64_t call, int64_t own, int64_t row) { visit(call, own, row, 1); });
-  }
-  // Every row has one step, so the rows are packed in their own order.
-  int64_t first = 0;
-  for (const auto [index, call] : std::views::enumerate(calls_)) {
-    for (int64_t row = 0, end = 0; row < call->batch(); row = end) {
-      const int64_t own = call->Position(row, 0);
-      while (end < call->batch() && call->Position(end, 0) == own + end - row) ++end;
-      visit(index, own, first + row, end - row);
+  int64_t its_call = 0, first_own = 0, first_row = 0, count = 0;
+  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t row) {
+    if (call != its_call || own != first_own + count || row != first_row + count) {
+      if (count > 0) visit(its_call, first_own, first_row, count);
+      std::tie(its_call, first_own, first_row, count) = std::tuple(call, own, row, 0);
     }
-    first += call->batch();
-  }
+    ++count;
+  });
+  if (count > 0) visit(its_call, first_own, first_row, count);
 }
 
-std::vector<int32_t> Batch::Indices(std::string_view port, Rows rows) const {
+std::vector<int32_t> Batch::Indices(std::string_view port, const Piece& piece) const {
   const Sources tensors = SourcesOf(port);
-  std::vector<int32_t> indices(Count(rows));
-  ForEachRow(Whole(rows), [&](int64_t call, int64_t own, int64_t packed) {
+  std::vector<int32_t> indices(piece.count);
+  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t packed) {
     indices[packed] = static_cast<int32_t>(tensors[call]->IntegerAt(own));
   });
   return indices;
 }
 
-std::vector<int32_t> Batch::TokenIds() const { return Indices("x", Rows::kTokens); }
+std::vector<int32_t> Batch::TokenIds() const { return Indices("x", Whole(Rows::kTokens)); }
 
-std::vector<int32_t> Batch::Classes(Rows rows) const { return Indices("targets", rows); }
+std::vector<int32_t> Batch::Classes(Rows rows) const { return Indices("targets", Whole(rows)); }
 
 std::vector<int32_t> Batch::LastTokens() const {
   std::vector<int32_t> tokens(packing_.nonempty());
@@ -227,18 +228,19 @@ bool Batch::Wants(const std::string& name) const {
   return std::ranges::any_of(replies_, [&](auto& reply) { return reply.tensors.contains(name); });
 }
 
-Staged Batch::StageX(int64_t width) const {
-  return has_token_ids() ? backend_.Stage(TokenIds())
-                         : Pack(SourcesOf("x"), Whole(Rows::kTokens), transfer_type_, width);
+Staged Batch::StageX(int64_t step, int64_t width) const {
+  const Piece piece = AtStep(step, Rows::kTokens);
+  return has_token_ids() ? backend_.Stage(Indices("x", piece))
+                         : Pack(SourcesOf("x"), piece, transfer_type_, width);
 }
 
-Staged Batch::StageY(int64_t width) const {
-  return backend_.Stage(transfer_type_, {Count(Rows::kTokens), width});
+Staged Batch::StageY(int64_t step, int64_t width) const {
+  return backend_.Stage(transfer_type_, {AtStep(step, Rows::kTokens).count, width});
 }
 
-void Batch::TakeY(const Matrix& staged, Rows rows) const {
+void Batch::TakeY(int64_t step, const Matrix& staged, Rows rows) const {
   backend_.Wait();
-  Unpack(staged, Whole(rows), "y");
+  Unpack(staged, AtStep(step, rows), "y");
 }
 
 }  // namespace rondo

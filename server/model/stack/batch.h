@@ -62,9 +62,9 @@ class Batch {
   bool Wants(const std::string& name) const;
 
   // For a fused step, which reads and writes staged memory: x or its token ids, and room for y.
-  Staged StageX(int64_t width) const;
-  Staged StageY(int64_t width) const;
-  void TakeY(const Matrix& staged, Rows rows) const;
+  Staged StageX(int64_t step, int64_t width) const;
+  Staged StageY(int64_t step, int64_t width) const;
+  void TakeY(int64_t step, const Matrix& staged, Rows rows) const;
 
  private:
   // Consecutive packed rows. Of tokens, they are those of some whole steps.
@@ -78,12 +78,13 @@ class Batch {
 
   int64_t Count(Rows rows) const;
   Piece Whole(Rows rows) const;
+  Piece AtStep(int64_t step, Rows rows) const;
   std::vector<Piece> Cut(Rows rows, int64_t row_bytes) const;
   // Calls visit(call's index, row in the call's tensor, row in the piece).
   void ForEachRow(const Piece& piece, const auto& visit) const;
   // The same, with a count, for runs of rows that follow each other on both sides.
   void ForEachRun(const Piece& piece, const auto& visit) const;
-  std::vector<int32_t> Indices(std::string_view port, Rows rows) const;
+  std::vector<int32_t> Indices(std::string_view port, const Piece& piece) const;
   Sources SourcesOf(std::string_view port) const;
   Staged Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const;
   Staged Download(const Matrix& from) const;

@@ -30,8 +30,10 @@ class BatchStates {
   // Whether every row's first state is in the table.
   bool has_all() const { return !first_.empty() && gaps_ == 0; }
 
-  // For a fused step, which works on the table itself. It needs `has_all`.
-  Rows InTable();
+  // For a fused step, which works on the table itself. It needs `has_all`. Once, before the steps:
+  void BeginInTable();
+  // And then for each, in order, with the count of the ranks that take it.
+  Rows InTable(int64_t step, int64_t ranks);
   // For any other pass: these fill in the rows that the table has, and write those that it takes.
   void Load(const State& state);
   void Save(const State& state);
@@ -68,6 +70,7 @@ class BatchStates {
   engine::StateTable& table_;
   const StackSpec& spec_;
   engine::StateTable::Lease lease_;
+  int64_t nonempty_;  // The ranks that have a step.
   // By rank: the table's row, or kNoRow. Both are empty where no row is a live sequence.
   std::vector<int32_t> first_, last_;
   int64_t gaps_ = 0;  // In `first_`.

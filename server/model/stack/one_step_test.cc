@@ -175,6 +175,47 @@ TEST_P(OneStep, LiveSequencesAreExportedFromTheirSlotsWithNoMoreMemory) {
   EXPECT_LE(RelativeError(got, states), BoundsOf(precision()).outputs);
 }
 
+TEST_P(OneStep, RowsThatOpenOrHaveNoStepOrSeveralShareTheFusedKernel) {
+  constexpr int32_t kBatch = 45;
+  const BareStack by_values = Bare(20, 24, 2);
+  BareStack by_ids = by_values;
+  by_ids.embedding = {"embedding", {kSteps * kBatch, 20}, Random(kSteps * kBatch * 20)};
+  by_ids.after = {LastStep(), RandomLinear(24, 7)};
+  std::vector<int64_t> ids(kSteps * kBatch);
+  std::iota(ids.rbegin(), ids.rend(), 0);
+  for (const auto& [stack, x] : {std::pair(by_values, RandomX(by_values, kBatch)),
+                                 {by_ids, Tensor::FromIntegers({kSteps, kBatch}, ids)}}) {
+    const Model model = ModelOf(stack);
+    reference::Backend plain;
+    const auto runner = Load(backend(), model), general = Load(plain, model);
+    for (const int64_t choices : {kSteps + 1, int64_t{1}, int64_t{3}, int64_t{2}}) {
+      // A call that gives its last states takes the general pass.
+      Call with_states = ValueOf(Call::Check(model, {.x = x.view()}, {}));
+      with_states.lengths.clear();
+      for (int32_t row = 0; row < kBatch; ++row) {
+        const bool opens = choices > kSteps || row % 7 == choices;
+        with_states.AddRow({.from = opens ? StreamRow::kNoSlot : (row + 1) % kBatch,
+                            .to = row,
+                            .exported = row % 4 == 0,
+                            .chunk = row,
+                            .first = row * kSteps},
+                           row % choices);
+      }
+      Call call = with_states;
+      std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
+      EXPECT_NE(general->KernelFor(std::array<const Call*, 1>{&with_states}), "fused");
+      EXPECT_EQ(runner->KernelFor(std::array<const Call*, 1>{&call}) == "fused",
+                stack.spec.cell != Cell::kGruResetBefore);
+      const auto values = [](const Reply& reply) {
+        const std::string bytes = reply.states + reply.tensors.at("y").bytes;
+        return TensorView{DType::kF32, {std::ssize(bytes) / 4}, bytes}.ToFloats();
+      };
+      EXPECT_LE(RelativeError(values(Run(backend(), *runner, call)), values(Run(plain, *general, with_states))),
+                BoundsOf(precision()).outputs);
+    }
+  }
+}
+
 TEST_P(OneStep, TheLayersAroundTheStackApply) {
   BareStack model = Bare(12, 40, 1);
   model.before = {RandomLinear(37, 12, false), Activation::kTanh};

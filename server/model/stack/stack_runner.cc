@@ -15,6 +15,9 @@ namespace {
 
 using std::ranges::elements_of;
 
+// Up to so many, a launch for each step of live sequences takes less than the general pass does.
+constexpr int64_t kMostFusedSteps = 4;
+
 // The weight gradients that one call wants. A tensor that serves twice gets the sum.
 class WeightGradients {
  public:
@@ -108,6 +111,7 @@ class StackRunner : public ModelRunner {
     co_yield elements_of(batch.MakeReplies());
     BatchStates states(backend_, table_, stack_.spec, calls, replies, pass.packing);
     if (Fuses(calls)) {
+      if (StaysInTable(calls)) co_return StepInTable(batch, states);
       co_yield elements_of(Step(batch, states));
       co_return;
     }
@@ -124,12 +128,25 @@ class StackRunner : public ModelRunner {
   }
 
  private:
+  // Whether the first states are in the table, and the last ones need to go nowhere else.
+  static bool StaysInTable(std::span<const Call* const> calls) {
+    const auto has_own_state = [](const Call* call) {
+      return call->gives_state || call->outputs.contains("hn") || call->outputs.contains("cn");
+    };
+    return std::ranges::none_of(calls, has_own_state) &&
+           std::ranges::any_of(calls, [](const Call* call) { return !call->stream_rows.empty(); });
+  }
+
   bool Fuses(std::span<const Call* const> calls) const {
     const Call& first = *calls[0];
     if (!step_ || first.pass != Pass::kForward || first.kept != nullptr) return false;
+    const bool in_table = StaysInTable(calls);
+    const auto fits = [&](int64_t length) {
+      return in_table ? length <= kMostFusedSteps : length == 1;
+    };
     int64_t batch = 0;
     for (const Call* call : calls) {
-      if (std::ranges::count(call->lengths, 1) != call->batch()) return false;
+      if (!std::ranges::all_of(call->lengths, fits)) return false;
       batch += call->batch();
     }
     return batch > 0 && batch <= step_->max_batch();
@@ -154,28 +171,34 @@ class StackRunner : public ModelRunner {
   }
 
   // Gives y.
-  Staged Launch(const Batch& batch, const BatchStates::Rows& rows) {
-    const Staged x = batch.StageX(stack_.input_size());
-    Staged y = batch.StageY(stack_.output_size());
+  Staged Launch(const Batch& batch, int64_t step, const BatchStates::Rows& rows) {
+    const Staged x = batch.StageX(step, stack_.input_size());
+    Staged y = batch.StageY(step, stack_.output_size());
     StepArguments arguments{x, {}, rows.state.h, rows.state.c, rows.from, rows.to, y};
     if (batch.has_token_ids()) arguments.x_rows = std::exchange(arguments.x, network_.embedding());
     if (backend_.ok()) step_->Run(arguments);
     return y;
   }
 
+  // Each step takes only the rows that have it.
+  void StepInTable(const Batch& batch, BatchStates& states) {
+    states.BeginInTable();
+    const std::vector<Window> steps = batch.packing().Windows(1, 0);
+    const bool exports_early = !steps.empty() && states.exports_little();  // It saves a wait.
+    for (const auto& [step, window] : std::views::enumerate(steps)) {
+      const Staged y = Launch(batch, step, states.InTable(step, window.batch()));
+      if (exports_early && step + 1 == std::ssize(steps)) states.Export();
+      batch.TakeY(step, y, network_.y_rows());
+    }
+    if (!exports_early) states.Export();
+    states.Commit();
+  }
+
   // Every row has one step.
   Resumable Step(const Batch& batch, BatchStates& states) {
-    if (states.has_all() && !batch.Wants("hn") && !batch.Wants("cn")) {
-      const Staged y = Launch(batch, states.InTable());
-      const bool exports_first = states.exports_little();  // So that the host waits once.
-      if (exports_first) states.Export();
-      batch.TakeY(y, network_.y_rows());
-      if (!exports_first) states.Export();
-      co_return states.Commit();
-    }
     StateBuffers own;
     co_yield elements_of(LoadState(batch, states, own));
-    batch.TakeY(Launch(batch, {own.state()}), network_.y_rows());
+    batch.TakeY(0, Launch(batch, 0, {own.state()}), network_.y_rows());
     if (backend_.ok()) co_yield elements_of(SaveState(batch, states, own));
   }
 

@@ -6,7 +6,10 @@ package(default_visibility = ["//visibility:public"])
 cc_library(
     name = "counted_new",
     srcs = ["counted_new.cc"],
-    deps = [":host_memory"],
+    deps = [
+        ":host_memory",
+        ":kept_blocks",
+    ],
     alwayslink = True,
 )
 
@@ -33,6 +36,13 @@ cc_library(
     srcs = ["host_memory.cc"],
     hdrs = ["host_memory.h"],
     deps = [":result"],
+    implementation_deps = [":kept_blocks"],
+)
+
+cc_library(
+    name = "kept_blocks",
+    srcs = ["kept_blocks.cc"],
+    hdrs = ["kept_blocks.h"],
 )
 
 cc_library(
@@ -90,6 +100,15 @@ cc_test(
     srcs = ["host_memory_test.cc"],
     deps = [
         ":counted_new",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "kept_blocks_test",
+    srcs = ["kept_blocks_test.cc"],
+    deps = [
+        ":kept_blocks",
         "@env//:gtest",
     ],
 )

@@ -6,10 +6,22 @@
 #include <new>
 
 #include "base/host_memory.h"
+#include "base/kept_blocks.h"
+
+namespace {
+
+using rondo::KeptBlocks;
+
+// The kept blocks take no more than that, nor more than that share of the memory.
+constexpr int64_t kMostKeptBytes = int64_t{1} << 30, kKeptShare = 16;
+
+}  // namespace
 
 // The sanitizers' own operators do not pass the other forms on to these two, so all are here.
 void* operator new(size_t size) {
-  void* block = std::malloc(std::max<size_t>(size, 1));  // It touches none of a large block.
+  const auto wanted = static_cast<int64_t>(size);
+  void* block = wanted >= KeptBlocks::kLeastBytes ? KeptBlocks::Take(wanted) : nullptr;
+  if (block == nullptr) block = std::malloc(std::max<size_t>(size, 1));  // It touches none of a large block.
   const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
   if (block == nullptr || !rondo::Meter::Allows(bytes)) {
     std::free(block);
@@ -23,7 +35,8 @@ void operator delete(void* block) noexcept {
   const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
   rondo::HostMemory::Count(-bytes);
   rondo::Meter::NoteRelease(bytes);
-  std::free(block);
+  if (bytes < KeptBlocks::kLeastBytes) return std::free(block);
+  KeptBlocks::Keep(block, std::min(kMostKeptBytes, rondo::HostMemory::limit() / kKeptShare));
 }
 
 void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept try {

@@ -14,6 +14,8 @@
 #include <limits>
 #include <mutex>
 
+#include "base/kept_blocks.h"
+
 namespace rondo {
 namespace {
 
@@ -57,6 +59,7 @@ int64_t RoomBelow(int64_t ceiling, int64_t wanted) {
 
 bool HasRoomBelow(int64_t ceiling, int64_t bytes) {
   if (RoomBelow(ceiling, bytes) >= bytes) return true;
+  if (KeptBlocks::FreeAll() && RoomBelow(ceiling, bytes) >= bytes) return true;
   shortage = true;
   return false;
 }
@@ -113,6 +116,7 @@ bool HostMemory::HasRoom(int64_t bytes) noexcept {
 bool HostMemory::IsFull() { return !HasRoomBelow(Ceiling(/*large=*/false), kLargeBytes); }
 
 int64_t HostMemory::Room() {
+  KeptBlocks::FreeAll();
   return std::max<int64_t>(RoomBelow(Ceiling(/*large=*/true), kNoLimit), 0);
 }
 

@@ -16,6 +16,7 @@ cc_binary(
     visibility = ["//:__pkg__"],
     deps = [
         "//base:counted_new",
+        "//base:kept_blocks",
         "//base:version",
         "//server/loader:repository",
         "//server/loader:trained",

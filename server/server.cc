@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/kept_blocks.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "server/loader/repository.h"
@@ -180,6 +181,7 @@ Status RunServer(ServerOptions options) {
   });
   const std::jthread tending = Every(1, [&] {
     tapes.Expire();
+    KeptBlocks::FreeUnused();
     metrics.ForgetGoneModels();
     credentials.Refresh();
   });

@@ -55,8 +55,8 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
 
   void Write(std::string_view model, StreamReply& reply) override {
     Count(model, reply);
-    v1::StreamResponse response;
-    WriteResponse(reply, response);
+    const auto response = std::make_shared<v1::StreamResponse>();
+    WriteResponse(reply, *response);
     outgoing_ = Serialize(response);
     StartWrite(&outgoing_);
   }

@@ -40,7 +40,7 @@ void UnaryCall::End(const Status& status) {
   request_.reset();
   const std::shared_ptr<Message> response = std::move(response_);
   if (status) {
-    buffer_ = Serialize(*response);
+    buffer_ = Serialize(response);
     return StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
   }
   Error error = status.error();

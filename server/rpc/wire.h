@@ -5,6 +5,8 @@
 #include <grpcpp/support/byte_buffer.h>
 #include <grpcpp/support/server_callback.h>
 
+#include <memory>
+
 #include "base/result.h"
 
 namespace rondo {
@@ -16,5 +18,7 @@ using RawReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
 Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
 
 grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message);
+// The buffer points into a large message's tensors, and keeps that until it has been sent.
+grpc::ByteBuffer Serialize(std::shared_ptr<const google::protobuf::MessageLite> message);
 
 }  // namespace rondo

@@ -1,0 +1,99 @@
+"""The `bulk` trial of `bench serve`: a large Forward from Python, as its caller sees it.
+
+The peers are a bare gRPC echo of the same bytes, and PyTorch in process with its copies to the
+device and back. Rondo's result is checked against PyTorch's in f32.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import grpc
+import torch
+from safetensors.torch import save_file
+from serving import add_programs, started
+
+import rondo
+
+SHAPES = ((512, 128), (256, 32))  # Hidden units, which are also the inputs, and the batch.
+STEPS, TURNS, BOUND = 256, 9, 2e-3
+UNLIMITED = [("grpc.max_receive_message_length", -1)]
+
+
+def serve_echoes(parent: Connection) -> None:
+    echo = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
+    handlers = [grpc.method_handlers_generic_handler("bench", echo)]
+    server = grpc.server(ThreadPoolExecutor(1), handlers, options=UNLIMITED)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    parent.send(port)
+    parent.recv()
+
+
+@contextmanager
+def echo_server() -> Iterator[Callable[[bytes], bytes]]:
+    own, childs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=serve_echoes, args=[childs])
+    child.start()
+    try:
+        with grpc.insecure_channel(f"127.0.0.1:{own.recv()}", UNLIMITED) as channel:
+            yield channel.unary_unary("/bench/Echo")
+    finally:
+        own.send(None)
+        child.join()
+
+
+def medians(sides: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """In milliseconds. The sides take turns of two calls, of which the second counts."""
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(TURNS):
+        for name, call in sides.items():
+            call()
+            began = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(own) * 1e3 for name, own in times.items()}
+
+
+def measure(hidden: int, batch: int, programs: Path, echo: Callable[[bytes], bytes]) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    module, x = torch.nn.LSTM(hidden, hidden), torch.randn(STEPS, batch, hidden).half()
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(module.state_dict(), Path(folder) / "lstm.safetensors")
+        (Path(folder) / "lstm.json").write_text('{"precision": "f16"}')
+        with started(programs, Path(folder)) as server, rondo.Client(server.address) as client:
+            want = module.to(device)(x.to(device, torch.float))[0].cpu()
+            if not (client.forward("lstm", x).y - want).norm() <= BOUND * want.norm():
+                raise SystemExit(f"at {hidden} hidden units, Rondo's y is not PyTorch's")
+            module.half()
+            payload = x.numpy().tobytes()
+            figures = medians(
+                {
+                    "rondo_ms": lambda: client.forward("lstm", x),
+                    "echo_ms": lambda: echo(payload),
+                    "pytorch_ms": lambda: module(x.to(device))[0].cpu(),
+                }
+            )
+            figures["compute_ms"] = client.forward("lstm", x).execution.compute_seconds * 1e3
+    for figure, value in figures.items():
+        print(f"bulk,{batch},{figure},{value:.6g}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_programs(parser)
+    programs = parser.parse_args().programs
+    with echo_server() as echo, torch.no_grad():
+        for hidden, batch in SHAPES:
+            measure(hidden, batch, programs, echo)
+
+
+if __name__ == "__main__":
+    main()

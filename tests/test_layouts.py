@@ -72,7 +72,6 @@ def client(served):
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_a_call_that_states_no_layout_is_refused(served, client, name):
-    assert client.model(name).batch_first
     y = torch.zeros(2, 6, 5)
     with client.create_trainer(name, SGD) as trainer:
         for call in (
@@ -87,6 +86,7 @@ def test_a_call_that_states_no_layout_is_refused(served, client, name):
     for method in ("forward", "backward"):
         with pytest.raises(RefusedError, match=f"{REFUSAL}.*--time-first"):
             served.call(method, name, {"x": X})
+    assert client.model(name).batch_first
 
 
 @pytest.mark.parametrize("name", KNOWN)

@@ -16,6 +16,9 @@ import rondo
 from rondo._tensors import fill
 from rondo.v1 import rondo_pb2
 
+# Far more than a server answers which only lets a stream in between batches or windows.
+MANY = 150
+
 
 def save_endless_graph(folder):
     """Its one step is two loops within each other, each with a pass for each value of x."""
@@ -43,7 +46,7 @@ def models(small_models, tmp_path):
 
 
 def chunks_beside(server, model, request, count=1, method="Forward"):
-    """How many chunks a stream has had answered, up to 20, while those calls all still ran."""
+    """How many chunks a stream has had answered, up to MANY, while those calls all still ran."""
     with (
         grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
         rondo.Client(server.address) as client,
@@ -52,11 +55,13 @@ def chunks_beside(server, model, request, count=1, method="Forward"):
         stream.open(1)
         call = channel.unary_unary(f"/rondo.v1.RondoService/{method}")
         calls = [call.future(request.SerializeToString()) for _ in range(count)]
-        wait_until(lambda: server.metric("rondo_batch_size_sum", model=model) >= min(count, 100))
+        wait_until(lambda: server.metric("rondo_batch_size_sum", model=model) > count // 6)
         chunks = 0
-        while chunks < 20 and stream.feed(1, np.ones((1, 3), "f")).any() and not calls[-1].done():
+        while chunks < MANY and stream.feed(1, np.ones((1, 3), "f")).any() and not calls[-1].done():
             chunks += 1
-        return chunks
+        # A large reply takes a while to arrive after its work is done.
+        running = server.metric("rondo_compute_duration_seconds_count", model=model) < count
+        return chunks if running else 0
 
 
 def forward_request(model, *shape):
@@ -68,18 +73,20 @@ def forward_request(model, *shape):
 @pytest.mark.parametrize(("steps", "batch", "count"), [(200, 1, 600), (1, 30_000, 1)])
 def test_a_stream_goes_on_beside_a_stacks_large_batch(models, steps, batch, count):
     save_model(models, "slow", torch.nn.LSTM(1, 256 if count > 1 else 512, 2))
-    with Server(
-        models, "--devices=cpu", "--max-queue-seconds=0", "--max-message-bytes=1GiB"
-    ) as server:
+    flags = "--cpu-threads=1", "--max-queue-seconds=0", "--max-message-bytes=1GiB"
+    with Server(models, "--devices=cpu", *flags) as server:
         request = forward_request("slow", steps, batch, 1)
-        assert chunks_beside(server, "slow", request, count) == 20
+        assert chunks_beside(server, "slow", request, count) == MANY
 
 
-def test_a_stream_goes_on_beside_a_graphs_many_steps(models, data, device):
+@pytest.mark.parametrize(("steps", "count"), [(20_000, 1), (1000, 24)])
+def test_a_stream_goes_on_beside_a_graphs_many_steps(models, data, device, steps, count):
     for ending in ("onnx", "json"):
         shutil.copy(data / f"corpus/gtcrn.{ending}", models)
-    with Server(models, f"--devices={device}") as server:
-        assert chunks_beside(server, "gtcrn", forward_request("gtcrn", 20_000, 1, 514)) == 20
+    flags = "--cpu-threads=1", "--max-queue-seconds=0"
+    with Server(models, f"--devices={device}", *flags) as server:
+        request = forward_request("gtcrn", steps, 1, 514)
+        assert chunks_beside(server, "gtcrn", request, count) == MANY
 
 
 def test_a_loop_lets_a_stream_go_on_and_stops_when_its_caller_leaves(models, device):
@@ -89,7 +96,7 @@ def test_a_loop_lets_a_stream_go_on_and_stops_when_its_caller_leaves(models, dev
     x.type, x.data = rondo_pb2.DATA_TYPE_F32, bytes(4 * 8000)
     x.shape.append(8000)
     with Server(models, f"--devices={device}") as server:
-        assert chunks_beside(server, "endless", request, method="Infer") == 20
+        assert chunks_beside(server, "endless", request, method="Infer") == MANY
         wait_until(lambda: server.metric("rondo_request_errors_total", model="endless") == 1)
 
 

@@ -14,7 +14,7 @@ import rondo
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
-STATE = {"state": [{"input": "state", "output": "stateN"}]}
+STATE = {"state": [{"input": "state", "output": "stateN", "batchAxis": 1}]}
 SILERO_CONFIGS = {
     "suggested": STATE | {"constants": {"sr": 16000}},
     "released": STATE | {"constants": {"sr": 16000}, "overlap": 64},
@@ -120,7 +120,6 @@ def test_a_call_that_brings_its_own_state_runs_as_the_file_does(client, silero, 
 def test_under_a_stored_config_silero_refuses_a_width_that_gives_nonsense(
     client, audio, model, right, wrong
 ):
-    assert client.model(model).frame == 0
     with client.stream(model) as stream:
         stream.open(1)
         calls = (
@@ -134,6 +133,7 @@ def test_under_a_stored_config_silero_refuses_a_width_that_gives_nonsense(
             for width in wrong:
                 with pytest.raises(rondo.RondoError, match=f"has {width} values.*trained for 576"):
                     call(audio[None, :width])
+    assert client.model(model).frame == 0
 
 
 def test_where_a_call_gives_the_rate_its_width_has_to_suit_that(client, audio):

@@ -192,7 +192,11 @@ Status RunServer(ServerOptions options) {
   stop.Wait();
   spdlog::info("draining for up to {} s", options.drain_seconds);
   polling.request_stop();
+  std::jthread saving([&] {  // Beside the drain, which can take all the time that there is.
+    for (const Error& error : trainers.Stop()) spdlog::error("{}", error.message);
+  });
   listener->Drain(patience);
+  saving.join();
   spdlog::info("stopped");
   return {};
 }

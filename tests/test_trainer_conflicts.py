@@ -249,6 +249,38 @@ def test_a_trainer_whose_checkpoint_fails_stays(models):
         assert trainer.step(X, Y, loss="mse").step == 2
 
 
+def saving_server(models, *flags):
+    checkpoints = f"--checkpoints={models.parent}/checkpoints"
+    return Server(models, "--devices=cpu", "--allow-training", checkpoints, *flags)
+
+
+def test_a_server_that_stops_leaves_a_checkpoint_of_each_trainer(models):
+    with saving_server(models) as first:
+        client = rondo.Client(first.address)
+        trainers = [trained(client) for _ in range(3)]
+        trainers[1].step(X, Y, loss="mse")
+        trainers.pop().delete()
+        before = [(own.steps, own.weights()) for own in trainers]
+    assert len(list((models.parent / "checkpoints").iterdir())) == 2
+    with saving_server(models, f"--listen={first.address}"), client:
+        for trainer, (steps, weights) in zip(trainers, before, strict=True):
+            name = f"stopped-{trainer.info.id.rpartition('/')[2]}"
+            with refused(StatusCode.NOT_FOUND, f'resume the checkpoint "{name}"'):
+                trainer.step(X, Y, loss="mse")
+            resumed = client.resume_trainer("m", name)
+            assert resumed.steps == steps
+            np.testing.assert_equal(resumed.weights(), weights)
+
+
+def test_a_trainer_that_leaves_no_checkpoint_at_the_stop_is_logged(models):
+    with saving_server(models) as server, rondo.Client(server.address) as client:
+        trainer = trained(client)
+        (models.parent / "checkpoints").rmdir()
+        (models.parent / "checkpoints").touch()
+        server.terminate()
+        assert f'{trainer.info.id} of model "m" leaves no checkpoint' in server.log
+
+
 def test_idle_trainers_give_up_a_devices_memory(models):
     rondo.save(nn.GRU(3, 512), models / "m.safetensors")
     with serve(models.parent, "--max-device-bytes=48MiB", "--idle-seconds=0.01") as client:

@@ -1,6 +1,7 @@
 #include "server/runtime/training/trainers.h"
 
 #include <algorithm>
+#include <latch>
 #include <ranges>
 
 #include "base/text.h"
@@ -12,8 +13,12 @@ namespace {
 constexpr int64_t kMaxWaitingTasks = 16;
 constexpr size_t kRememberedEvictions = 4096;
 
-// What a trainer leaves when it makes room.
-std::string CheckpointOf(const std::string& id) { return "idle-" + id.substr(id.rfind('/') + 1); }
+// Why a trainer leaves a checkpoint that nobody asked for.
+constexpr std::string_view kIdle = "idle", kStopped = "stopped";
+
+std::string CheckpointOf(const std::string& id, std::string_view cause) {
+  return Format("{}-{}", cause, id.substr(id.rfind('/') + 1));
+}
 
 }  // namespace
 
@@ -77,19 +82,21 @@ Result<Trainers::Entry*> Trainers::FindIdle(const Shortage& shortage) const {
               shortage.error.message, idlest->Describe(), idle.count(), otherwise);
 }
 
+Status Trainers::Save(Entry& entry, std::string_view cause) const {
+  return WithinMemory([&] {
+    return entry.trainer.WholeState().and_then([&](const TrainerState& state) {
+      return options_.write_checkpoint(entry.caller, CheckpointOf(entry.first.id, cause), state);
+    });
+  });
+}
+
 Status Trainers::MakeRoom(const Shortage& shortage) {
   while (true) {
     RONDO_ASSIGN(Entry* const entry, FindIdle(shortage));
     const std::string& id = entry->first.id;
     const Clock::time_point used = entry->used;
     Status saved;
-    entry->thread.Post([&] {
-      saved = WithinMemory([&] {
-        return entry->trainer.WholeState().and_then([&](const TrainerState& state) {
-          return options_.write_checkpoint(entry->caller, CheckpointOf(id), state);
-        });
-      });
-    });
+    entry->thread.Post([&] { saved = Save(*entry, kIdle); });
     entry->thread.Flush();
     if (!saved) {
       return Fail(shortage.error.code, "{}; {} is idle, but leaves no checkpoint, so delete it: {}",
@@ -119,6 +126,7 @@ Result<Trainers::Summary> Trainers::Add(std::string_view caller,
   auto entry = std::make_unique<Entry>(caller, *std::move(trainer), options_.now());
   Summary summary = entry->Summarize();
   const std::scoped_lock lock(mutex_);
+  if (stopped_) return Fail(Code::kUnavailable, "the server is stopping; train on another");
   entries_[summary.id] = std::move(entry);
   return summary;
 }
@@ -126,17 +134,28 @@ Result<Trainers::Summary> Trainers::Add(std::string_view caller,
 Result<Trainers::Entry*> Trainers::Find(std::string_view caller, const std::string& id) const {
   const auto found = entries_.find(id);
   if (found != entries_.end() && found->second->caller == caller) return found->second.get();
-  if (!std::ranges::contains(evicted_, id)) return UnknownHandle("trainer", id, "it was deleted");
-  return UnknownHandle(
-      "trainer", id,
-      Format("it was idle (--idle-seconds) and made room for another; resume its checkpoint {}",
-             Quoted(CheckpointOf(id))));
+  if (std::ranges::contains(evicted_, id)) {
+    return UnknownHandle(
+        "trainer", id,
+        Format("it was idle (--idle-seconds) and made room for another; resume its checkpoint {}",
+               Quoted(CheckpointOf(id, kIdle))));
+  }
+  std::unexpected<Error> unknown = UnknownHandle("trainer", id, "it was deleted");
+  if (options_.write_checkpoint && id.contains('/') && !id.starts_with(ReplicaName())) {
+    unknown.error().message += Format("; if that one has stopped, resume the checkpoint {}",
+                                      Quoted(CheckpointOf(id, kStopped)));
+  }
+  return unknown;
 }
 
 Status Trainers::Post(std::string_view caller, const std::string& id,
                       std::move_only_function<Reply(Trainer&)> task) {
   const std::scoped_lock lock(mutex_);
   RONDO_ASSIGN(Entry* const entry, Find(caller, id));
+  if (stopped_) {
+    return Fail(Code::kUnavailable, "the server is stopping; resume the checkpoint {} on another",
+                Quoted(CheckpointOf(id, kStopped)));
+  }
   if (entry->tasks >= kMaxWaitingTasks) {
     return Fail(Code::kResourceExhausted, "{} calls wait for this trainer; wait for their replies",
                 kMaxWaitingTasks);
@@ -158,6 +177,29 @@ Status Trainers::Remove(std::string_view caller, const std::string& id) {
   RONDO_TRY(Find(caller, id));
   removed = std::move(entries_.extract(id).mapped());
   return {};
+}
+
+std::vector<Error> Trainers::Stop() {
+  if (!options_.write_checkpoint) return {};
+  std::vector<Error> errors;
+  std::mutex turn;  // Each needs a copy of its weights, and the host may have room for just one.
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  std::latch left(std::ssize(entries_));
+  for (const std::unique_ptr<Entry>& entry : entries_ | std::views::values) {
+    entry->thread.Post([&, own = entry.get()] {
+      std::unique_lock saving(turn);
+      if (const Status saved = Save(*own, kStopped); !saved) {
+        errors.push_back({saved.error().code, Format("{} leaves no checkpoint: {}", own->Describe(),
+                                                     saved.error().message)});
+      }
+      saving.unlock();
+      left.count_down();
+    });
+  }
+  lock.unlock();
+  left.wait();
+  return errors;
 }
 
 std::vector<Trainers::Summary> Trainers::List(std::string_view caller) const {

@@ -53,6 +53,9 @@ class Trainers {
               std::move_only_function<Reply(Trainer&)> task);
   // Waits for its tasks.
   Status Remove(std::string_view caller, const std::string& id);
+  // Takes no more trainers or tasks, and saves each trainer after the tasks that it has. Returns
+  // why any left no checkpoint.
+  std::vector<Error> Stop();
 
   std::vector<Summary> List(std::string_view caller) const;
   int64_t size() const;
@@ -83,13 +86,16 @@ class Trainers {
   // The trainer that can make room. Where none can, the error names the longest idle.
   Result<Entry*> FindIdle(const Shortage& shortage) const;
   Status MakeRoom(const Shortage& shortage);
+  // On the entry's thread.
+  Status Save(Entry& entry, std::string_view cause) const;
   // With the lock held.
   Result<Entry*> Find(std::string_view caller, const std::string& id) const;
 
   const Options options_;
-  mutable std::mutex mutex_;  // Guards the two below.
+  mutable std::mutex mutex_;  // Guards the three below.
   std::map<std::string, std::unique_ptr<Entry>> entries_;
   std::deque<std::string> evicted_;  // The latest handles.
+  bool stopped_ = false;
 };
 
 }  // namespace rondo

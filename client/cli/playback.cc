@@ -65,8 +65,16 @@ void Send(const Recording& recording, const Window& window, int64_t chunk, rondo
 OutputPlaces::OutputPlaces(const v1::ModelInfo& model, int64_t rows, int64_t steps, int64_t width,
                            bool batch_first)
     : steps_(model.frame() > 0 ? steps * width / model.frame() : steps),
+      width_(width),
+      frame_(model.frame()),
       batch_first_(batch_first),
       placed_(rows) {}
+
+int64_t OutputPlaces::ValuesLeft(const std::vector<int64_t>& lengths) const {
+  int64_t left = 0;
+  for (const int64_t length : lengths) left += frame_ > 0 ? length * width_ % frame_ : 0;
+  return left;
+}
 
 Result<std::vector<int64_t>> OutputPlaces::Next(const std::vector<StreamRequest::Chunk>& chunks,
                                                 const StreamReply& reply) {
@@ -109,8 +117,12 @@ Status Play(const Client& client, const FileCall& call, const Playback& playback
     resumptions += stream.resumptions();
   }
   RONDO_TRY(replies.status());
-  return WriteOutputs(call, recording.outputs(),
-                      Format("{} sequences, {} resumptions", rows, resumptions));
+  std::string how = Format("{} sequences, {} resumptions", rows, resumptions);
+  if (const int64_t left = recording.places().ValuesLeft(recording.lengths()); left > 0) {
+    how += Format("; {} last values complete no frame and have no output, unless zeros follow them",
+                  left);
+  }
+  return WriteOutputs(call, recording.outputs(), how);
 }
 
 Result<std::vector<int64_t>> ReadLengths(const std::optional<TensorView>& given, int64_t steps,

@@ -24,12 +24,14 @@ class OutputPlaces {
                bool batch_first);
 
   int64_t steps() const { return steps_; }
+  // The values at the ends of such rows that complete no frame.
+  int64_t ValuesLeft(const std::vector<int64_t>& lengths) const;
   // The places of a reply's steps. A row's replies come in order.
   Result<std::vector<int64_t>> Next(const std::vector<StreamRequest::Chunk>& chunks,
                                     const StreamReply& reply);
 
  private:
-  int64_t steps_ = 0;
+  int64_t steps_ = 0, width_ = 0, frame_ = 0;
   bool batch_first_ = false;
   std::vector<int64_t> placed_;  // Of each row.
 };
@@ -41,6 +43,7 @@ class Recording {
 
   // Each row's steps.
   virtual const std::vector<int64_t>& lengths() const = 0;
+  virtual const OutputPlaces& places() const = 0;
   // Adds the tensors to a request that has its opens, chunks and closes, and calls `send`.
   virtual void Fill(const Window& window, StreamRequest request,
                     const std::function<void(const StreamRequest&)>& send) const = 0;

@@ -157,6 +157,7 @@ class RowsRecording final : public Recording {
   }
 
   const std::vector<int64_t>& lengths() const override { return rows_.lengths; }
+  const OutputPlaces& places() const override { return places_; }
   const NamedTensors& outputs() const override { return tensors_; }
 
   void Fill(const Window& window, StreamRequest request,

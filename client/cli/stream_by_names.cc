@@ -56,6 +56,7 @@ class NamedRecording final : public Recording {
   }
 
   const std::vector<int64_t>& lengths() const override { return lengths_; }
+  const OutputPlaces& places() const override { return output_places_; }
   const NamedTensors& outputs() const override { return outputs_; }
 
   void Fill(const Window& window, StreamRequest request,

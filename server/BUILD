@@ -17,6 +17,7 @@ cc_binary(
     deps = [
         "//base:counted_new",
         "//base:version",
+        "//server/loader:native_model",
         "//server/loader:repository",
         "//server/loader:trained",
         "//server/rpc:listener",

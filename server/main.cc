@@ -74,7 +74,8 @@ void AddLimits(CLI::App& app, ServerOptions& options) {
       ->check(CLI::PositiveNumber)
       ->option_text("SIZE [4GiB]");
   app.add_option("--max-resumed-versions", options.max_resumed_versions,
-                 "Versions of a model that are loaded only for sequences that resume")
+                 "Versions of a model that are loaded only for sequences that resume, and as many "
+                 "again under earlier configs")
       ->check(CLI::Range(0, 1024));
   app.add_option("--max-sequences", options.devices.each.max_sequences,
                  "Live sequences that a device holds")

@@ -3,13 +3,20 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <new>
 #include <utility>
 
 #include "base/text.h"
+#include "server/loader/model_hash.h"
 
 namespace rondo {
+namespace {
+
+constexpr size_t kMostSeen = 4096;  // Snapshots can bring any number of configs.
+
+}  // namespace
 
 VersionSearch::VersionSearch(Runtime& runtime, Options options)
     : runtime_(runtime),
@@ -39,50 +46,70 @@ void VersionSearch::Serve(const std::stop_token& stop) {
   }
 }
 
-// The snapshot's own number comes first. Its config may have changed since, in ways that can be
-// undone. But versions can also be renumbered, so every other file follows.
+// The snapshot's own number comes first. But versions can also be renumbered, so every other file
+// follows. The folder's config comes before the snapshot's, since all callers may share that.
 void VersionSearch::ListCandidates(Search& search) {
+  const VersionRequest& request = search.request;
   const Runtime::Catalog catalog = runtime_.catalog();
   std::erase_if(known_, [&](const auto& at) { return !catalog.contains(at.first); });
-  const Result<ModelFiles> files = FindModel(options_.folder, search.request.model);
+  const Result<ModelFiles> files = FindModel(options_.folder, request.model);
   if (!files) return;
   search.stamp = StampOf(*files);
   Known& known = known_[files->name];
-  if (std::exchange(known.stamp, search.stamp) != search.stamp) known.hashes.clear();
+  if (std::exchange(known.stamp, search.stamp) != search.stamp || known.seen.size() > kMostSeen)
+    known.seen.clear();
 
-  const int64_t own = search.request.number;
+  const std::string digest =
+      request.config ? HashOfParts(std::array{std::string_view(*request.config)}) : "";
   std::deque<Candidate>& untried = search.untried;
-  if (const auto found = files->versions.find(own); found != files->versions.end()) {
-    untried.push_back({own, {found->second, files->config}});
+  const auto add = [&](int64_t number, const std::filesystem::path& weights) {
+    untried.push_back({number, {{weights, files->config}}});
+    if (request.config) untried.push_back({number, {{weights}, digest}});
+  };
+  const int64_t own = request.number;
+  const auto found = files->versions.find(own);
+  if (found != files->versions.end()) add(own, found->second);
+  if (found != files->versions.end() && !request.config) {
+    // Its config may have changed since, in ways that can be undone.
     for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16})
-      untried.push_back({own, {found->second, files->config, precision}});
+      untried.push_back({own, {{found->second, files->config, precision}}});
     // A config in either place, and none.
     for (const std::string& config : {files->name + ".json", files->name + "/config.json"})
-      untried.push_back({own, {found->second, options_.folder / config}});
-    untried.push_back({own, {found->second}});
+      untried.push_back({own, {{found->second, options_.folder / config}}});
+    untried.push_back({own, {{found->second}}});
   }
   for (const auto& [number, weights] : files->versions) {
-    if (number != own) untried.push_back({number, {weights, files->config}});
+    if (number != own) add(number, weights);
   }
-  for (const auto& weights : files->passed_over) untried.push_back({own, {weights, files->config}});
+  for (const auto& weights : files->passed_over) add(own, weights);
 }
 
 std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
   const VersionRequest& request = search.request;
-  Found present = runtime_.FindByHash(request.model, request.hash);
+  const Snapshot wanted{.model = request.model,
+                        .model_hash = request.hash,
+                        .config = request.config,
+                        .frame = request.frame};
+  Found present = runtime_.FindFor(request.model, wanted);
   if (present) return present;
   if (search.stamp.empty()) ListCandidates(search);
   Known& known = known_[request.model];
   const bool current = known.stamp == search.stamp;
   std::erase_if(search.untried, [&](const Candidate& candidate) {
-    const auto found = known.hashes.find(candidate.files);
-    return current && found != known.hashes.end() && found->second != request.hash;
+    const auto found = known.seen.find(candidate.source);
+    if (!current || found == known.seen.end()) return false;
+    const Seen& seen = found->second;
+    return seen.hash != request.hash || (request.config && seen.frame != request.frame);
   });
   if (search.untried.empty()) return std::unexpected(search.shortage.value_or(present.error()));
 
-  const Candidate candidate = std::move(search.untried.front());
-  std::erase_if(search.untried, [&](const Candidate& at) { return at.files == candidate.files; });
-  Result<Model> model = LoadVersion(candidate.files, options_.limits);
+  const Candidate candidate = search.untried.front();
+  const Candidate::Source& source = candidate.source;
+  std::erase_if(search.untried, [&](const Candidate& at) { return at.source == source; });
+  Result<Model> model =
+      source.config_digest.empty()
+          ? LoadVersion(source.files, options_.limits)
+          : LoadUnderConfig(source.files.weights, *request.config, options_.limits);
   if (!model) {
     spdlog::debug("model {} version {} does not load for a snapshot: {}", request.model,
                   candidate.number, model.error().message);
@@ -90,10 +117,10 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
       search.shortage = model.error();
     return std::nullopt;
   }
-  if (current) known.hashes[candidate.files] = model->identity.hash;
-  if (model->identity.hash != request.hash) return std::nullopt;
+  if (current) known.seen[source] = {model->identity.hash, model->signature.frame};
   model->name = request.model;
   model->version = candidate.number;
+  if (!wanted.IsOf(*model)) return std::nullopt;
   return Place(*std::move(model), known);
 } catch (const std::bad_alloc&) {
   return OutOfHostMemory();
@@ -101,15 +128,21 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
 
 VersionSearch::Found VersionSearch::Place(Model model, Known& known) {
   std::erase_if(known.loaded, std::mem_fn(&std::weak_ptr<const Version>::expired));
-  if (std::ssize(known.loaded) >= options_.max_versions) {
+  // Callers can make up configs, and must not crowd out the folder's own with those.
+  const int64_t others = std::ranges::count_if(known.loaded, [&](const auto& weak) {
+    const std::shared_ptr<const Version> other = weak.lock();
+    return other && other->model->has_callers_config == model.has_callers_config;
+  });
+  if (others >= options_.max_versions) {
     return Fail(Code::kResourceExhausted,
                 "the snapshot needs version {} of model {}, and {} others are loaded for resumed "
                 "sequences (--max-resumed-versions); try again once some have ended",
-                model.version, Quoted(model.name), known.loaded.size());
+                model.version, Quoted(model.name), others);
   }
   RONDO_ASSIGN(std::shared_ptr<const Version> version, runtime_.Place(std::move(model)));
-  spdlog::info("model {} version {} is loaded for a sequence that resumes", version->model->name,
-               version->model->version);
+  spdlog::info("model {} version {} is loaded for a sequence that resumes{}", version->model->name,
+               version->model->version,
+               version->model->has_callers_config ? ", under its snapshot's config" : "");
   known.loaded.push_back(version);
   runtime_.AddRetired(version);
   return version;

@@ -26,7 +26,7 @@ class VersionSearch {
   struct Options {
     std::filesystem::path folder;
     LoadLimits limits;
-    int64_t max_versions = 0;  // That it has loaded for one model, at once.
+    int64_t max_versions = 0;  // For one model at once, and as many under snapshots' configs.
   };
 
   VersionSearch(Runtime& runtime, Options options);
@@ -36,8 +36,21 @@ class VersionSearch {
 
  private:
   struct Candidate {
+    struct Source {
+      VersionFiles files;
+      std::string config_digest;  // Where the snapshot's config takes the place of the files'.
+
+      auto operator<=>(const Source&) const = default;
+    };
+
     int64_t number = 0;
-    VersionFiles files;
+    Source source;
+  };
+
+  // What a candidate has turned out to be.
+  struct Seen {
+    std::string hash;
+    int64_t frame = 0;
   };
 
   struct Search {
@@ -50,7 +63,7 @@ class VersionSearch {
   // What it knows of one model.
   struct Known {
     std::string stamp;
-    std::map<VersionFiles, std::string> hashes;  // Under that stamp.
+    std::map<Candidate::Source, Seen> seen;  // Under that stamp.
     std::vector<std::weak_ptr<const Version>> loaded;
   };
 

@@ -208,6 +208,43 @@ def test_remainders_outlive_the_server(folder, stop):
         assert stream.resumptions == 1
 
 
+@pytest.mark.parametrize(
+    "config", [STATE, STATE | {"frame": 2 * FRAME}, FRAMED | {"overlap": 2}, {}], ids=str
+)
+def test_a_sequence_keeps_its_frame_through_a_restart_under_another_config(tmp_path, config):
+    save_sums(tmp_path, "m", FRAMED)
+    x = samples(40)
+    with Server(tmp_path, "--devices=cpu") as first:
+        stream = rondo.Client(first.address).stream("m")
+        stream.open(1)
+        stream.feed(1, x[:11])
+    (tmp_path / "m.json").write_text(json.dumps(config))
+    with Server(tmp_path, "--devices=cpu", f"--listen={first.address}"), stream:
+        assert_equal(stream.feed(1, x[11:]), sums(x)[1:])
+
+
+def test_one_callers_frame_is_never_anothers(tmp_path):
+    save_sums(tmp_path, "m", FRAMED)
+    x = samples(16)
+    with Server(tmp_path, "--devices=cpu") as first, rondo.Client(first.address).stream("m") as old:
+        old.open(1)
+        own, made_up, released = (old.export(1) for _ in range(3))
+    made_up.config += b"\x70\x02"  # "frame": 2
+    made_up.frame = 2
+    released.ClearField("config")
+    (tmp_path / "m.json").write_text("{}")
+    with (
+        Server(tmp_path, "--devices=cpu") as second,
+        rondo.Client(second.address).stream("m") as stream,
+    ):
+        stream.import_(1, made_up)
+        assert stream.feed(1, x).shape == (8, 2)
+        with pytest.raises(rondo.SequenceError, match="the config that it had"):
+            stream.import_(2, released)
+        stream.import_(2, own)
+        assert_equal(stream.feed(2, x), sums(x))
+
+
 def test_sequences_of_before_and_after_a_frame_was_added_share_a_message(tmp_path):
     save_sums(tmp_path, "m", STATE)
     x = samples(2, FRAME)
@@ -243,7 +280,11 @@ def test_the_command_streams_samples_in_chunks_of_any_length(served, chunk):
         stream({"x": x.T[..., None], "lengths": lengths}, "--streams=2")["y"], want.swapaxes(0, 1)
     )
     assert_equal(stream({"x": x[0]})["y"], want[0, :, None])
+    assert "5 last values complete no frame" in served.summary
     assert_equal(stream({"audio": x[0].reshape(15, 1, 3)})["out"], want[0, :, None])
+    assert "5 last values complete no frame" in served.summary
+    stream({"x": x[0, :40]})
+    assert "frame" not in served.summary
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])

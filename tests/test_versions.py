@@ -39,6 +39,10 @@ def save_versions(folder, *names, **options):
     return wanted
 
 
+def with_last(activation):
+    return json.dumps({"after": [{"activation": activation}]})
+
+
 def set_policy(folder, policy):
     (folder / "m/config.pbtxt").write_text(f"{TRITON_CONFIG}version_policy: {{ {policy} }}\n")
 
@@ -133,6 +137,7 @@ CHANGES = {
     "another number": lambda m: (m / "1").rename(m / "0"),
     "no number": lambda m: (m / "1").rename(m / "old"),
     "another precision": lambda m: (m / "config.json").write_text('{"precision": "bf16"}'),
+    "another layer": lambda m: (m / "config.json").write_text(with_last("relu")),
     "a bad config": lambda m: (m / "config.json").write_text("half writ"),
     "one that cannot stream": lambda m: save_versions(m.parent, 3, bidirectional=True),
 }
@@ -154,7 +159,7 @@ def test_a_sequence_resumes_after_a_restart_wherever_its_version_is_on_disk(tmp_
 
 def test_a_sequence_resumes_though_a_flat_file_now_clashes_with_its_folder(tmp_path):
     want = save_versions(tmp_path, 1)[1].relu()
-    (tmp_path / "m/config.json").write_text('{"after": [{"activation": "relu"}]}')
+    (tmp_path / "m/config.json").write_text(with_last("relu"))
     with serve(tmp_path) as first:
         stream = rondo.Client(first.address).stream("m")
         stream.open(1)
@@ -163,6 +168,71 @@ def test_a_sequence_resumes_though_a_flat_file_now_clashes_with_its_folder(tmp_p
     with serve(tmp_path, f"--listen={first.address}") as second, stream:
         assert "keep one" in second.models()["m"]["refusal"]
         assert_equal(stream.feed(1, X[2:, 0]), want[2:, 0])
+
+
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+@pytest.mark.parametrize("number", ["1", "5"])
+def test_a_sequence_keeps_its_config_through_restarts_and_new_ones_take_the_new(
+    tmp_path, stop, number
+):
+    want = save_versions(tmp_path, 1)[1][:, 0]
+    (config := tmp_path / "m/config.json").write_text(with_last("relu"))
+    with serve(tmp_path) as first:
+        stream = rondo.Client(first.address).stream("m", snapshot_steps=2)
+        stream.open(1)
+        stream.feed(1, X[:2, 0])
+        getattr(first, stop)()
+    (tmp_path / "m/1").rename(tmp_path / "m" / number)
+    config.write_text(with_last("sigmoid"))
+    with serve(tmp_path, f"--listen={first.address}") as second:
+        stream.open(2)
+        y = stream.feed_many([1, 2], torch.cat([X[2:4, 0], X[:2, 0]]), [2, 2])
+        assert_equal(y, torch.cat([want[2:4].relu(), want[:2].sigmoid()]))
+        getattr(second, stop)()
+    config.unlink()
+    with serve(tmp_path, f"--listen={first.address}"), stream:
+        assert_equal(stream.feed(1, X[4:, 0]), want[4:].relu())
+        assert_equal(stream.feed(2, X[2:, 0]), want[2:].sigmoid())
+
+
+def test_a_snapshots_config_needs_its_hash_and_crowds_out_no_other_version(tmp_path):
+    def under(config):
+        changed = rondo.Snapshot()
+        changed.CopyFrom(snapshots[1])
+        changed.config = config
+        return changed
+
+    with serve(tmp_path, "--max-resumed-versions=1") as server:
+        snapshots, wanted = snapshots_of(tmp_path, server, [1])
+        (tmp_path / "m/config.json").write_text(with_last("relu"))
+        later, wanted_later = snapshots_of(tmp_path, server, [2, 3])
+        wait_until(lambda: server.models()["m"]["retired"] == [])
+        with rondo.Client(server.address).stream("m") as stream:
+            for config, cause in (
+                (later[2].config, "put that version back"),
+                (b"\xff", "put that version back"),
+                (b"\x22\x00" * 100_000, "put that version back"),  # So many layers.
+                (bytes(5 << 20), "config has 5242880 bytes"),
+            ):
+                with pytest.raises(rondo.SequenceError, match=cause):
+                    stream.import_(1, under(config))
+            stream.import_(1, snapshots[1])
+            with pytest.raises(rondo.SequenceError, match="--max-resumed-versions"):
+                stream.import_(2, under(b"\x0a\x03f32"))  # The same in other words.
+            stream.import_(2, later[2])
+            assert_equal(stream.feed(1, X[2:, 0]), wanted[1])
+            assert_equal(stream.feed(2, X[2:, 0]), wanted_later[2].relu())
+
+
+def test_a_snapshot_without_a_config_outlives_a_new_precision_and_then_gains_its_config(tmp_path):
+    with serve(tmp_path) as server:
+        snapshots, wanted = snapshots_of(tmp_path, server, [1])
+    snapshots[1].ClearField("config")
+    (tmp_path / "m/config.json").write_text('{"precision": "bf16"}')
+    with serve(tmp_path) as server, rondo.Client(server.address).stream("m") as stream:
+        stream.import_(1, snapshots[1])
+        assert_equal(stream.feed(1, X[2:, 0]), wanted[1])
+        assert stream.export(1).HasField("config")
 
 
 def test_a_version_past_the_limit_on_files_is_not_reported_as_missing(tmp_path):

@@ -30,7 +30,10 @@ cc_library(
         "training_notes.h",
     ],
     linkopts = ["-lcrypto"],
-    visibility = [":__subpackages__"],
+    visibility = [
+        ":__subpackages__",
+        "//server:__pkg__",
+    ],
     deps = [
         ":folders",
         "//base:text",

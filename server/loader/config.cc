@@ -1,6 +1,8 @@
 #include "server/loader/config.h"
 
 #include <absl/strings/ascii.h>
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/io/zero_copy_stream_impl_lite.h>
 #include <google/protobuf/struct.pb.h>
 #include <google/protobuf/util/json_util.h>
 
@@ -84,6 +86,17 @@ std::string ConfigText(const v1::ModelConfig& config) {
   std::string json;
   const absl::Status status = google::protobuf::util::MessageToJsonString(config, &json);
   return status.ok() ? json : "{}";
+}
+
+std::string ConfigBytes(const v1::ModelConfig& config) {
+  std::string bytes;
+  bytes.resize(config.ByteSizeLong());
+  google::protobuf::io::ArrayOutputStream array(bytes.data(), static_cast<int>(bytes.size()));
+  google::protobuf::io::CodedOutputStream coded(&array);
+  coded.SetSerializationDeterministic(true);
+  config.SerializeWithCachedSizes(&coded);
+  coded.Trim();
+  return bytes;
 }
 
 }  // namespace rondo

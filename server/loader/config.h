@@ -22,4 +22,7 @@ Result<DType> PrecisionOf(const v1::ModelConfig& config);
 // On one line.
 std::string ConfigText(const v1::ModelConfig& config);
 
+// Protobuf's binary form, which is the same on every replica.
+std::string ConfigBytes(const v1::ModelConfig& config);
+
 }  // namespace rondo

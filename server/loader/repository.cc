@@ -1,5 +1,6 @@
 #include "server/loader/repository.h"
 
+#include <functional>
 #include <new>
 #include <ranges>
 #include <utility>
@@ -49,25 +50,50 @@ Result<std::string> ConfigOf(const VersionFiles& files) {
   return ConfigText(config);
 }
 
-}  // namespace
-
-Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) try {
-  const Meter meter;
-  RONDO_ASSIGN(const WeightsFormat format, CheckWeights(files.weights, limits));
-  RONDO_ASSIGN(const std::string json, ConfigOf(files));
+Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_view json,
+                    const LoadLimits& limits) {
   if (format == WeightsFormat::kOnnx) {
-    RONDO_ASSIGN(const std::string bytes, ReadFile(files.weights));
-    return BuildOnnxModel(bytes, files.weights.parent_path(), json, limits);
+    RONDO_ASSIGN(const std::string bytes, ReadFile(weights));
+    return BuildOnnxModel(bytes, weights.parent_path(), json, limits);
   }
   Metadata metadata;
-  RONDO_ASSIGN(NamedTensors tensors, ReadSafetensors(files.weights, &metadata));
+  RONDO_ASSIGN(NamedTensors tensors, ReadSafetensors(weights, &metadata));
   return BuildModel(std::move(tensors), json, metadata);
+}
+
+Result<Model> Load(const fs::path& weights, const std::function<Result<std::string>()>& read_config,
+                   const LoadLimits& limits) try {
+  const Meter meter;
+  RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
+  RONDO_ASSIGN(const std::string json, read_config());
+  RONDO_ASSIGN(Model model, Build(weights, format, json, limits));
+  RONDO_ASSIGN(model.config, ParseConfig(json).transform(ConfigBytes));
+  return model;
 } catch (const std::bad_alloc&) {
   return Fail(Code::kResourceExhausted,
               "{} does not fit in the memory that is free (--max-memory-bytes); retry later",
-              JsonString(files.weights.string()));
+              JsonString(weights.string()));
 } catch (const std::exception& error) {
-  return Invalid("{} cannot be read: {}", JsonString(files.weights.string()), Quoted(error.what()));
+  return Invalid("{} cannot be read: {}", JsonString(weights.string()), Quoted(error.what()));
+}
+
+}  // namespace
+
+Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) {
+  return Load(files.weights, [&] { return ConfigOf(files); }, limits);
+}
+
+Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
+                              const LoadLimits& limits) {
+  const auto read_config = [&]() -> Result<std::string> {
+    v1::ModelConfig parsed;
+    if (!parsed.ParseFromString(config)) return Invalid("the snapshot's config does not parse");
+    return ConfigText(parsed);
+  };
+  RONDO_ASSIGN(Model model, Load(weights, read_config, limits));
+  model.config = config;  // A later release may write the same one in other bytes.
+  model.has_callers_config = true;
+  return model;
 }
 
 Error RefusalOf(int64_t version, const Error& cause) {

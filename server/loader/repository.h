@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/result.h"
@@ -24,6 +25,9 @@ struct VersionFiles {
 
 // The name and the version are left to the caller.
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits);
+// The same under the config that a snapshot carries, which is checked as a file's is.
+Result<Model> LoadUnderConfig(const std::filesystem::path& weights, std::string_view config,
+                              const LoadLimits& limits);
 
 Error RefusalOf(int64_t version, const Error& cause);
 

@@ -73,7 +73,10 @@ struct Model {
 
   std::string name;
   int64_t version = 1;
-  std::string stamp;  // Of the files that it was read from.
+  std::string stamp;   // Of the files that it was read from.
+  std::string config;  // In binary form, which its snapshots carry.
+  // Whether a snapshot gave that. The hash does not cover all that a config decides.
+  bool has_callers_config = false;
   Signature signature;
   Identity identity;
   Computation computation;

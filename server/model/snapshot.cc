@@ -8,10 +8,18 @@
 #include "base/text.h"
 
 namespace rondo {
+namespace {
+
+// A config's file has 1 MiB at most, and two of its characters can become a double.
+constexpr size_t kMaxConfigBytes = 4 << 20;
+
+}  // namespace
 
 Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view state,
                       std::string_view remainder) {
   Snapshot snapshot{kFormat, model.name, model.version, model.identity.hash, position};
+  snapshot.config = model.config;
+  snapshot.frame = model.signature.frame;
   for (const Port& port : model.identity.snapshot) {
     snapshot.state.push_back({port.type, port.shape, state.substr(0, BytesOf(port))});
     state.remove_prefix(BytesOf(port));
@@ -38,7 +46,19 @@ Status Snapshot::Check() const {
   if (position < 0 || position > int64_t{1} << 62) {
     return Invalid("the snapshot's position is {}; it needs to be from 0 to 2^62", position);
   }
+  if (config && config->size() > kMaxConfigBytes) {
+    return Invalid("the snapshot's config has {} bytes; the limit is {}", config->size(),
+                   kMaxConfigBytes);
+  }
   return {};
+}
+
+bool Snapshot::IsOf(const Model& candidate) const {
+  // A caller that takes a snapshot to a model of another name has chosen that one's frame.
+  const bool keeps_frame = config && model == candidate.name;
+  return model_hash == candidate.identity.hash &&
+         (!keeps_frame || frame == candidate.signature.frame) &&
+         (!candidate.has_callers_config || config == candidate.config);
 }
 
 Result<std::string> Snapshot::StateFor(const Model& model) const {

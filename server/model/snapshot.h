@@ -23,7 +23,9 @@ struct Snapshot {
 
   // What holds for a snapshot of any model.
   Status Check() const;
-  // The state as it is stored, for the model that has its hash.
+  // Whether its sequence would go on under that model as it began.
+  bool IsOf(const Model& candidate) const;
+  // The state as it is stored, for a model that it is of.
   Result<std::string> StateFor(const Model& model) const;
 
   uint32_t format = kFormat;
@@ -32,7 +34,9 @@ struct Snapshot {
   std::string_view model_hash;
   int64_t position = 0;
   std::vector<TensorView> state;
-  std::optional<TensorView> remainder;  // The values after the last complete frame.
+  std::optional<TensorView> remainder;     // The values after the last complete frame.
+  std::optional<std::string_view> config;  // The model's. Release 0.1.0 wrote none.
+  int64_t frame = 0;                       // The model's, where there is a config.
 };
 
 }  // namespace rondo

@@ -110,6 +110,8 @@ Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
 Result<Snapshot> ReadSnapshot(const v1::Snapshot& message) {
   Snapshot snapshot{message.format(), message.model(), message.model_version(),
                     message.model_hash(), message.position()};
+  if (message.has_config()) snapshot.config = message.config();
+  snapshot.frame = message.frame();
   RONDO_ASSIGN(snapshot.remainder,
                ReadIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
   RONDO_TRY(snapshot.Check());
@@ -127,6 +129,9 @@ void WriteSnapshot(const Snapshot& snapshot, v1::Snapshot& message) {
   message.set_position(snapshot.position);
   for (const TensorView& tensor : snapshot.state) *message.add_state() = CopyToProto(tensor);
   if (snapshot.remainder) *message.mutable_remainder() = CopyToProto(*snapshot.remainder);
+  if (!snapshot.config) return;
+  message.set_config(*snapshot.config);
+  message.set_frame(snapshot.frame);
 }
 
 void WriteError(const Error& error, v1::Error& message) {

@@ -165,12 +165,12 @@ Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
               Quoted(number), Quoted(name), Abridged(versions | std::views::transform(number_of)));
 }
 
-Result<std::shared_ptr<const Version>> Runtime::FindByHash(std::string_view name,
-                                                           std::string_view hash) const {
+Result<std::shared_ptr<const Version>> Runtime::FindFor(std::string_view name,
+                                                        const Snapshot& snapshot) const {
   std::vector versions = EntryOf(name).versions();
   std::ranges::move(Retired(name), std::back_inserter(versions));
   for (std::shared_ptr<const Version>& version : versions) {
-    if (version->model->identity.hash == hash) return std::move(version);
+    if (snapshot.IsOf(*version->model)) return std::move(version);
   }
   return Fail(Code::kNotFound, "model {} has no version with that hash", Quoted(name));
 }

@@ -5,6 +5,7 @@
 #include <future>
 #include <map>
 #include <memory>
+#include <optional>
 #include <shared_mutex>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "server/model/model.h"
+#include "server/model/snapshot.h"
 #include "server/runtime/devices.h"
 #include "server/runtime/loaded_model.h"
 
@@ -49,7 +51,9 @@ struct CatalogEntry {
 // Asks for the version that a snapshot is of, which is on no device.
 struct VersionRequest {
   std::string model, hash;
-  int64_t number = 0;  // Which it had then.
+  int64_t number = 0;                 // Which it had then.
+  std::optional<std::string> config;  // These two as the snapshot has them.
+  int64_t frame = 0;
   std::function<bool()> abandoned;
   // Called on another thread, unless the request is abandoned.
   std::function<void(Result<std::shared_ptr<const Version>>)> done;
@@ -86,8 +90,8 @@ class Runtime {
   Result<std::shared_ptr<const Version>> Find(std::string_view name,
                                               std::string_view number = {}) const;
   // One that is served or retired.
-  Result<std::shared_ptr<const Version>> FindByHash(std::string_view name,
-                                                    std::string_view hash) const;
+  Result<std::shared_ptr<const Version>> FindFor(std::string_view name,
+                                                 const Snapshot& snapshot) const;
 
   // The versions that are no longer served, and that sequences or jobs still hold: of one model, or
   // of all.

@@ -16,8 +16,8 @@ std::string Describe(std::string_view model, int64_t version, std::string_view h
 const Snapshot* ImportedVersions::NextMissing() {
   for (; !unseen_.empty(); unseen_ = unseen_.subspan(1)) {
     const Result<Snapshot>& snapshot = unseen_.front().second;
-    if (!snapshot || found_.contains(snapshot->model_hash)) continue;
-    Found found = runtime_.FindByHash(model_, snapshot->model_hash);
+    if (!snapshot || found_.contains(KeyOf(*snapshot))) continue;
+    Found found = runtime_.FindFor(model_, *snapshot);
     if (!found) return &*snapshot;
     Supply(std::move(found));
   }
@@ -25,13 +25,12 @@ const Snapshot* ImportedVersions::NextMissing() {
 }
 
 void ImportedVersions::Supply(Found found) {
-  found_.emplace(unseen_.front().second->model_hash, std::move(found));
+  found_.emplace(KeyOf(*unseen_.front().second), std::move(found));
 }
 
 ImportedVersions::Found ImportedVersions::Of(const Snapshot& snapshot) const {
-  const auto held = found_.find(snapshot.model_hash);
-  Found found =
-      held == found_.end() ? runtime_.FindByHash(model_, snapshot.model_hash) : held->second;
+  const auto held = found_.find(KeyOf(snapshot));
+  Found found = held == found_.end() ? runtime_.FindFor(model_, snapshot) : held->second;
   if (found || found.error().code != Code::kNotFound) return found;
   RONDO_ASSIGN(const std::shared_ptr<const Version> served, runtime_.Find(model_));
   const Model& model = *served->model;

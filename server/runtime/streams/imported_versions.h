@@ -3,9 +3,11 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "server/runtime/runtime.h"
@@ -30,10 +32,15 @@ class ImportedVersions {
   void Release() { found_.clear(); }
 
  private:
+  using Key =
+      std::tuple<std::string_view, std::string_view, std::optional<std::string_view>, int64_t>;
+
+  static Key KeyOf(const Snapshot& of) { return {of.model, of.model_hash, of.config, of.frame}; }
+
   const Runtime& runtime_;
   const std::string& model_;
   std::span<const std::pair<SequenceId, Result<Snapshot>>> unseen_;
-  std::map<std::string_view, Found> found_;  // By hash.
+  std::map<Key, Found> found_;
 };
 
 }  // namespace rondo

@@ -49,7 +49,7 @@ void CopyRows(const Tensor& from, int64_t first, int64_t count, Tensor& to) {
 
 int64_t PendingMessage::SnapshotBytes(const Model& model) {
   return model.state_bytes() + model.signature.frame * SizeOf(DType::kF32) +
-         std::ssize(model.name) + kItemBytes;
+         std::ssize(model.name) + std::ssize(model.config) + kItemBytes;
 }
 
 bool PendingMessage::MustWait() const {
@@ -140,6 +140,7 @@ void PendingMessage::Import() {
             Metered([&] { return snapshot->StateFor(entry->sequence->slot.model()); })) {
       Give(given_.emplace_front(*std::move(state)), *entry);
       entry->sequence->position = snapshot->position;
+      if (!snapshot->config) entry->sequence->position_without_config = snapshot->position;
       if (const std::optional<TensorView>& remainder = snapshot->remainder)
         entry->remainder = std::make_shared<const std::string>(remainder->bytes);
     } else {
@@ -430,6 +431,8 @@ void PendingMessage::CollectSnapshots(const Group& group) {
       const int64_t position = entry->sequence->position + entry->sent;
       const std::string_view remainder = entry->remainder ? *entry->remainder : std::string_view();
       reply_.snapshots.emplace_back(entry->id, Snapshot::Of(model, position, states, remainder));
+      if (position == entry->sequence->position_without_config)
+        reply_.snapshots.back().second.config.reset();
     }
     states.remove_prefix(bytes);
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -36,6 +37,8 @@ struct Sequence {
   // What a reset gives it, where that has held inputs. Otherwise null.
   std::shared_ptr<const std::string> after_reset;
   Remainder remainder;
+  // Of an imported snapshot that had no config. Until the next step, an export gives the same.
+  std::optional<int64_t> position_without_config;
 };
 
 // Not thread-safe. A sequence stays where it is until it is removed.

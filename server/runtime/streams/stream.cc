@@ -94,8 +94,10 @@ bool Stream::HasVersions(PendingMessage& pending) {
         waiting->versions().Supply(std::move(found));
     });
   };
-  options_.load_version(
-      {model_, std::string(snapshot->model_hash), snapshot->model_version, abandoned, done});
+  const std::optional<std::string> config(snapshot->model == model_ ? snapshot->config
+                                                                    : std::nullopt);
+  options_.load_version({model_, std::string(snapshot->model_hash), snapshot->model_version, config,
+                         snapshot->frame, abandoned, done});
   return false;
 }
 

@@ -299,7 +299,7 @@ class SequenceSnapshot(_message.Message):
     def __init__(self, id: _Optional[int] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state", "remainder")
+    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state", "remainder", "config", "frame")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +307,8 @@ class Snapshot(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    FRAME_FIELD_NUMBER: _ClassVar[int]
     format: int
     model: str
     model_version: int
@@ -314,7 +316,9 @@ class Snapshot(_message.Message):
     position: int
     state: _containers.RepeatedCompositeFieldContainer[Tensor]
     remainder: Tensor
-    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., remainder: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    config: bytes
+    frame: int
+    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., remainder: _Optional[_Union[Tensor, _Mapping]] = ..., config: _Optional[bytes] = ..., frame: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("model_version", "device", "kernel", "batch_size", "queue_seconds", "compute_seconds", "model_hash")

@@ -135,6 +135,22 @@ def test_sequences_outlive_their_calls_and_keep_apart(server, want):
         step(server, 7, 1)
 
 
+def test_a_server_that_stops_lets_its_sequences_end_and_starts_none(small_models, want):
+    with (
+        Server(small_models, "--devices=cpu", "--drain-seconds=3600") as server,
+        triton.InferenceServerClient(server.address) as client,
+    ):
+        step(server, "abandoned", 0)
+        step(server, 7, 0)
+        server.process.terminate()
+        wait_until(lambda: not client.is_server_ready())
+        for at in range(1, len(X)):
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*is stopping"):
+                step(server, 8, 0)
+            assert_same(step(server, 7, at, end=at == len(X) - 1)["y"], want["y"][at : at + 1])
+        assert server.wait() == 0
+
+
 def test_a_stream_keeps_each_sequences_order_and_survives_errors(server, client, want):
     replies = queue.Queue()
     client.start_stream(lambda result, error: replies.put(result or error))

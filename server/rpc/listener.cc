@@ -8,6 +8,7 @@
 #include <spdlog/spdlog.h>
 
 #include <future>
+#include <thread>
 #include <utility>
 
 #include "base/format.h"
@@ -29,6 +30,11 @@ constexpr int kShortestPingIntervalMs = 5000;
 constexpr int kMaxProbeBytes = 64 << 10;
 
 constexpr std::chrono::milliseconds kLinger(250);
+
+// A server that stops takes a sequence with a longer pause to be abandoned.
+constexpr Seconds kLongestPause(2);
+// Of the time to drain. The rest is for the last calls.
+constexpr double kSequencesShare = 0.8;
 
 class GrpcLogSink : public absl::LogSink {
   void Send(const absl::LogEntry& entry) override {
@@ -165,11 +171,18 @@ void Listener::ReportNotServing() {
   for (HealthService* health : health_) health->TellWatchers();
 }
 
+void Listener::AwaitSequences(Seconds patience) {
+  const auto end = Clock::now() + patience;
+  while (context_.sequences.IsInUse(kLongestPause) && Clock::now() < end)
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+}
+
 void Listener::Drain(std::chrono::seconds patience) {
   ReportNotServing();
   const auto deadline = std::chrono::system_clock::now() + patience;
-  const auto stopped = std::async(std::launch::async, [&] { server_->Shutdown(deadline); });
   context_.streams.HandOver();
+  AwaitSequences(Seconds(patience) * kSequencesShare);
+  const auto stopped = std::async(std::launch::async, [&] { server_->Shutdown(deadline); });
   // A health watch never ends by itself, so all that remains goes once the passes have been quiet.
   for (bool quiet = false; stopped.wait_for(kLinger) == std::future_status::timeout;) {
     const int64_t running = calls();

@@ -48,8 +48,8 @@ class Listener {
   // Health checks answer NOT_SERVING from now on.
   void ReportNotServing();
 
-  // Refuses new calls, hands the streams over, and waits for the calls in progress and for their
-  // replies to arrive. They are cancelled after `patience`.
+  // Hands the streams over, lets the sequences that cannot move end, refuses new calls, and waits
+  // for the calls in progress and for their replies to arrive. They are cancelled after `patience`.
   void Drain(std::chrono::seconds patience);
 
  private:
@@ -57,6 +57,9 @@ class Listener {
 
   // Reflection lists those services beside them.
   void AddStandardServices(grpc::ServerBuilder& builder, const std::vector<std::string>& listed);
+
+  // Those of the Open Inference Protocol, which need new calls.
+  void AwaitSequences(Seconds patience);
 
   int64_t calls() const { return context_.calls + context_.streams.size(); }
 

@@ -228,6 +228,8 @@ void Infer(ServerContext& server, const std::string& caller, const ModelInferReq
                           std::shared_ptr<LoadedModel> loaded, Remainder& remainder) {
       return Metered([&] { return inference->MakeJob(loaded, place, remainder, server.limits); });
     };
+    if (sequence.start && !server.serving)
+      return Fail(Code::kUnavailable, "the server is stopping; start the sequence on another");
     if (!sequence.id.empty()) {
       server.sequences.Submit({caller, request.model_name(), std::move(sequence.id)},
                               {sequence.start, sequence.end, server.quotas.Of(caller), make, finish,

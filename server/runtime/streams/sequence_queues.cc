@@ -30,6 +30,13 @@ void SequenceQueues::ExpireIdle() {
   });
 }
 
+bool SequenceQueues::IsInUse(Seconds lately) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(queues_, [&](const auto& at) {
+    return !at.second.turns.empty() || options_.now() - last_use_ < lately;
+  });
+}
+
 void SequenceQueues::Submit(const Key& key, Turn turn) {
   std::unique_lock lock(mutex_);
   const Position at = queues_.try_emplace(key).first;
@@ -117,6 +124,7 @@ void SequenceQueues::Settle(Position at, const Turn& turn, bool succeeded) {
   if (sequence == nullptr) return;
   if (succeeded) sequence->remainder = std::move(queue.remainder);
   sequence->Release(now);
+  last_use_ = now;
 }
 
 bool SequenceQueues::End(Position at, Result<Outcome> outcome) {

@@ -54,6 +54,8 @@ class SequenceQueues {
 
   void Submit(const Key& key, Turn turn);
   void ExpireIdle();
+  // Whether a live sequence has a request, or may have had one within that time.
+  bool IsInUse(Seconds lately);
   Seconds idle_limit() const { return options_.idle_limit; }
 
  private:
@@ -79,10 +81,11 @@ class SequenceQueues {
 
   const Runtime& runtime_;
   const Options options_;
-  std::mutex mutex_;  // Guards the three below.
+  std::mutex mutex_;  // Guards the four below.
   std::map<Key, Queue> queues_;
   Sequences sequences_;
   SequenceId last_id_ = kNone;
+  Clock::time_point last_use_;  // Of a sequence that stayed open.
   std::condition_variable ended_;
 };
 

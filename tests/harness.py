@@ -42,6 +42,15 @@ def save_model(folder, name, module, config=None):
         (folder / f"{name}.json").write_text(json.dumps(config))
 
 
+def certify(folder, name):
+    """A certificate that is its own authority, and its key."""
+    files = folder / f"{name}.crt", folder / f"{name}.key"
+    request = ["req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name},IP:127.0.0.1"]
+    assert run("openssl", *request, *names, "-out", files[0], "-keyout", files[1]).returncode == 0
+    return files
+
+
 def assert_close(got, want, precision="f32"):
     assert got.keys() == want.keys()
     for name, tensor in want.items():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import tritonclient.grpc as triton
 from grpc import StatusCode
-from harness import FREE_PORTS, PROGRAMS, RefusedError, Server, run, wait_until
+from harness import FREE_PORTS, PROGRAMS, RefusedError, Server, certify, run, wait_until
 from inference import infer, inputs_of
 from tritonclient.utils import InferenceServerException
 
@@ -153,15 +153,6 @@ def test_tokens_follow_their_file_unless_it_is_bad(small_models, tmp_path, monke
             "does not know" in run(PROGRAMS / "rondo", "models", "--server", server.address).stderr
         )
         assert "secret" not in server.log
-
-
-def certify(folder, name):
-    """A certificate that is its own authority, and its key."""
-    files = folder / f"{name}.crt", folder / f"{name}.key"
-    request = ["req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name},IP:127.0.0.1"]
-    assert run("openssl", *request, *names, "-out", files[0], "-keyout", files[1]).returncode == 0
-    return files
 
 
 def test_mutual_tls_names_its_callers_and_leaves_the_probes_open(small_models, tmp_path):

@@ -2,6 +2,7 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from multiprocessing.pool import ThreadPool
 
 import grpc
@@ -22,7 +23,7 @@ from harness import (
 from leaving import leaving_server
 from safetensors.torch import save, save_file
 from torch import nn
-from wire import Wire
+from wire import SheddingWire, Wire
 
 import rondo
 from rondo._tensors import fill
@@ -94,6 +95,11 @@ def test_after_a_partition_clients_resume_and_the_server_frees_their_slots(small
 
         play_with_both_clients(first, [wire.address, spare], pool, cut)
         assert first.metric("rondo_slots_used") == first.metric("rondo_streams") == 0
+
+
+def test_a_stream_that_the_servers_grpc_sheds_resumes(small_models, pool):
+    with Server(small_models, "--devices=cpu") as server, SheddingWire(server.address) as wire:
+        play_with_both_clients(server, [wire.address], pool, lambda: nullcontext(wire.shed()))
 
 
 def test_a_killed_client_leaves_no_sequence_and_no_work(tmp_path):

@@ -1,6 +1,7 @@
 """Whatever it is sent, a server stays within its memory, refuses the rest, and goes on serving."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import grpc
@@ -8,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from grpc import StatusCode
-from harness import Server, save_model, wait_until
+from harness import PROGRAMS, Server, certify, save_model, wait_until
 from onnx import helper, numpy_helper
 from onnx_files import save_graph
 from unread import unread_replies
+from wire import Wire
 
 import rondo
 from rondo._tensors import fill
@@ -26,21 +28,11 @@ def models(small_models, tmp_path):
     return shutil.copytree(small_models, tmp_path / "models")
 
 
-def takes_calls(client):
-    """Once a flood has filled its buffers, gRPC itself refuses new calls for a moment."""
-    try:
-        return client.models()
-    except rondo.RondoError as error:
-        if error.code not in (StatusCode.RESOURCE_EXHAUSTED, StatusCode.UNAVAILABLE):
-            raise
-        return None
-
-
 @contextmanager
-def within(mebibytes, models, *flags, floods_grpc=False, **access):
+def within(mebibytes, models, *flags, program=(PROGRAMS / "rondo-server",), **access):
     """A server that may grow by so much, and whose live stream loses nothing meanwhile."""
     with (
-        Server(models, "--devices=cpu", "--poll-seconds=0", *flags) as server,
+        Server(models, "--devices=cpu", "--poll-seconds=0", *flags, program=program) as server,
         rondo.Client(server.address, **access) as client,
         client.stream("lstm") as stream,
     ):
@@ -48,22 +40,25 @@ def within(mebibytes, models, *flags, floods_grpc=False, **access):
         stream.open(1)
         stream.feed(1, x[:1])
         yield server, client
-        if floods_grpc:
-            wait_until(lambda: takes_calls(client))
         assert np.allclose(
             stream.feed(1, x[1:]), client.forward("lstm", x[:, None]).y[1], atol=1e-6
         )
-        assert stream.resumptions == 0 or floods_grpc  # With full buffers, gRPC cancels any call.
+        assert stream.resumptions == 0
         assert server.memory("VmHWM") < before + mebibytes * MIB
 
 
-def send_at_once(address, method, message, count, connections=1, **options):
+def connect(address, authority=None):
+    """A connection of its own, on which no call is tried twice."""
+    own = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+    if authority is None:
+        return grpc.insecure_channel(address, own)
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority.read_bytes()), own)
+
+
+def send_at_once(address, method, message, count, connections=1, authority=None, **options):
     """The calls, once they have ended."""
     with ExitStack() as stack:
-        own = [("grpc.use_local_subchannel_pool", 1)]
-        channels = [
-            stack.enter_context(grpc.insecure_channel(address, own)) for _ in range(connections)
-        ]
+        channels = [stack.enter_context(connect(address, authority)) for _ in range(connections)]
         calls = [
             channels[index % connections].unary_unary(method).future(message, **options)
             for index in range(count)
@@ -119,13 +114,23 @@ def test_messages_that_arrive_together_are_bounded_before_they_are_whole(models,
     assert all("(--max-queue-bytes); retry later" in call.details() for call in refused)
 
 
+def test_messages_that_stall_before_their_end_are_bounded_too(models):
+    flags, request = ("--max-message-bytes=21MiB", "--max-queue-bytes=32MiB"), large_request(20)
+    with within(200, models, *flags) as (server, _), ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server.address, limit=19 * MIB)) for _ in range(24)]
+        channels = [stack.enter_context(connect(wire.address)) for wire in wires]
+        calls = [channel.unary_unary(FORWARD).future(request) for channel in channels]
+        for wire, call in zip(wires, calls, strict=True):
+            wait_until(lambda wire=wire, call=call: wire.is_cut or call.done())
+
+
 @pytest.mark.parametrize(
     "method",
     ["health.v1.Health/Check", "reflection.v1alpha.ServerReflection/ServerReflectionInfo"],
 )
 def test_the_services_that_need_no_token_keep_within_the_memory(models, method):
     unknown_fields = b"\x10\x00" * (15 * MIB)
-    with within(512, models, "--max-memory-bytes=512MiB", floods_grpc=True) as (server, _):
+    with within(512, models, "--max-memory-bytes=512MiB") as (server, _):
         calls = send_at_once(server.address, f"/grpc.{method}", unknown_fields, 8)
     assert StatusCode.OK not in {call.code() for call in calls}
 
@@ -147,16 +152,45 @@ def test_a_compressed_message_is_held_to_the_limit_as_it_grows(models):
     assert call.code() != StatusCode.NOT_FOUND
 
 
-def test_the_limits_follow_the_servers_memory(models):
-    with within(512, models, "--max-memory-bytes=512MiB", floods_grpc=True) as (server, client):
+def test_the_limits_follow_a_containers_memory(models, tmp_path, mock):
+    (tmp_path / "cgroup").write_text("0::/\n")
+    (tmp_path / "mountinfo").write_text(f"1 0 0:1 / {tmp_path} rw - cgroup2 cgroup2 rw\n")
+    (tmp_path / "memory.max").write_text(f"{512 * MIB}\n")
+    contained = "env", f"LD_PRELOAD={mock('container')}", f"RONDO_MOCK_CGROUP={tmp_path}"
+    with within(512, models, program=(*contained, PROGRAMS / "rondo-server")) as (server, client):
         with pytest.raises(rondo.RondoError, match=f"{32 * MIB}"):
             client.forward("lstm", np.zeros((3000, 1000, 3), "f"))
-        calls = send_at_once(server.address, FORWARD, large_request(30), 30, connections=10)
-        assert {call.code() for call in calls} <= {
-            StatusCode.NOT_FOUND,
-            StatusCode.RESOURCE_EXHAUSTED,
-            StatusCode.UNAVAILABLE,  # gRPC closes connections once its buffers are full.
-        }
+        assert "keeps within 512 MiB" in server.log
+
+
+@pytest.mark.parametrize(("connections", "tls"), [(1, False), (10, False), (10, True), (30, False)])
+def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, connections, tls):
+    flags, access, authority = ["--max-memory-bytes=512MiB"], {}, None
+    if tls:
+        authority, key = certify(tmp_path, "own")
+        flags += [f"--tls-certificate={authority}", f"--tls-key={key}"]
+        access = {"tls": rondo.Tls(root_certificates=authority)}
+    small, x = rondo_pb2.ForwardRequest(model="lstm"), np.ones((500, 3), "f")
+    fill(small, x=x[:, None])
+    with (
+        within(512, models, *flags, **access) as (server, client),
+        client.stream("lstm") as stream,
+        connect(server.address, authority) as channel,
+        ThreadPoolExecutor() as pool,
+    ):
+        stream.open(1)
+        uploads = FORWARD, large_request(30), 30, connections, authority
+        flood = pool.submit(send_at_once, server.address, *uploads)
+        for _ in iter(flood.done, True):
+            stream.feed(1, x)
+            channel.unary_unary(FORWARD)(small.SerializeToString())
+            with connect(server.address, authority) as new:
+                new.unary_unary(FORWARD)(small.SerializeToString())
+        assert stream.resumptions == 0
+        for call in flood.result():
+            assert call.code() == StatusCode.NOT_FOUND or "retry later" in call.details()
+        (after,) = send_at_once(server.address, FORWARD, large_request(30), 1, 1, authority)
+        assert after.code() == StatusCode.NOT_FOUND
 
 
 def test_models_that_do_not_fit_together_are_refused(models):

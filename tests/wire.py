@@ -38,6 +38,9 @@ class Wire:
     def is_cut(self):
         return self._cut or self._room <= 0
 
+    def _pass_on(self, _server, data):
+        return data
+
     def _relay(self):
         others, fronts = {}, set()
         with ExitStack() as stack, self._listener:
@@ -60,7 +63,7 @@ class Wire:
         with suppress(ConnectionError):
             data = source.recv(1 << 16)
             if not self.is_cut:
-                others[source].sendall(data)
+                others[source].sendall(data if from_client else self._pass_on(source, data))
         if from_client:
             self._room -= len(data)
         else:
@@ -73,3 +76,25 @@ class Wire:
             del others[source]
             if not from_client:
                 self.dropped.set()
+
+
+class SheddingWire(Wire):
+    """After `shed`, each connection's next reply becomes what gRPC sends past its memory quota."""
+
+    def __init__(self, behind):
+        super().__init__(behind)
+        self._rests, self._doomed = {}, set()
+
+    def shed(self):
+        self._doomed = set(self._rests)
+
+    def _pass_on(self, server, data):
+        rest, whole = self._rests.get(server, b"") + data, b""
+        while len(rest) >= (size := 9 + int.from_bytes(rest[:3], "big")):
+            frame, rest = rest[:size], rest[size:]
+            if frame[3] == 0 and server in self._doomed:  # DATA, for RST_STREAM with code 11.
+                self._doomed.remove(server)
+                frame = bytes([0, 0, 4, 3, 0, *frame[5:9], 0, 0, 0, 11])
+            whole += frame
+        self._rests[server] = rest
+        return whole

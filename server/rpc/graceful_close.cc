@@ -2,6 +2,8 @@
 
 #include <arpa/inet.h>
 #include <grpc/event_engine/event_engine.h>
+#include <grpcpp/alarm.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <spdlog/spdlog.h>
 
@@ -9,7 +11,9 @@
 #include <array>
 #include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -32,6 +36,9 @@ using std::chrono::steady_clock;
 constexpr std::chrono::microseconds kByteTime(8);
 constexpr int64_t kMaxUnsentBytes = 4 << 20;
 
+// For refused calls to end. A stream's end can itself wait for what its client has sent.
+constexpr std::chrono::milliseconds kLongestWait(100), kWaitStep(2);
+
 // HOST:PORT, with an address of IPv4 as such, even on a socket of IPv6.
 std::string TextOf(const EventEngine::ResolvedAddress& address) {
   const auto& four = *reinterpret_cast<const sockaddr_in*>(address.address());
@@ -45,6 +52,17 @@ std::string TextOf(const EventEngine::ResolvedAddress& address) {
               host.size());
   }
   return Format("{}:{}", host.data(), ntohs(four.sin_port));
+}
+
+// A read that finds its quota full needs gRPC's own context on its thread, and crashes without it.
+// An alarm's callback has one, and a task of the event engine does not.
+void RunInGrpc(std::chrono::milliseconds delay, std::function<void()> task) {
+  const auto alarm = std::make_shared<grpc::Alarm>();  // It may ring before Set returns.
+  alarm->Set(gpr_time_from_millis(delay.count(), GPR_TIMESPAN),
+             [own = alarm, task = std::move(task)](bool) mutable {
+               task();
+               own.reset();
+             });
 }
 
 // A connection, which may outlast gRPC's use of it. It reads into a buffer of its own, so that
@@ -63,7 +81,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   bool Read(Callback on_read, SliceBuffer* to, Endpoint::ReadArgs hints) {
     const std::scoped_lock lock(mutex_);
-    if (BeginRead(hints)) {
+    if (std::exchange(must_shed_, false)) {
+      reading_ = true;
+      RunInGrpc({}, [self = shared_from_this()] {
+        self->intake_->Shed();
+        self->ReadOnceThereIsRoom(steady_clock::now() + kLongestWait);
+      });
+    } else if (BeginRead(hints)) {
       Deliver(*to);
       return true;
     }
@@ -103,21 +127,32 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   void Deliver(SliceBuffer& to) {
-    if (intake_->NoteReceived(*peer_, static_cast<int64_t>(received_.Length())))
-      engine_->Run([intake = intake_] { intake->Shed(); });
+    must_shed_ = intake_->NoteReceived(*peer_, static_cast<int64_t>(received_.Length()));
     to.Swap(received_);
+  }
+
+  void ReadOnceThereIsRoom(steady_clock::time_point latest) {
+    std::unique_lock lock(mutex_);
+    if (!socket_) return;
+    if (intake_->IsCrowded() && steady_clock::now() < latest) {
+      RunInGrpc(kWaitStep,
+                [self = shared_from_this(), latest] { self->ReadOnceThereIsRoom(latest); });
+    } else if (BeginRead({})) {
+      EndRead(std::move(lock), {});
+    }
   }
 
   // Returns whether the read has ended too.
   bool BeginRead(Endpoint::ReadArgs hints) {
     reading_ = !socket_->Read(
-        [self = shared_from_this()](absl::Status status) { self->EndRead(std::move(status)); },
+        [self = shared_from_this()](absl::Status status) {
+          self->EndRead(std::unique_lock(self->mutex_), std::move(status));
+        },
         &received_, hints);
     return !reading_;
   }
 
-  void EndRead(absl::Status status) {
-    std::unique_lock lock(mutex_);
+  void EndRead(std::unique_lock<std::mutex> lock, absl::Status status) {
     reading_ = false;
     ended_ = !status.ok();
     if (released_) return ended_ || !socket_ ? Close(std::move(lock)) : Discard();
@@ -135,7 +170,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void Discard() {
-    if (BeginRead({})) engine_->Run([self = shared_from_this()] { self->EndRead({}); });
+    reading_ = true;
+    RunInGrpc({}, [self = shared_from_this()] { self->ReadOnceThereIsRoom({}); });
   }
 
   void Close(std::unique_lock<std::mutex> lock) {
@@ -161,7 +197,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   SliceBuffer received_;
   Callback on_read_;
   SliceBuffer* to_ = nullptr;
-  bool reading_ = false, ended_ = false, released_ = false;
+  bool reading_ = false, ended_ = false, released_ = false, must_shed_ = false;
   EventEngine::TaskHandle timer_ = EventEngine::TaskHandle::kInvalid;
 };
 
@@ -189,12 +225,35 @@ class Handle final : public Endpoint {
   std::shared_ptr<Connection> connection_;
 };
 
+// A server's settings, but for the quota of its sockets' buffers. A socket sets aside as much as
+// its last burst had, and under the server's quota that would get calls cancelled. Past a quota of
+// their own, sockets only give back what they have set aside, and read less at a time.
+class SocketConfig final : public EndpointConfig {
+ public:
+  SocketConfig(const EndpointConfig& server, const grpc::ResourceQuota& quota)
+      : server_(server), quota_(quota) {}
+
+  std::optional<int> GetInt(absl::string_view key) const override { return server_.GetInt(key); }
+  std::optional<absl::string_view> GetString(absl::string_view key) const override {
+    return server_.GetString(key);
+  }
+  void* GetVoidPointer(absl::string_view key) const override {
+    return key == GRPC_ARG_RESOURCE_QUOTA ? quota_.c_resource_quota() : server_.GetVoidPointer(key);
+  }
+
+ private:
+  const EndpointConfig& server_;
+  const grpc::ResourceQuota& quota_;
+};
+
 }  // namespace
 
 // gRPC's own engine, but for the connections that it accepts.
 class GracefulClose::SocketWrapper final : public EventEngine {
  public:
-  explicit SocketWrapper(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {}
+  explicit SocketWrapper(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {
+    quota_.Resize(2 * intake_->limit());
+  }
 
   void Await(std::chrono::system_clock::time_point deadline) const {
     std::unique_lock lock(open_->mutex);
@@ -213,7 +272,7 @@ class GracefulClose::SocketWrapper final : public EventEngine {
                         inner, std::move(socket), intake, [open] { open->Add(-1); })),
                     std::move(allocator));
         },
-        std::move(on_shutdown), config, std::move(allocators));
+        std::move(on_shutdown), SocketConfig(config, quota_), std::move(allocators));
   }
 
   ConnectionHandle Connect(OnConnectCallback on_connect, const ResolvedAddress& address,
@@ -266,6 +325,7 @@ class GracefulClose::SocketWrapper final : public EventEngine {
 
   std::shared_ptr<EventEngine> inner_ = grpc_event_engine::experimental::GetDefaultEventEngine();
   std::shared_ptr<Intake> intake_;
+  grpc::ResourceQuota quota_;
   std::shared_ptr<Open> open_ = std::make_shared<Open>();
 };
 

@@ -41,6 +41,7 @@ Intake::Reader::Reader(Intake& intake, std::string_view peer, Kind kind,
 Intake::Reader::~Reader() {
   const std::scoped_lock lock(peer_->mutex_);
   peer_->readers_.erase(place_);
+  intake_.refused_bytes_ -= refused_bytes_;
 }
 
 // With more than headers, frames and encryption add, so that those do not pile up.
@@ -52,12 +53,14 @@ void Intake::Reader::NoteMessage(int64_t bytes) {
 Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}
 
 std::shared_ptr<Intake::Peer> Intake::Connect(const std::string& address) {
+  ++connections_;
   const std::scoped_lock lock(mutex_);
   return peers_[address] = std::make_shared<Peer>();
 }
 
 void Intake::Disconnect(const std::string& address, Peer& peer) {
   TakeOff(peer, kAll);
+  --connections_;
   const std::scoped_lock lock(mutex_);
   const auto found = peers_.find(address);
   if (found != peers_.end() && found->second.get() == &peer) peers_.erase(found);
@@ -70,38 +73,53 @@ std::shared_ptr<Intake::Peer> Intake::Find(std::string_view peer) {
   return found == peers_.end() ? std::make_shared<Peer>() : found->second;  // It has just closed.
 }
 
-void Intake::TakeOff(Peer& peer, int64_t bytes) {
+// Uploads leave most of the memory's last part to small requests.
+int64_t Intake::LimitNow() const {
+  return HostMemory::HasRoom(HostMemory::kLargeBytes) ? limit_ : limit_ / 4;
+}
+
+int64_t Intake::TakeOff(Peer& peer, int64_t bytes) {
   int64_t before = peer.unread_;
   while (!peer.unread_.compare_exchange_weak(before, before - std::min(before, bytes))) {
   }
   unread_ -= std::min(before, bytes);
+  return std::min(before, bytes);
 }
 
 bool Intake::NoteReceived(Peer& peer, int64_t bytes) {
+  constexpr int64_t kLarge = HostMemory::kLargeBytes;
   peer.received_ += bytes;
-  const bool over = (unread_ += bytes) > limit_;
+  unread_ += bytes;
   const int64_t own = peer.unread_ += bytes;
-  const bool grew = own / HostMemory::kLargeBytes > (own - bytes) / HostMemory::kLargeBytes;
-  return (over || (grew && HostMemory::IsFull())) && !shedding_.exchange(true);
+  // The connections that never wait cannot together hold more than the limit.
+  if (IsCrowded()) return own >= kLarge || own * connections_ >= limit_;
+  const bool grew = own / kLarge > (own - bytes) / kLarge;
+  return grew && (unread_ > LimitNow() || HostMemory::IsFull());
 }
 
 void Intake::Shed() {
+  const std::scoped_lock turn(shedding_);
   std::unique_lock lock(mutex_);
   const auto peers = peers_ | std::views::values | std::ranges::to<std::vector>();
   lock.unlock();
-  // What a call that failed had received was never taken off, so the count may be far too high.
-  const bool overcounted = UncountedBytes() - uncounted_at_start_ < limit_ / 4;
-  const auto most =
-      std::ranges::max_element(peers, {}, [](const auto& peer) { return peer->unread_.load(); });
-  const bool full = HostMemory::IsFull();
-  if (full) std::ranges::for_each(peers, [](const auto& peer) { CancelRefused(*peer); });
-  if (most != peers.end() && ((full && (*most)->unread_ >= HostMemory::kLargeBytes) ||
-                              (unread_ > limit_ && !overcounted))) {
-    Refuse(**most);
-  } else if (unread_ > limit_) {
-    for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);
+  if (peers.empty()) return;
+  const auto fullest = [&]() -> Peer& {
+    return **std::ranges::max_element(peers, {}, [](const auto& at) { return at->unread_.load(); });
+  };
+  if (HostMemory::IsFull()) {
+    for (const auto& peer : peers) CancelRefused(*peer);
+    if (Peer& most = fullest(); most.unread_ >= HostMemory::kLargeBytes) Refuse(most);
   }
-  shedding_ = false;
+  const int64_t limit = LimitNow();
+  if (unread_ <= limit) return;
+  // What a call that failed had received was never taken off, so the count may be far too high.
+  if (UncountedBytes() - uncounted_at_start_ < limit / 4) {
+    for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);
+    return;
+  }
+  // Only what is here now: a connection that comes meanwhile is not among these.
+  const auto add = [](int64_t sum, const auto& peer) { return sum + peer->unread_; };
+  while (std::ranges::fold_left(peers, int64_t{0}, add) > limit) Refuse(fullest());
 }
 
 void Intake::CancelRefused(Peer& peer) {
@@ -123,10 +141,11 @@ void Intake::Refuse(Peer& peer) {
     const auto readers = std::ranges::to<std::vector>(open);
     if (readers.empty()) continue;
     const int64_t count = (std::ssize(readers) + 1) / 2;
-    TakeOff(peer, peer.unread_ / std::ssize(readers) * count);
+    const int64_t each = TakeOff(peer, peer.unread_ / std::ssize(readers) * count) / count;
     // A stream's client resumes after this code.
     const Code code = kind == Reader::Kind::kUnary ? Code::kResourceExhausted : Code::kUnavailable;
     for (Reader* reader : readers | std::views::take(count)) {
+      refused_bytes_ += reader->refused_bytes_ = each;
       std::exchange(reader->refuse_, nullptr)(
           {code, Format("the server is receiving more than it has room for, which is {} MiB at "
                         "most (--max-queue-bytes); retry later, with fewer large messages at once",

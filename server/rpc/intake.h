@@ -2,7 +2,8 @@
 //
 // gRPC shows a message only once it is whole, and reads any number of them at once. So the bytes
 // are counted where they leave the socket, and taken off where a call gets its message. Past the
-// limit, calls of the connection that holds the most are refused.
+// limit, calls of the connection that holds the most are refused. Until those have ended, the
+// connections that hold much are not read, so they cannot outrun the refusals.
 #pragma once
 
 #include <atomic>
@@ -62,6 +63,7 @@ class Intake {
     std::function<void(Error)> refuse_;
     std::function<void()> cancel_;
     std::atomic<int64_t> received_before_;
+    int64_t refused_bytes_ = 0;  // Its part of the intake's. The peer's lock guards it.
     std::list<Reader*>::iterator place_;
   };
 
@@ -70,20 +72,28 @@ class Intake {
   // `address` is HOST:PORT, without brackets.
   std::shared_ptr<Peer> Connect(const std::string& address);
   void Disconnect(const std::string& address, Peer& peer);
-  // Returns whether the caller is to call Shed, on a thread that holds no lock.
+  // Returns whether the connection is to call Shed before it reads more, and to wait while it
+  // IsCrowded.
   bool NoteReceived(Peer& peer, int64_t bytes);
+  // The caller holds no lock.
   void Shed();
+  bool IsCrowded() const { return unread_ + refused_bytes_ > limit_; }
+
+  int64_t limit() const { return limit_; }
 
  private:
   std::shared_ptr<Peer> Find(std::string_view peer);
-  void TakeOff(Peer& peer, int64_t bytes);
+  int64_t LimitNow() const;
+  // Returns how many there were.
+  int64_t TakeOff(Peer& peer, int64_t bytes);
   void Refuse(Peer& peer);
   static void CancelRefused(Peer& peer);
 
   const int64_t limit_;
   const int64_t uncounted_at_start_;
-  std::atomic<int64_t> unread_ = 0;
-  std::atomic<bool> shedding_ = false;
+  std::atomic<int64_t> unread_ = 0, connections_ = 0;
+  std::atomic<int64_t> refused_bytes_ = 0;  // Of the refused calls that have yet to end.
+  std::mutex shedding_;
   std::mutex mutex_;  // Guards the one below.
   std::map<std::string, std::shared_ptr<Peer>> peers_;
 };

@@ -125,9 +125,10 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
                                                   ServerContext& context) {
   std::unique_ptr<Listener> listener(new Listener(context));
   const int keepalive_ms = options.keepalive_seconds * 1000;
-  // For what the intake does not see, such as the calls themselves. Past it, gRPC cancels any.
+  // For what the intake does not see: the calls themselves. Past it, gRPC cancels any. So messages
+  // are kept out of it, but for what TLS has decrypted, which gets room to spare.
   grpc::ResourceQuota quota;
-  quota.Resize(HostMemory::limit() / 2);
+  quota.Resize(HostMemory::limit() / 2 + (certificates ? 2 * context.intake->limit() : 0));
   grpc::ServerBuilder builder;
   listener->graceful_close_.Attach(builder);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());

@@ -209,7 +209,9 @@ def test_a_stored_snapshot_of_format_1_goes_on(tmp_path, tool):
             run(tool("grpcurl"), "-plaintext", "-d", json.dumps(request), *call).stdout
         )
     assert reply.get("y") == tensor(127), reply
-    assert reply["snapshots"][0]["snapshot"] == stored | {"position": "42", "state": [tensor(127)]}
+    config = "GgYKBHJlbHU="  # The model's, in binary form.
+    changes = {"position": "42", "state": [tensor(127)], "config": config}
+    assert reply["snapshots"][0]["snapshot"] == stored | changes
 
 
 def test_a_quiet_stream_with_keepalive_pings_stays_open(quiet_stream):

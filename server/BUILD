@@ -18,6 +18,7 @@ cc_binary(
         "//base:counted_new",
         "//base:kept_blocks",
         "//base:version",
+        "//server/loader:native_model",
         "//server/loader:repository",
         "//server/loader:trained",
         "//server/rpc:listener",

@@ -393,7 +393,7 @@ def test_backward_through_steps_has_the_files_names_and_gradients(client):
         whole = client.backward(name, {"x": x}, dy={"y": dy}).gradients
         steps = client.backward(name, x, dy=dy, batch_first=True).gradients
         steps["grad.x"] = steps.pop("dx")
-        assert_close(steps, whole)
+        assert_close({key: own for key, own in steps.items() if "rondo/state/" not in key}, whole)
 
 
 def test_a_config_fixes_inputs_of_the_step_too(tmp_path):

@@ -94,7 +94,7 @@ struct Model {
   std::string module;  // What rondo.save has recorded of its arguments and results.
 
   // Of a well-known file whose config is not stored: the model without that config, for calls that
-  // bring their own state.
+  // bring their own state. Of a causal file's step: the file as it is, for calls in no sequence.
   std::shared_ptr<const Model> stateless;
 };
 

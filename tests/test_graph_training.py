@@ -241,3 +241,16 @@ def test_a_well_known_file_keeps_its_config_once_it_is_published(data, setting, 
     assert not torch.equal(trained, served)
     assert client.model("stock").frame == info.frame
     assert_close({"y": client.forward("stock", x, batch_first=False).y}, {"y": trained})
+
+
+def test_a_whole_sequence_file_trains_only_in_its_own_layout(setting):
+    client, _, folder = setting
+    module = nn.Sequential(nn.ConstantPad1d((1, 0), 0), nn.Conv1d(3, 3, 2))
+    x = torch.randn(3, 3, 3)
+    rondo.save(module, folder / "causal.onnx", example=torch.randn(2, 3, 7))
+    client.reload()
+    with client.create_trainer("causal", ADAMW) as trainer:
+        assert_close({"y": trainer.forward(x).y}, {"y": module(x).detach()})
+        for batch_first in (False, True):
+            with pytest.raises(rondo.RondoError, match="its file's own layout"):
+                trainer.step(x, x, loss="mse", batch_first=batch_first)

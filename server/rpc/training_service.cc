@@ -68,15 +68,20 @@ Result<StepRequest> ReadStep(const Model& model, const auto& message, const Call
                              NamedTensors& room) {
   RONDO_ASSIGN(StepRequest step, ReadRequest(message));
   Request& request = step.request;
-  if (!request.inputs) RONDO_TRY(CheckLayout(model, message.batch_first(), message.time_first()));
   if (!request.inputs && model.signature.states.empty()) {
+    if (message.time_first() || (message.batch_first() && !model.batch_first)) {
+      return Invalid("model {} trains on whole inputs in its file's own layout; state no other",
+                     Quoted(model.name));
+    }
     if (model.signature.inputs.size() > 1 || request.h0 || request.c0) {
       return Invalid("model {} takes {} by name, and no x, h0 or c0", Quoted(model.name),
                      Abridged(model.signature.inputs | std::views::transform(&Port::name) |
                               std::views::transform(Quoted)));
     }
     request.inputs = {{model.signature.inputs[0].name, request.x}};
+    request.batch_first = false;
   }
+  if (!request.inputs) RONDO_TRY(CheckLayout(model, message.batch_first(), message.time_first()));
   if (request.inputs && !model.is_stack())
     RONDO_TRY(ConvertToPortTypes(model, limits, *request.inputs, room));
   return step;

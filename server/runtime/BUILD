@@ -59,6 +59,7 @@ cc_library(
         "//kernels/cuda",
         "//server/model:runners",
         "//server/model/gradients:graph_pass",
+        "//server/model/gradients:runner",
     ],
 )
 

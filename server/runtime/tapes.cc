@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "server/model/bindings.h"
 #include "server/model/gradients/graph_pass.h"
+#include "server/model/gradients/passes.h"
 #include "server/runtime/device.h"
 #include "server/runtime/handles.h"
 
@@ -46,6 +47,7 @@ Result<Call> Tape::Backward(Request request, const CallLimits& limits) {
   if (call.graph_pass) {
     call.graph_pass = std::make_shared<GraphPass>(*call.graph_pass);
     RONDO_TRY(AskForGradients(model, request, call));
+    RONDO_TRY(CheckSeeds(model, *call.graph_pass, *static_cast<const PassRun&>(*pass_).compiled));
   } else {
     request.x = x_;
     request.lengths = lengths_.view();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <mutex>
 #include <ranges>
 #include <utility>
@@ -23,25 +24,36 @@ void AddInput(Graph& graph, const std::string& name, DType type) {
   input.mutable_type()->mutable_tensor_type()->set_elem_type(NumberOf(type));
 }
 
-// The nodes that ReadSignature and other rewrites add are left out.
-std::string StructureOf(Model& file) {
+// Of its nodes, and of the constants that no checkpoint holds. What the config fixes, and what
+// ReadSignature and other rewrites add, is left out.
+std::string StructureOf(Model& file, const Differentiable& graph, const v1::ModelConfig& config) {
   std::string text;
   std::ignore = ForEach<Node>(file, [&](const Node& node) {
     if (node.output_size() > 0 && node.output(0).starts_with("rondo/")) return Status();
     text += Format("{} {} {}", node.op_type(), Join(node.input()), Join(node.output()));
-    for (const Attribute& attribute : node.attribute())
+    for (const Attribute& attribute : node.attribute()) {
       text += Format(" {}={} {} {} {}", attribute.name(), attribute.i(), attribute.f(),
                      attribute.s(), Join(attribute.strings()));
+      for (const int64_t number : attribute.ints()) text += Format(" {}", number);
+      for (const float number : attribute.floats()) text += Format(" {}", number);
+    }
     text += '\n';
     return Status();
+  });
+  ForEachConstant(file, [&](const std::string& name, const Tensor& tensor) {
+    if (graph.weights.contains(name) || config.constants().contains(name) ||
+        name.starts_with("rondo/"))
+      return;
+    const std::string bytes = tensor.SerializeAsString();
+    text += HashOfParts(std::array<std::string_view, 2>{name, bytes});
   });
   constexpr size_t kDigits = 16;
   return HashOfParts(std::array{std::string_view(text)}).substr(0, kDigits);
 }
 
 std::set<std::string> FindProbabilities(const Graph& graph) {
-  constexpr std::string_view kMoves[] = {"Identity",  "Reshape", "Squeeze", "Transpose",
-                                         "Unsqueeze", "Gather",  "Slice"};
+  constexpr std::string_view kMoves[] = {"Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze",
+                                         "Gather",   "Slice",   "Flatten", "Cast"};
   std::set<std::string> found;
   for (const Node& node : graph.node()) {
     if (node.input_size() == 0 || node.output_size() == 0) continue;
@@ -127,31 +139,61 @@ Status ReadTraining(const Model& file, Differentiable& graph) {
   return {};
 }
 
+// The same for all tensors that have those values, in any order.
+std::pair<size_t, uint64_t> FingerprintOf(std::span<const float> values) {
+  uint64_t sum = 0;
+  for (const float value : values) {
+    const uint64_t bits = std::bit_cast<uint32_t>(value);
+    sum += bits * bits;
+  }
+  return {values.size(), sum};
+}
+
+// A stack has a copy of a weight for each layer that reads it, and training would part them. An
+// exporter also merges constants that are merely all zeros or all ones.
+void RefuseSharedWeights(rondo::Model& model) {
+  std::map<std::pair<size_t, uint64_t>, int64_t> copies;
+  for (const auto& [name, weight] : model.stack().Parameters()) {
+    const std::vector<float> values = weight.view().ToFloats();
+    if (std::ranges::adjacent_find(values, std::not_equal_to()) != values.end())
+      ++copies[FingerprintOf(values)];
+  }
+  std::map<std::pair<size_t, uint64_t>, std::vector<std::string>> sources;
+  for (const auto& [name, weight] : model.differentiable->weights)
+    sources[FingerprintOf(*weight.values)].push_back(name);
+  for (const auto& [fingerprint, names] : sources) {
+    if (copies[fingerprint] <= std::ssize(names)) continue;
+    model.training.refusal =
+        Format("several layers share the weight {}; set graph to true in its config", names[0]);
+  }
+}
+
 }  // namespace
 
 Status AddGradients(Model file, const Graph& declared, const Importer& importer,
-                    const Signature& signature, const LoadLimits& limits, rondo::Model& model) {
+                    const Signature& signature, const v1::ModelConfig& config,
+                    const LoadLimits& limits, rondo::Model& model) {
   Metadata metadata;
   for (const Tensor::Entry& entry : file.metadata_props()) metadata[entry.key()] = entry.value();
   RONDO_TRY(ReadTrainingNotes(metadata, model));
   auto graph = std::make_shared<Differentiable>();
   graph->signature = signature;
-  graph->structure = StructureOf(file);
   graph->probabilities = FindProbabilities(file.graph());
   std::map<std::string, Importer::Literal> literals = importer.FloatLiterals();
   const std::set<std::string> candidates = FindWeights(file);
   std::erase_if(literals, [&](const auto& literal) {
-    return !candidates.contains(literal.first) ||
+    return !candidates.contains(literal.first) || config.constants().contains(literal.first) ||
            (literal.second.sets_shape && !IsSavedModule(file));
   });
   std::set<std::string> variable;
   for (const auto& [name, literal] : literals) {
+    graph->weights[name] = {literal.shape, {literal.values, &literal.values->floats}};
     if (!literal.sets_shape) variable.insert(name);
   }
+  graph->structure = StructureOf(file, *graph, config);
   RemoveConstants(file, variable);
   std::vector<Shape> shapes;
   for (const auto& [name, literal] : literals) {
-    graph->weights[name] = {literal.shape, {literal.values, &literal.values->floats}};
     shapes.push_back(literal.shape);
     // One that a shape follows from stays a constant, and nothing reads its input.
     AddInput(*file.mutable_graph(), literal.sets_shape ? "rondo/unread/" + name : name,
@@ -172,8 +214,10 @@ Status AddGradientsToStack(Model file, const v1::ModelConfig& config, const Load
   const Result<Signature> signature = ReadSignature(file, config);
   if (!signature) return {};
   const auto importer = Importer::Open(file, limits.memory_bytes);
-  return importer ? AddGradients(std::move(file), {}, **importer, *signature, limits, model)
-                  : Status();
+  if (!importer) return {};
+  RONDO_TRY(AddGradients(std::move(file), {}, **importer, *signature, config, limits, model));
+  RefuseSharedWeights(model);
+  return {};
 }
 
 }  // namespace rondo::onnx

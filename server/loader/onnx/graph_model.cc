@@ -117,7 +117,7 @@ class GraphModelBuilder {
                         std::make_shared<fallback::Process>(FileForProcess(), ProcessOptions()));
     rondo::Model model = rondo::Model::Of(signature_, std::move(tried.source), std::move(hash));
     model.work = tried.work;
-    RONDO_TRY(AddGradients(file_, declared_, *tried.importer, signature_, limits_, model));
+    RONDO_TRY(AddGradients(file_, declared_, *tried.importer, signature_, config_, limits_, model));
     return model;
   }
 

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/format.h"
 #include "server/loader/onnx/file.h"
 #include "server/loader/onnx/onnx_model.h"
 #include "server/loader/onnx/weights.h"
@@ -56,8 +57,41 @@ Result<std::map<std::string, std::vector<int64_t>>> FindSources(const StoredFile
   return sources;
 }
 
+bool HasSharedSource(const std::map<std::string, std::vector<int64_t>>& sources) {
+  auto all = sources | std::views::values | std::views::join | std::ranges::to<std::vector>();
+  std::erase(all, 0);
+  std::ranges::sort(all);
+  return std::ranges::adjacent_find(all) != all.end();
+}
+
+// Exporters merge equal initializers, such as biases of zeros. Each reader gets its own again, but
+// for slices, which read it together.
+void SeparateInitializers(Graph& graph) {
+  for (int index = 0, count = graph.initializer_size(); index < count; ++index) {
+    if (!TypeOf(graph.initializer(index).data_type()).transform(IsFloat).value_or(false)) continue;
+    const std::string name = graph.initializer(index).name();
+    const auto slices = [&](const Node& node) {
+      return node.op_type() == "Slice" && std::ranges::contains(node.input(), name);
+    };
+    int readers = std::ranges::any_of(graph.node(), slices) ? 1 : 0;
+    for (Node& node : *graph.mutable_node()) {
+      for (std::string& input : *node.mutable_input()) {
+        if (input != name || node.op_type() == "Slice" || readers++ == 0) continue;
+        Tensor copy = graph.initializer(index);
+        input = Format("{}/copy_{}", name, readers - 1);
+        copy.set_name(input);
+        *graph.add_initializer() = std::move(copy);
+      }
+    }
+  }
+}
+
 Status SetStackWeights(const StoredFile& stored, const NamedTensors& weights, Model& file) {
-  RONDO_ASSIGN(const auto sources, FindSources(stored, file));
+  RONDO_ASSIGN(auto sources, FindSources(stored, file));
+  if (HasSharedSource(sources)) {
+    SeparateInitializers(*file.mutable_graph());
+    RONDO_ASSIGN(sources, FindSources(stored, file));
+  }
   std::vector<float> all(1 + ForEachSource(file, [](const std::string&, Tensor&, int64_t) {}), NAN);
   for (const auto& [name, own] : sources) {
     if (!weights.contains(name)) continue;

@@ -22,7 +22,10 @@ cc_library(
         "pass_graph.h",
         "passes.h",
     ],
-    visibility = ["//server/model:__subpackages__"],
+    visibility = [
+        "//server/model:__subpackages__",
+        "//server/runtime:__pkg__",
+    ],
     deps = [
         ":graph_pass",
         "//engine/tasks",

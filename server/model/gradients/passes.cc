@@ -54,6 +54,18 @@ std::vector<Part> PartsOfReply(const GraphPass& pass, const CompiledPass& compil
 
 }  // namespace
 
+Status CheckSeeds(const Model& model, const GraphPass& pass, const CompiledPass& compiled) {
+  for (const auto& [name, seed, port] :
+       std::views::zip(pass.output_names, pass.seeds, compiled.outputs)) {
+    if (seed && !IsFloat(port.type))
+      return Invalid("output {} is {}, and so takes no gradient", Quoted(name), Name(port.type));
+    RONDO_TRY(CheckFloats(model,
+                          pass.shape.as_y && name == "y" ? "dy" : "the gradient at " + Quoted(name),
+                          seed, port.shape, "the shape of that output"));
+  }
+  return {};
+}
+
 DeviceTensor& PassRun::seed(size_t output) {
   size_t port = compiled->inputs.size();
   for (size_t later = output; later < compiled->shape.seeded.size(); ++later)
@@ -124,14 +136,7 @@ Result<std::shared_ptr<CompiledPass>> GraphPasses::Compile(const PassShape& shap
 
 Status GraphPasses::Attach(std::shared_ptr<CompiledPass> compiled, Call& call) const {
   const GraphPass& pass = *call.graph_pass;
-  for (const auto& [name, seed, port] :
-       std::views::zip(pass.output_names, pass.seeds, compiled->outputs)) {
-    if (seed && !IsFloat(port.type))
-      return Invalid("output {} is {}, and so takes no gradient", Quoted(name), Name(port.type));
-    RONDO_TRY(CheckFloats(model_,
-                          pass.shape.as_y && name == "y" ? "dy" : "the gradient at " + Quoted(name),
-                          seed, port.shape, "the shape of that output"));
-  }
+  RONDO_TRY(CheckSeeds(model_, pass, *compiled));
   int64_t bytes = 0;
   for (const Part& part : PartsOfReply(pass, *compiled, layout_))
     bytes += Elements(part.shape) * SizeOf(part.type) + std::ssize(part.name);

@@ -23,6 +23,9 @@ struct CompiledPass : Preparation {
   int64_t work = 1;
 };
 
+// That the gradients which a pass is given fit those outputs.
+Status CheckSeeds(const Model& model, const GraphPass& pass, const CompiledPass& compiled);
+
 // One call's way forward and back.
 struct PassRun : KeptPass {
   PassRun(std::shared_ptr<const CompiledPass> own,

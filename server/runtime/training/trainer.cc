@@ -75,20 +75,19 @@ Status Adopt(const Model& model, TrainerState& state) {
   return {};
 }
 
-}  // namespace
-
-Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings& settings,
-                                    std::span<const std::string> frozen,
-                                    std::optional<DType> precision) {
-  RONDO_TRY(CheckHasGradients(model));
-  if (!model.training.refusal.empty()) {
-    return Fail(Code::kFailedPrecondition, "model {} would not train as its module does: {}",
-                Quoted(model.name), JsonString(model.training.refusal));
-  }
+Result<TrainerState> FirstState(const Model& model, const OptimizerSettings& settings,
+                                std::span<const std::string> frozen,
+                                std::optional<DType> precision) {
   RONDO_TRY(settings.Check());
   TrainerState state{model.name, precision.value_or(model.precision)};
   state.optimizer.settings = settings;
   state.weights = WeightsOf(model);
+  if (state.weights.empty()) {
+    return Fail(
+        Code::kFailedPrecondition,
+        "model {} has no weights to train; those are constants with an axis, in f32, f16 or bf16",
+        Quoted(model.name));
+  }
   std::map<std::string, std::string> names = model.training.ties;
   for (const std::string& name : state.weights | std::views::keys) {
     names[name] = name;
@@ -110,6 +109,19 @@ Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings&
   return state;
 }
 
+}  // namespace
+
+Result<TrainerState> Trainer::Begin(const Model& model, const OptimizerSettings& settings,
+                                    std::span<const std::string> frozen,
+                                    std::optional<DType> precision) {
+  RONDO_TRY(CheckHasGradients(model));
+  if (!model.training.refusal.empty()) {
+    return Fail(Code::kFailedPrecondition, "model {} would not train as its module does: {}",
+                Quoted(model.name), JsonString(model.training.refusal));
+  }
+  return FirstState(model, settings, frozen, precision);
+}
+
 Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
   const Model& model = *version.model;
   RONDO_TRY(CheckHasGradients(model));
@@ -117,7 +129,8 @@ Result<Trainer> Trainer::Create(const Version& version, TrainerState state) {
     return Fail(Code::kFailedPrecondition, "the checkpoint is of model {}, not of {}",
                 Quoted(state.model), Quoted(model.name));
   }
-  RONDO_ASSIGN(TrainerState fresh, Begin(model, state.optimizer.settings, {}, state.precision));
+  RONDO_ASSIGN(TrainerState fresh,
+               FirstState(model, state.optimizer.settings, {}, state.precision));
   RONDO_TRY(CheckAlike("the tensor", state.weights, fresh.weights));
   RONDO_TRY(Adopt(model, state));
   fresh.frozen = state.frozen;

@@ -104,8 +104,9 @@ void LpNormalization(Operation& op) {
   Emitter& b = op.b;
   const Value& x = op.input();
   const auto p = static_cast<double>(Bounded(op.Int("p", 2), 1, "p"));
-  const Value norm = b.Power(b.Total(b.Power(b.Apply(Op::kAbs, x), p), {op.Axis(-1)}), 1 / p);
-  op.Give(b.Where(b.Equal(norm, 0.0), 0.0, b.Over(x, norm)));
+  const Value sum = b.Total(b.Power(b.Apply(Op::kAbs, x), p), {op.Axis(-1)});
+  const Value none = b.Equal(sum, 0.0);
+  op.Give(b.Where(none, 0.0, b.Over(x, b.Power(b.Where(none, 1.0, sum), 1 / p))));
 }
 
 void LocalResponseNormalization(Operation& op) {

@@ -65,11 +65,16 @@ void AveragePool(Operation& op) {
 
 double NormOf(const Operation& op) { return static_cast<double>(Bounded(op.Int("p", 2), 1, "p")); }
 
+// The choice stops the root's infinite gradient at zero.
+Value RootOf(Operation& op, const Value& sum) {
+  return op.b.Power(op.b.Where(op.b.Equal(sum, 0.0), 0.0, sum), 1 / NormOf(op));
+}
+
 void LpPool(Operation& op) {
   Emitter& b = op.b;
   const Pool pool(op, 0);
   const Value powers = b.Power(b.Apply(Op::kAbs, pool.patches), NormOf(op));
-  op.Give(b.Power(pool.Reduce(Reduction::kSum, powers), 1 / NormOf(op)));
+  op.Give(RootOf(op, pool.Reduce(Reduction::kSum, powers)));
 }
 
 // Of each window's greatest element, in the flat input.
@@ -124,7 +129,7 @@ void GlobalAveragePool(Operation& op) { op.Give(op.b.Mean(op.input(), SpatialAxe
 void GlobalLpPool(Operation& op) {
   Emitter& b = op.b;
   const Value powers = b.Power(b.Apply(Op::kAbs, op.input()), NormOf(op));
-  op.Give(b.Power(b.Total(powers, SpatialAxes(op)), 1 / NormOf(op)));
+  op.Give(RootOf(op, b.Total(powers, SpatialAxes(op))));
 }
 
 void GlobalMaxPool(Operation& op) {

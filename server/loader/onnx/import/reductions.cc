@@ -42,8 +42,10 @@ Value SumSquare(Emitter& b, const Array& x, const Axes& axes) {
   return Sum(b, {b.Power(x.value, 2), x.type}, axes);
 }
 
+// The choice stops the root's infinite gradient at zero.
 Value L2(Emitter& b, const Array& x, const Axes& axes) {
-  return b.Apply(Op::kSqrt, SumSquare(b, x, axes));
+  const Value sum = SumSquare(b, x, axes);
+  return b.Apply(Op::kSqrt, b.Where(b.Equal(sum, 0.0), 0.0, sum));
 }
 
 Value LogSum(Emitter& b, const Array& x, const Axes& axes) {

@@ -35,8 +35,8 @@ cc_library(
     name = "host_memory",
     srcs = ["host_memory.cc"],
     hdrs = ["host_memory.h"],
-    deps = [":result"],
     implementation_deps = [":kept_blocks"],
+    deps = [":result"],
 )
 
 cc_library(

@@ -21,7 +21,8 @@ constexpr int64_t kMostKeptBytes = int64_t{1} << 30, kKeptShare = 16;
 void* operator new(size_t size) {
   const auto wanted = static_cast<int64_t>(size);
   void* block = wanted >= KeptBlocks::kLeastBytes ? KeptBlocks::Take(wanted) : nullptr;
-  if (block == nullptr) block = std::malloc(std::max<size_t>(size, 1));  // It touches none of a large block.
+  if (block == nullptr)
+    block = std::malloc(std::max<size_t>(size, 1));  // It touches none of a large block.
   const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
   if (block == nullptr || !rondo::Meter::Allows(bytes)) {
     std::free(block);

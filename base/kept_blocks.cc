@@ -44,7 +44,8 @@ void KeptBlocks::Keep(void* block, int64_t most) noexcept {
   const auto bytes = static_cast<int64_t>(malloc_usable_size(block));
   if (bytes > most) return std::free(block);
   const std::scoped_lock lock(mutex);
-  while (blocks.size() == room.size() || kept_bytes + bytes > most) std::free(Remove(blocks.begin()));
+  while (blocks.size() == room.size() || kept_bytes + bytes > most)
+    std::free(Remove(blocks.begin()));
   blocks = std::span(room).first(blocks.size() + 1);
   blocks.back() = {block, bytes};
   kept_bytes += bytes;

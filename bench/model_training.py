@@ -1,7 +1,7 @@
 """Times a training step of whole modules on a device, with no server, against PyTorch.
 
 A step is the forward pass, the loss, the backward pass and AdamW, in f32. Rondo's also copies its
-inputs from the host and waits for its loss. PyTorch's inputs stay on the device, and it never waits.
+inputs from the host and waits for its loss. PyTorch's inputs stay on the device; it never waits.
 Each side's first gradients are checked against PyTorch's in double precision. A setting of
 PyTorch's counts if it meets the bound, or has at most twice the error of its most accurate one.
 """
@@ -62,7 +62,7 @@ def gradients_of(task: Task) -> Gradients:
 
 
 def error_of(got: Gradients, exact: Gradients) -> float:
-    """Of the worst tensor. One that is zero by itself, as a bias before a norm, is held to the whole."""
+    """Of the worst tensor. One that is zero, as a bias before a norm is, is held to the whole."""
     whole = torch.cat([own.flatten() for own in exact.values()]).norm()
     sizes = {
         name: own.norm() if own.norm() > 1e-12 * whole else whole for name, own in exact.items()

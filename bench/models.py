@@ -1,8 +1,8 @@
 """Times whole models on a device, with no server, against ONNX Runtime, XLA or PyTorch.
 
-With --pass train, it times a training step of the modules in trained_modules.py, and needs no folder.
-Otherwise what is timed is one call of every stream, with inputs and state on the device. Each side's results
-are checked against ONNX Runtime's, stream by stream. On the CPU all run on one core.
+With --pass train, it times a training step of the modules in trained_modules.py, and needs no
+folder. Otherwise it times one call of every stream, with inputs and state on the device, and checks
+each side's results against ONNX Runtime's, stream by stream. On the CPU all run on one core.
 
 A side that is further from ONNX Runtime than the precision's bound is checked against Rondo's
 double-precision interpreter instead, where three times ONNX Runtime's own error is allowed too. One

@@ -59,7 +59,7 @@ class Denoiser(nn.Module):
 
 @dataclass
 class Task:
-    """With `quantiles` its loss is theirs. Otherwise the targets are classes, or the values wanted."""
+    """With `quantiles` its loss is theirs. Otherwise the targets are classes or values."""
 
     module: nn.Module
     inputs: dict[str, Tensor]

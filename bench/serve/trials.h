@@ -26,7 +26,8 @@ struct ServeSettings {
 };
 
 // The model is a two-layer LSTM with a linear head. Each sequence has a step every 10 ms, and a
-// snapshot each second. 1% of them are replaced each second, and 5% of the chunks have two steps. Each trial starts its own servers, and prints its figures as it gets them.
+// snapshot each second. 1% of them are replaced each second, and 5% of the chunks have two steps.
+// Each trial starts its own servers, and prints its figures as it gets them.
 class Trials {
  public:
   static constexpr int64_t kInputs = 80, kOutputs = 32;

@@ -40,9 +40,11 @@ class Caller {
     if (width == 0) return Invalid("the graph leaves the size of a step open; give it as --width");
     const DType type = ParsePrecision(model.precision()).value_or(DType::kF32);
     if (load.method == Method::kStream) {
-      RONDO_ASSIGN(caller->x_, RandomTensor({caller->steps_ + (load.longer > 0 ? rows : 0), width}, type));
+      RONDO_ASSIGN(caller->x_,
+                   RandomTensor({caller->steps_ + (load.longer > 0 ? rows : 0), width}, type));
       // So that callers do not all change at once.
-      caller->to_replace_ = caller->to_lengthen_ = std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
+      caller->to_replace_ = caller->to_lengthen_ =
+          std::fmod(static_cast<double>(index) * std::numbers::phi, 1);
       RONDO_TRY(caller->Open(index * load.batch, rows));
       return caller;
     }
@@ -63,7 +65,8 @@ class Caller {
     const auto next = [&](size_t& at) -> auto& { return chunks[at++ % chunks.size()]; };
     chunks_.opens.clear();
     chunks_.closes.clear();
-    for (to_replace_ += rows * std::min(load_.replaced * load_.interval.count(), 1.0); to_replace_ >= 1; --to_replace_) {
+    for (to_replace_ += rows * std::min(load_.replaced * load_.interval.count(), 1.0);
+         to_replace_ >= 1; --to_replace_) {
       SequenceId& id = next(replaced_).id;
       chunks_.closes.push_back(id);
       chunks_.opens.push_back(id += load_.sequences);
@@ -72,7 +75,9 @@ class Caller {
     int64_t steps = steps_;
     for (to_lengthen_ += rows * load_.longer; to_lengthen_ >= 1; --to_lengthen_, ++steps)
       ++next(lengthened_).length;
-    chunks_.x = {x_.type, {steps, x_.shape[1]}, std::string_view(x_.bytes).substr(0, steps * x_.shape[1] * SizeOf(x_.type))};
+    chunks_.x = {x_.type,
+                 {steps, x_.shape[1]},
+                 std::string_view(x_.bytes).substr(0, steps * x_.shape[1] * SizeOf(x_.type))};
     return steps;
   }
 

@@ -33,7 +33,7 @@ def read_speech(path: Path) -> Tensor:
 
 
 def with_siren(clean: Tensor) -> Tensor:
-    """Each row gets a wailing tone of its own, with overtones, which the stock model takes for a voice."""
+    """Each row gets a wail of its own, with overtones, which the stock model takes for a voice."""
     pitch, phase = torch.rand(2, len(clean), 1)
     wail = torch.sin(2 * torch.pi * (2 * torch.arange(clean.shape[1]) / RATE + phase))
     angle = (2 * torch.pi * (400 + 100 * pitch + 60 * wail) / RATE).cumsum(1)

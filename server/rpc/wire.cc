@@ -29,7 +29,7 @@ class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
 
   bool Next(void** data, int* size) override {
     *data = const_cast<uint8_t*>(slices_.emplace_back(kSliceBytes).begin());
-    bytes_ += *size = kSliceBytes;
+    bytes_ += * size = kSliceBytes;
     return true;
   }
   void BackUp(int count) override {
@@ -41,8 +41,9 @@ class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
 
   bool AllowsAliasing() const override { return true; }
   bool WriteAliasedRaw(const void* data, int size) override {
-    slices_.emplace_back(const_cast<void*>(data), size,
-                         [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(owner_));
+    slices_.emplace_back(
+        const_cast<void*>(data), size, [](void* owner) { delete static_cast<Owner*>(owner); },
+        new Owner(owner_));
     bytes_ += size;
     return true;
   }

@@ -86,7 +86,8 @@ void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
     for (int64_t row = 0; row < call->batch(); ++row, ++sequence) {
       const int64_t rank = packing_.rank(sequence);
       const int64_t length = call->lengths[row];
-      if (piece.rows == Rows::kLastSteps && length > piece.first_step) visit(index, call->LastStepRow(row), rank);
+      if (piece.rows == Rows::kLastSteps && length > piece.first_step)
+        visit(index, call->LastStepRow(row), rank);
       for (int64_t state = 0; piece.rows == Rows::kStates && state < states_; ++state) {
         visit(index, state * call->batch() + row, state * packing_.batch() + rank);
       }

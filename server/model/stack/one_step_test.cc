@@ -210,7 +210,8 @@ TEST_P(OneStep, RowsThatOpenOrHaveNoStepOrSeveralShareTheFusedKernel) {
         const std::string bytes = reply.states + reply.tensors.at("y").bytes;
         return TensorView{DType::kF32, {std::ssize(bytes) / 4}, bytes}.ToFloats();
       };
-      EXPECT_LE(RelativeError(values(Run(backend(), *runner, call)), values(Run(plain, *general, with_states))),
+      EXPECT_LE(RelativeError(values(Run(backend(), *runner, call)),
+                              values(Run(plain, *general, with_states))),
                 BoundsOf(precision()).outputs);
     }
   }

@@ -15,8 +15,9 @@ from rondo._reconnecting_call import ReconnectingCall
 from rondo._replay_log import ReplayLog
 from rondo._replies import BackwardReply, ForwardReply
 from rondo._stream import AsyncStream, Stream
-from rondo._tensors import Array, Decoder, Named, fill, fill_named, fill_pass, layout
+from rondo._tensors import Array, Decoder, Named, by_field, layout
 from rondo._trainer import AsyncTrainer, Trainer
+from rondo._wire import Serialized
 from rondo.v1 import rondo_pb2, training_pb2
 from rondo.v1.rondo_pb2 import ModelInfo
 
@@ -78,13 +79,14 @@ class _Client(Generic[StreamT, TrainerT]):
             if any(one is not None for one in (lengths, h0, c0, batch_first)):
                 raise ValueError("inputs by name take no lengths, h0, c0 or batch_first")
             named = rondo_pb2.InferRequest(model=model, keep_tape=keep_tape, next_states=True)
-            fill_named(named.inputs, x)
-            inferred: rondo_pb2.InferResponse = yield from self._call(named)
+            inferred: rondo_pb2.InferResponse = yield from self._call(
+                Serialized.of(named, inputs=x)
+            )
             outputs = Decoder.like_any(x).decode_named(inferred.outputs)
             return ForwardReply(outputs, None, None, inferred.execution, inferred.tape or None)
         request = rondo_pb2.ForwardRequest(model=model, keep_tape=keep_tape, **layout(batch_first))
-        fill(request, x=x, lengths=lengths, h0=h0, c0=c0)
-        response: rondo_pb2.ForwardResponse = yield from self._call(request)
+        whole = Serialized.of(request, x=x, lengths=lengths, h0=h0, c0=c0)
+        response: rondo_pb2.ForwardResponse = yield from self._call(whole)
         y, hn, cn = map(Decoder.like(x).decode, (response.y, response.hn, response.cn))
         return ForwardReply(y, hn, cn, response.execution, response.tape or None)
 
@@ -113,8 +115,9 @@ class _Client(Generic[StreamT, TrainerT]):
             raise ValueError("gradients is empty; name some, or leave it out for all")
         stated = {} if tape and not batch_first else layout(batch_first)  # A tape has its own.
         request = rondo_pb2.BackwardRequest(model=model, tape=tape, gradients=wanted, **stated)
-        fill_pass(request, x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
-        response: rondo_pb2.BackwardResponse = yield from self._call(request)
+        tensors = by_field(x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
+        whole = Serialized.of(request, **tensors)
+        response: rondo_pb2.BackwardResponse = yield from self._call(whole)
         decoder = Decoder.like(next((one for one in (x, dy, dhn, dcn) if one is not None), None))
         return BackwardReply(decoder.decode_named(response.gradients), response.execution)
 
@@ -123,8 +126,7 @@ class _Client(Generic[StreamT, TrainerT]):
         """One call of any model, with tensors under its own names and in its own shapes."""
         if not isinstance(inputs, Mapping):
             raise TypeError("inputs needs to be a dict from the model's input names to tensors")
-        request = rondo_pb2.InferRequest(model=model)
-        fill_named(request.inputs, inputs)
+        request = Serialized.of(rondo_pb2.InferRequest(model=model), inputs=inputs)
         response: rondo_pb2.InferResponse = yield from self._call(request)
         return Decoder.like_any(inputs).decode_named(response.outputs)
 
@@ -230,11 +232,11 @@ class _Client(Generic[StreamT, TrainerT]):
     def _adopt(self, connection: Connection, info: training_pb2.TrainerInfo) -> TrainerT:
         return self._trainer(self._connections, connection, info, self._timeout)
 
-    def _call(self, request: Message) -> Plan[Any]:
+    def _call(self, request: Message | Serialized) -> Plan[Any]:
         return (yield from self._call_any(request, self._connections.for_call))[0]
 
     def _call_any(
-        self, request: Message, connect: Callable[[], Connection]
+        self, request: Message | Serialized, connect: Callable[[], Connection]
     ) -> Plan[tuple[Any, Connection]]:
         """A call that finds no server tries each other address.
 

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,15 +19,16 @@ from google.protobuf.message import Message
 
 from rondo._errors import RondoError, from_status
 from rondo._operations import Outcome, running_future
+from rondo._wire import Serialized, read_response
 from rondo.v1 import rondo_pb2, training_pb2
 
 Pem: TypeAlias = bytes | str | os.PathLike[str]
 
-# By its request's name, a method's path and the reader of its response.
+# By its request's name, a method's path and the type of its response.
 _METHODS = {
     method.input_type.name: (
         f"/{service.full_name}/{method.name}",
-        getattr(module, method.output_type.name).FromString,
+        getattr(module, method.output_type.name),
     )
     for module in (rondo_pb2, training_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
@@ -124,17 +126,20 @@ class Connection:
             options.append(("grpc.ssl_target_name_override", tls.server_name))
         self.channel = grpc.secure_channel(address, tls._credentials(), options)
 
-    def unary(self, request: Message, timeout: float | None, *, blocking: bool) -> Any:  # noqa: ANN401
+    def unary(self, request: Message | Serialized, timeout: float | None, *, blocking: bool) -> Any:  # noqa: ANN401
         _check_not_forked()
-        path, read = _METHODS[request.DESCRIPTOR.name]
+        if not isinstance(request, Serialized):
+            request = Serialized.of(request)
+        path, kind = _METHODS[request.name]
+        read = partial(read_response, kind)
         method: Any = self.channel.unary_unary(path, response_deserializer=read)
         start = method if blocking else method.future
-        return start(request.SerializeToString(), timeout=timeout, metadata=self._metadata)
+        return start(request.payload, timeout=timeout, metadata=self._metadata)
 
     def stream(self, requests: Iterable[bytes]) -> Any:  # noqa: ANN401
         """An iterator of responses that is also the call."""
-        path, read = _METHODS["StreamRequest"]
-        method: Any = self.channel.stream_stream(path, response_deserializer=read)
+        path, kind = _METHODS["StreamRequest"]
+        method: Any = self.channel.stream_stream(path, response_deserializer=kind.FromString)
         return method(iter(requests), metadata=self._metadata)
 
     def error_of(self, failure: grpc.RpcError) -> RondoError:
@@ -146,7 +151,7 @@ class UnaryCall:
     """A unary call, of the method that takes that request."""
 
     connection: Connection
-    request: Message
+    request: Message | Serialized
     timeout: float | None
 
     def block(self) -> object:

@@ -75,6 +75,15 @@ def fill(message: object, **arrays: Array) -> None:
             encode(name, array, getattr(message, name))
 
 
+def stored(
+    name: str, array: Array, *, by_name: bool
+) -> tuple["rondo_pb2.DataType", tuple[int, ...], memoryview]:
+    """A tensor's type, shape and bytes. Those may be the array's own."""
+    values, type_ = _read(name, array, _ALL_TYPES if by_name else _TYPES)
+    dense = np.ascontiguousarray(values, _STORAGE[type_])
+    return type_, values.shape, dense.reshape(-1).view(np.uint8).data
+
+
 def layout(batch_first: bool | None) -> dict[str, Any]:
     """A request's fields for it. None states no layout."""
     if batch_first is None:
@@ -88,12 +97,21 @@ def fill_named(into: Mapping[str, rondo_pb2.Tensor], arrays: Named | None) -> No
         encode(f'"{name}"', array, into[name], _ALL_TYPES)
 
 
-def fill_pass(message: Any, **arrays: Array) -> None:  # noqa: ANN401
-    """As `fill`, where `x` and `dy` may be dicts by the model's own names."""
+def by_field(**arrays: Array) -> dict[str, Array]:
+    """`x` and `dy` have other fields where they are dicts by the model's own names."""
     for name, field in (("x", "inputs"), ("dy", "output_gradients")):
         if isinstance(arrays.get(name), Mapping):
-            fill_named(getattr(message, field), arrays.pop(name))
-    fill(message, **arrays)
+            arrays[field] = arrays.pop(name)
+    return arrays
+
+
+def fill_pass(message: object, **arrays: Array) -> None:
+    """As `fill`, for the fields of `by_field`."""
+    for field, given in by_field(**arrays).items():
+        if isinstance(given, Mapping):
+            fill_named(getattr(message, field), given)
+        else:
+            fill(message, **{field: given})
 
 
 @dataclass(frozen=True)

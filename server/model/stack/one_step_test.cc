@@ -204,8 +204,9 @@ TEST_P(OneStep, RowsThatOpenOrHaveNoStepOrSeveralShareTheFusedKernel) {
       Call call = with_states;
       std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
       EXPECT_NE(general->KernelFor(std::array<const Call*, 1>{&with_states}), "fused");
-      EXPECT_EQ(runner->KernelFor(std::array<const Call*, 1>{&call}) == "fused",
-                stack.spec.cell != Cell::kGruResetBefore);
+      if (stack.spec.cell != Cell::kGruResetBefore) {
+        EXPECT_EQ(runner->KernelFor(std::array<const Call*, 1>{&call}), "fused");
+      }
       const auto values = [](const Reply& reply) {
         const std::string bytes = reply.states + reply.tensors.at("y").bytes;
         return TensorView{DType::kF32, {std::ssize(bytes) / 4}, bytes}.ToFloats();

@@ -1,0 +1,124 @@
+"""Calls whose tensors go between arrays and gRPC's bytes with one copy.
+
+Protobuf would copy each four times on its way out and three times on its way in, which takes longer
+than the network does. So it gets all of a message but its tensors' data.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from rondo._tensors import Array, stored
+from rondo.v1.rondo_pb2 import Tensor
+
+_Parts: TypeAlias = list[bytes | memoryview]
+
+_LEAST_LARGE_BYTES = 64 << 10
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
+_KEY, _VALUE = 1, 2  # The fields of a map's entry.
+
+
+@dataclass(frozen=True)
+class Serialized:
+    """A request, and the name of its type."""
+
+    name: str
+    payload: bytes
+
+    @staticmethod
+    def of(request: Message, **tensors: Array) -> "Serialized":
+        """With those fields too. Each is an array, a dict of them for a map, or None."""
+        parts: _Parts = [request.SerializeToString()]
+        for field, given in tensors.items():
+            if given is None:
+                continue
+            own = request.DESCRIPTOR.fields_by_name[field]
+            if own.message_type is Tensor.DESCRIPTOR:
+                parts += _nest(own.number, _tensor(field, given, by_name=False))
+                continue
+            for name, array in given.items():
+                if not isinstance(name, str):
+                    raise TypeError(f"a tensor's name needs to be a string, not {name!r}")
+                value = _nest(_VALUE, _tensor(f'"{name}"', array, by_name=True))
+                parts += _nest(own.number, [*_nest(_KEY, [name.encode()]), *value])
+        return Serialized(request.DESCRIPTOR.name, b"".join(parts))
+
+
+def _varint(value: int) -> bytes:
+    septets = [value >> shift & 127 | 128 for shift in range(0, value.bit_length() or 1, 7)]
+    septets[-1] &= 127
+    return bytes(septets)
+
+
+def _nest(number: int, parts: _Parts) -> _Parts:
+    return [_varint(number << 3 | _DELIMITED) + _varint(sum(map(len, parts))), *parts]
+
+
+def _tensor(name: str, array: Array, *, by_name: bool) -> _Parts:
+    type_, shape, data = stored(name, array, by_name=by_name)
+    head = Tensor(type=type_, shape=shape).SerializeToString()
+    return [head, *_nest(Tensor.DATA_FIELD_NUMBER, [data])]
+
+
+def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = shift = 0
+    while True:
+        value, shift, at = value | (view[at] & 127) << shift, shift + 7, at + 1
+        if view[at - 1] <= 127:
+            return value, at
+
+
+def _fields(view: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+    """Each one's number, its whole bytes, and those of its value."""
+    end = 0
+    while end < len(view):
+        begin, (tag, at) = end, _read_varint(view, end)
+        if tag & 7 == _DELIMITED:
+            size, at = _read_varint(view, at)
+            end = at + size
+        else:
+            end = _read_varint(view, at)[1] if tag & 7 == _VARINT else at + _FIXED_BYTES[tag & 7]
+        yield tag >> 3, view[begin:end], view[at:end]
+
+
+def _view_tensor(view: memoryview) -> SimpleNamespace:
+    head, data = Tensor(), view[:0]
+    for number, whole, value in _fields(view):
+        if number == Tensor.DATA_FIELD_NUMBER:
+            data = value
+        else:
+            head.MergeFromString(bytes(whole))
+    return SimpleNamespace(type=head.type, shape=head.shape, data=data)
+
+
+def _holds_named_tensors(field: FieldDescriptor) -> bool:
+    entry = field.message_type
+    value = entry and entry.GetOptions().map_entry and entry.fields_by_number[_VALUE]
+    return bool(value) and value.message_type is Tensor.DESCRIPTOR
+
+
+def read_response(kind: type[Message], payload: bytes) -> Any:  # noqa: ANN401
+    """A large one with tensors becomes an object with its fields. Their data is not copied."""
+    if len(payload) < _LEAST_LARGE_BYTES:
+        return kind.FromString(payload)
+    rest, known = kind(), kind.DESCRIPTOR.fields_by_number
+    viewed: dict[str, Any] = {}
+    for number, whole, value in _fields(memoryview(payload)):
+        field = known.get(number)
+        if field and field.message_type is Tensor.DESCRIPTOR:
+            viewed[field.name] = _view_tensor(value)
+        elif field and _holds_named_tensors(field):
+            entry: Mapping[int, memoryview] = {own: part for own, _, part in _fields(value)}
+            name = str(entry.get(_KEY, b""), "utf-8")
+            viewed.setdefault(field.name, {})[name] = _view_tensor(entry[_VALUE])
+        else:
+            rest.MergeFromString(bytes(whole))
+    if not viewed:
+        return rest
+    return SimpleNamespace(**{own.name: getattr(rest, own.name) for own in known.values()} | viewed)

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import grpc
 import torch
@@ -28,8 +29,8 @@ UNLIMITED = [("grpc.max_receive_message_length", -1)]
 
 
 def serve_echoes(parent: Connection) -> None:
-    echo = {"Echo": grpc.unary_unary_rpc_method_handler(lambda request, _: request)}
-    handlers = [grpc.method_handlers_generic_handler("bench", echo)]
+    echo: Any = grpc.unary_unary_rpc_method_handler(lambda request, _: request)
+    handlers = [grpc.method_handlers_generic_handler("bench", {"Echo": echo})]
     server = grpc.server(ThreadPoolExecutor(1), handlers, options=UNLIMITED)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
@@ -44,7 +45,8 @@ def echo_server() -> Iterator[Callable[[bytes], bytes]]:
     child.start()
     try:
         with grpc.insecure_channel(f"127.0.0.1:{own.recv()}", UNLIMITED) as channel:
-            yield channel.unary_unary("/bench/Echo")
+            call: Any = channel.unary_unary("/bench/Echo")
+            yield call
     finally:
         own.send(None)
         child.join()

@@ -115,6 +115,7 @@ Result<StepReply> Trainer::TakeStep(v1::StepRequest request, const StepOptions& 
 }
 
 Result<StepReply> Trainer::SendUnanswered() {
+  if (!unanswered_) return Fail(Code::kInternal, "no step waits for its answer");
   const Result<v1::StepResponse> response =
       CallUntilAnswered(&Stub::Step, *unanswered_, &maybe_applied_);
   if (!response) {

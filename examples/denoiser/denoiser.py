@@ -37,7 +37,8 @@ def with_siren(clean: Tensor) -> Tensor:
     pitch, phase = torch.rand(2, len(clean), 1)
     wail = torch.sin(2 * torch.pi * (2 * torch.arange(clean.shape[1]) / RATE + phase))
     angle = (2 * torch.pi * (400 + 100 * pitch + 60 * wail) / RATE).cumsum(1)
-    return clean + 0.1 * (angle.sin() + (2 * angle).sin() / 2 + (3 * angle).sin() / 3)
+    siren: Tensor = angle.sin() + (2 * angle).sin() / 2 + (3 * angle).sin() / 3
+    return clean + 0.1 * siren
 
 
 def frames_of(sound: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from rondo._tensors import Array, stored
@@ -97,10 +96,10 @@ def _view_tensor(view: memoryview) -> SimpleNamespace:
     return SimpleNamespace(type=head.type, shape=head.shape, data=data)
 
 
-def _holds_named_tensors(field: FieldDescriptor) -> bool:
-    entry = field.message_type
-    value = entry and entry.GetOptions().map_entry and entry.fields_by_number[_VALUE]
-    return bool(value) and value.message_type is Tensor.DESCRIPTOR
+def _holds_named_tensors(entry: Any) -> bool:  # noqa: ANN401
+    """Of a field's message type, which may be None."""
+    is_map = entry is not None and entry.GetOptions().map_entry
+    return is_map and entry.fields_by_number[_VALUE].message_type is Tensor.DESCRIPTOR
 
 
 def read_response(kind: type[Message], payload: bytes) -> Any:  # noqa: ANN401
@@ -113,7 +112,7 @@ def read_response(kind: type[Message], payload: bytes) -> Any:  # noqa: ANN401
         field = known.get(number)
         if field and field.message_type is Tensor.DESCRIPTOR:
             viewed[field.name] = _view_tensor(value)
-        elif field and _holds_named_tensors(field):
+        elif field and _holds_named_tensors(field.message_type):
             entry: Mapping[int, memoryview] = {own: part for own, _, part in _fields(value)}
             name = str(entry.get(_KEY, b""), "utf-8")
             viewed.setdefault(field.name, {})[name] = _view_tensor(entry[_VALUE])

@@ -55,8 +55,8 @@ def python_names(name, value):
         for owner in (own for own in value.__mro__ if own.__module__.startswith("rondo")):
             for member in (own for own in vars(owner) if not own.startswith("_")):
                 yield from python_names(f"{name}.{member}", getattr(value, member))
-    # Only the package makes replies, streams and trainers.
-    if callable(value) and not re.search(r"(Reply|Stream|Trainer|Error)$", name):
+    # Only the package makes replies, sequences, streams and trainers.
+    if callable(value) and not re.search(r"(Reply|Sequence|Stream|Trainer|Error)$", name):
         given = [own for own in inspect.signature(value).parameters.values() if own.name != "self"]
         for place, own in enumerate(given):
             where = "keyword" if own.kind == own.KEYWORD_ONLY else place

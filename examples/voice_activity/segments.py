@@ -25,12 +25,11 @@ BEGINS, ENDS = 0.5, 0.35
 
 
 def probabilities(client: rondo.Client, sound: wave.Wave_read) -> Iterator[float]:
-    """One for each frame, as soon as it is complete."""
-    with client.stream("silero_vad") as stream:
-        stream.open(0)
+    """One for each frame, as soon as it is complete. Many threads may call it with one client."""
+    with client.sequence("silero_vad") as sequence:
         while frames := sound.readframes(CHUNK):
             samples = np.frombuffer(frames, "<i2").reshape(-1, sound.getnchannels()).mean(1) / 32768
-            yield from stream.feed(0, samples[None]).ravel()
+            yield from sequence.feed(samples).ravel()
 
 
 def segments(chances: Iterable[float]) -> Iterator[tuple[float, float]]:

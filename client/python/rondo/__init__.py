@@ -10,6 +10,7 @@ from rondo._client import AsyncClient, Client
 from rondo._connections import Tls
 from rondo._errors import RondoError
 from rondo._replies import BackwardReply, ForwardReply
+from rondo._sequence import AsyncSequence, Sequence
 from rondo._stream import AsyncStream, SequenceError, Stream, StreamReply
 from rondo._trainer import AsyncTrainer, StepReply, Trainer
 from rondo.v1.rondo_pb2 import Execution, ModelInfo, Snapshot
@@ -18,6 +19,7 @@ from rondo.v1.training_pb2 import Optimizer, TrainerInfo
 __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
+    "AsyncSequence",
     "AsyncStream",
     "AsyncTrainer",
     "BackwardReply",
@@ -27,6 +29,7 @@ __all__ = [
     "ModelInfo",
     "Optimizer",
     "RondoError",
+    "Sequence",
     "SequenceError",
     "Snapshot",
     "StepReply",

@@ -7,7 +7,8 @@ from typing import Any, Generic, Literal, TypeVar
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from rondo import _environment
+from rondo import _environment, _sequence
+from rondo._batcher import Batchers, StreamSettings
 from rondo._connections import Connection, Connections, Tls, UnaryCall
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Plan, operation
@@ -22,15 +23,22 @@ from rondo.v1.rondo_pb2 import ModelInfo
 
 StreamT = TypeVar("StreamT", Stream, AsyncStream)
 TrainerT = TypeVar("TrainerT", Trainer, AsyncTrainer)
+SequenceT = TypeVar("SequenceT", _sequence.Sequence, _sequence.AsyncSequence)
+
+
+def _check_snapshots(steps: int, size: int) -> None:
+    if min(steps, size) < 1:
+        raise ValueError("snapshot_steps and snapshot_bytes need to be 1 at least")
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-class _Client(Generic[StreamT, TrainerT]):
+class _Client(Generic[StreamT, TrainerT, SequenceT]):
     _stream: type[StreamT]
     _trainer: type[TrainerT]
+    _own_sequence: type[SequenceT]
 
     def __init__(
         self,
@@ -52,8 +60,9 @@ class _Client(Generic[StreamT, TrainerT]):
             tls or _environment.tls(),
         )
         self._timeout = timeout
+        self._batchers = Batchers(self._connections)
 
-    def __deepcopy__(self, _: object) -> "_Client[StreamT, TrainerT]":
+    def __deepcopy__(self, _: object) -> "_Client[StreamT, TrainerT, SequenceT]":
         """Copies of a module that holds a client share it."""
         return self
 
@@ -142,10 +151,32 @@ class _Client(Generic[StreamT, TrainerT]):
         stream keeps to replay. A snapshot that is N times 256 KiB waits for N times the bytes.
         Requests wait `resume_timeout` seconds for any replica, after theirs has gone.
         """
-        if min(snapshot_steps, snapshot_bytes) < 1:
-            raise ValueError("snapshot_steps and snapshot_bytes need to be 1 at least")
+        _check_snapshots(snapshot_steps, snapshot_bytes)
         log = ReplayLog(snapshot_steps, snapshot_bytes)
         return self._stream(ReconnectingCall(self._connections, model, log, resume_timeout))
+
+    def sequence(
+        self,
+        model: str,
+        *,
+        h0: Array = None,
+        c0: Array = None,
+        inputs: Named | None = None,
+        snapshot: rondo_pb2.Snapshot | None = None,
+        snapshot_steps: int = 1024,
+        snapshot_bytes: int = 256 << 10,
+        resume_timeout: float = 60,
+    ) -> SequenceT:
+        """One caller's own sequence. Feeds of many that are pending together share a message.
+
+        It begins from `h0` and `c0` [layers, 1, hidden], from held inputs and first states by name
+        in `inputs`, or from a `snapshot`. Where it cannot open, its `with` or its first request
+        raises the reason. The other arguments are those of `stream`.
+        """
+        _check_snapshots(snapshot_steps, snapshot_bytes)
+        settings = StreamSettings(model, snapshot_steps, snapshot_bytes, resume_timeout)
+        batcher, member = self._batchers.join(settings)
+        return self._own_sequence(batcher, _sequence.open_request(member, h0, c0, inputs, snapshot))
 
     @operation
     def models(self) -> Plan[dict[str, ModelInfo]]:
@@ -256,14 +287,14 @@ class _Client(Generic[StreamT, TrainerT]):
                     raise
 
 
-class Client(_Client[Stream, Trainer], Blocking):
+class Client(_Client[Stream, Trainer, _sequence.Sequence], Blocking):
     """Any number of threads may share one. It connects on first use, and again after a failure.
 
     It takes NumPy arrays and PyTorch tensors, and replies in the kind and float type of `x`. A
     failed call raises `RondoError`.
     """
 
-    _stream, _trainer = Stream, Trainer
+    _stream, _trainer, _own_sequence = Stream, Trainer, _sequence.Sequence
 
     def close(self) -> None:
         """Cancels its calls and streams. Its trainers stay on the server."""
@@ -276,10 +307,10 @@ class Client(_Client[Stream, Trainer], Blocking):
         self.close()
 
 
-class AsyncClient(_Client[AsyncStream, AsyncTrainer], Awaiting):
-    """`Client` for asyncio: every method but `stream` is a coroutine."""
+class AsyncClient(_Client[AsyncStream, AsyncTrainer, _sequence.AsyncSequence], Awaiting):
+    """`Client` for asyncio: every method but `stream` and `sequence` is a coroutine."""
 
-    _stream, _trainer = AsyncStream, AsyncTrainer
+    _stream, _trainer, _own_sequence = AsyncStream, AsyncTrainer, _sequence.AsyncSequence
 
     async def close(self) -> None:
         self._connections.close()

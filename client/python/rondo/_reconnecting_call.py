@@ -302,8 +302,12 @@ class ReconnectingCall:
         return time.monotonic() - self._first_failure < patience
 
     def _give_up(self, error: Exception) -> None:
-        while self._pending:
-            self._fail_first(error)
+        failed = [self._pop() for _ in range(len(self._pending))]
+        for pending in failed:
+            self._log.drop(pending.request)
+        # First, so that a request which an answer's callback sends gets a call of its own.
         thread, self._thread = self._thread, None
+        for pending in failed:
+            pending.answer.set_exception(pending.refusal or error)
         if thread is not None:
             thread.set_result(None)

@@ -14,6 +14,7 @@ from rondo.v1 import rondo_pb2
 # A larger snapshot takes so many times more bytes of input to fall due.
 _USUAL_SNAPSHOT_BYTES = 256 << 10
 _PHASES = 1024  # Of the limit on bytes.
+_MOST_KINDS = 1024
 
 
 @dataclass(slots=True)
@@ -52,6 +53,10 @@ class ReplayLog:
         """Learns the size of snapshots from any response."""
         if response.snapshots:
             self._state_bytes = max(self._state_bytes, response.snapshots[0].ByteSize())
+
+    def ignore_steps(self) -> None:
+        """Only bytes then make a snapshot due. With a frame, a step may be a single value."""
+        self._snapshot_steps = 1 << 62
 
     def snapshots_within(self, size: int) -> int:
         """How many take no more bytes than that. One, until one has been measured."""
@@ -162,6 +167,8 @@ class ReplayLog:
         size = sum(len(tensor.data) for tensor in (response.y, *response.outputs.values()))
         self._step_reply_bytes = max(self._step_reply_bytes, size // steps)
         kind, data = pack(chunks, steps)
+        if len(self._kinds) >= _MOST_KINDS:
+            self._kinds.clear()
         # This loop takes most of a large message's time, so equal kinds are one object.
         kind, tracks = self._kinds.setdefault(kind, kind), self._tracks
         size, end = len(data) // steps, 0

@@ -35,6 +35,11 @@ _TYPES: _Types = {
     key: type_ for key, type_ in _ALL_TYPES.items() if type_ <= rondo_pb2.DATA_TYPE_I64
 }
 
+_STORED_AS_IS = {_STORAGE[type_]: type_ for type_ in _TYPES.values()}
+
+# A tensor's type, shape and bytes.
+Raw: TypeAlias = tuple["rondo_pb2.DataType", tuple[int, ...], bytes]
+
 
 def _is_tensor(array: Array) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -63,9 +68,24 @@ def _read(name: str, array: Array, types: _Types) -> tuple[Array, rondo_pb2.Data
 
 
 def encode(name: str, array: Array, into: rondo_pb2.Tensor, types: _Types = _TYPES) -> None:
-    values, into.type = _read(name, array, types)
-    into.shape.extend(values.shape)
-    into.data = values.astype(_STORAGE[into.type], copy=False).tobytes()
+    into.type, shape, into.data = raw(name, array, types)
+    into.shape.extend(shape)
+
+
+def raw(name: str, array: Array, types: _Types = _TYPES) -> Raw:
+    if type(array) is np.ndarray and (type_ := _STORED_AS_IS.get(array.dtype)):
+        return type_, array.shape, array.tobytes()
+    values, type_ = _read(name, array, types)
+    return type_, values.shape, values.astype(_STORAGE[type_], copy=False).tobytes()
+
+
+def raw_named(name: str, array: Array) -> Raw:
+    return raw(f'"{name}"', array, _ALL_TYPES)
+
+
+def stored_values(tensor: rondo_pb2.Tensor) -> Array:
+    """A read-only array in the type's storage."""
+    return np.frombuffer(tensor.data, _STORAGE[tensor.type]).reshape(tuple(tensor.shape))
 
 
 def fill(message: object, **arrays: Array) -> None:
@@ -105,6 +125,8 @@ class Decoder:
 
     @staticmethod
     def like(array: Array) -> "Decoder":
+        if type(array) is np.ndarray and array.dtype in _STORED_AS_IS:
+            return _NUMPY
         if isinstance(array, Mapping):
             return Decoder.like_any(array)
         if _is_tensor(array):
@@ -125,14 +147,20 @@ class Decoder:
         """A copy that the caller may write to, or None for an absent tensor."""
         if tensor.type == rondo_pb2.DATA_TYPE_UNSPECIFIED:
             return None
-        stored = np.frombuffer(tensor.data, _STORAGE[tensor.type]).reshape(tuple(tensor.shape))
+        return self.convert(tensor.type, stored_values(tensor))
+
+    def convert(self, type_: "rondo_pb2.DataType", stored: Array) -> Array:
+        """A copy of `stored_values`, or of some of them."""
         values = stored.astype(stored.dtype.newbyteorder("="))
         if self.device is not None:
             torch = sys.modules["torch"]
             own = torch.from_numpy(values)
-            return (own.view(torch.bfloat16) if tensor.type == _BF16 else own).to(self.device)
-        if tensor.type != _BF16:
+            return (own.view(torch.bfloat16) if type_ == _BF16 else own).to(self.device)
+        if type_ != _BF16:
             return values
         if self.bfloat16 is not None:
             return values.view(self.bfloat16)
         return (values.astype(np.int32) << 16).view(np.float32)
+
+
+_NUMPY = Decoder()

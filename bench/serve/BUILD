@@ -1,6 +1,7 @@
 cc_binary(
     name = "bench-serve",
     srcs = [
+        "callers.cc",
         "child.cc",
         "child.h",
         "echo.cc",

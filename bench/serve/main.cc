@@ -16,11 +16,9 @@ namespace fs = std::filesystem;
 
 const std::map<std::string, Status (Trials::*)()>& AllTrials() {
   static const std::map<std::string, Status (Trials::*)()> all = {
-      {"steady", &Trials::Steady},
-      {"capacity", &Trials::Capacity},
-      {"step", &Trials::LoneStep},
-      {"backward", &Trials::BesideBackward},
-      {"memory", &Trials::Memory}};
+      {"steady", &Trials::Steady}, {"capacity", &Trials::Capacity},
+      {"step", &Trials::LoneStep}, {"backward", &Trials::BesideBackward},
+      {"memory", &Trials::Memory}, {"callers", &Trials::Callers}};
   return all;
 }
 
@@ -37,6 +35,9 @@ int Main(int argc, char** argv) {
   CLI::App app("Measures live streams through a real server, over loopback", "bench serve");
   ServeSettings settings{fs::read_symlink("/proc/self/exe").replace_filename("rondo-server")};
   std::vector<std::string> names = {"steady", "capacity", "step", "backward", "memory"};
+  settings.scripts = settings.server.parent_path().parent_path() / "bench";
+  if (const char* data = std::getenv("RONDO_TEST_DATA"))
+    settings.silero = fs::path(data) / "corpus/silero_v6.onnx";
   std::string csv;
   int64_t echo_bytes = 0;
   app.add_option("--echo", echo_bytes)->group("");
@@ -44,6 +45,9 @@ int Main(int argc, char** argv) {
   app.add_option("flags", settings.server_flags, "After --, more flags for the server");
   app.option_defaults()->always_capture_default();
   app.add_option("--server-program", settings.server);
+  app.add_option("--python", settings.python, "For the callers trial")->envname("PYTHON");
+  app.add_option("--scripts", settings.scripts, "The folder of callers.py");
+  app.add_option("--silero", settings.silero, "Silero VAD's ONNX file, for the callers trial");
   app.add_option("--trials", names)
       ->delimiter(',')
       ->allow_extra_args(false)
@@ -60,6 +64,7 @@ int Main(int argc, char** argv) {
   app.add_option("--p99-ms", settings.p99_ms, "Up to which a load counts as held")
       ->check(CLI::Range(0.01, 500.0));
   CLI11_PARSE(app, argc, argv);
+  if (app.count("--trials") == 0 && fs::exists(settings.silero)) names.emplace_back("callers");
   if (echo_bytes > 0) {
     ServeEchoes(echo_bytes);
     return 1;

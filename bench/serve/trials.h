@@ -23,6 +23,8 @@ struct ServeSettings {
   double trial_seconds = 5;  // Of each of the many loads that a search or a series runs.
   double p99_ms = 5;         // Up to which a load is held.
   int64_t backward_steps = 100'000;
+  std::string python = "python3";
+  std::filesystem::path scripts, silero;  // The folder of callers.py, and its model.
 };
 
 // The model is a two-layer LSTM with a linear head. Each sequence has a step every 10 ms, and a
@@ -44,6 +46,8 @@ class Trials {
   // The streams' latency while long Backward calls run one after another.
   Status BesideBackward();
   Status Memory();
+  // The Python client's CPU time for a chunk of Silero VAD, with a task for each sequence.
+  Status Callers();
 
   const std::string& csv() const { return csv_; }
 

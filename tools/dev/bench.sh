@@ -18,10 +18,13 @@ bench_cpu() {
 }
 
 bench_serve() {
+  local python
+  python=${PYTHON:-$(environment python)/bin/python}
   command_build
   command_bazel build //bench/serve:bench-serve
   cd "$caller"
-  exec "$root/bazel-bin/bench/serve/bench-serve" --server-program "$root/dist/bin/rondo-server" "$@"
+  PYTHON=$python PYTHONPATH=$root/client/python exec "$root/bazel-bin/bench/serve/bench-serve" \
+    --server-program "$root/dist/bin/rondo-server" --scripts "$root/bench" "$@"
 }
 
 # The peer on a GPU needs JAX, which the environment lacks, so PYTHON may name another.

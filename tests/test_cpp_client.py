@@ -1,4 +1,4 @@
-"""The C++ client's tapes and trainers on a real server, against PyTorch."""
+"""The C++ client's tapes, sequences and trainers on a real server, against PyTorch."""
 
 import copy
 
@@ -70,6 +70,13 @@ def test_a_tape_or_the_inputs_give_the_gradients_by_names(call, gru):
     assert_close(got["forward"], {"y": y, "hn": hn})
     assert_close(got["tape"], gradients)
     assert_close(got["inputs"], {"grad.x": gradients["grad.x"]})
+
+
+def test_each_thread_feeds_a_sequence_of_its_own(call, gru):
+    got = call("sequences")
+    for row in range(3):
+        assert_close({"y": got[f"row{row}"].pop("from_h0")}, {"y": gru(X, DY[:1])[0][:, row]})
+        assert_close(got[f"row{row}"], {"y": gru(X)[0][:, [row]]})
 
 
 def test_a_trainer_steps_resumes_and_publishes(call, gru, tmp_path):

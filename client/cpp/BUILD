@@ -13,6 +13,11 @@ cc_library(
         "requests.h",
         "restoration.cc",
         "restoration.h",
+        "sequence.cc",
+        "sequence_batch.cc",
+        "sequence_batch.h",
+        "sequence_batcher.cc",
+        "sequence_batcher.h",
         "server_errors.h",
         "snapshot_fetch.cc",
         "snapshot_fetch.h",
@@ -24,6 +29,7 @@ cc_library(
         "access.h",
         "client.h",
         "inputs.h",
+        "sequence.h",
         "stream.h",
         "trainer.h",
     ],
@@ -42,6 +48,18 @@ cc_test(
         "fake_server.h",
         "replay_log_test.cc",
         "stream_test.cc",
+    ],
+    deps = [
+        ":client",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
+    name = "sequence_test",
+    srcs = [
+        "fake_server.h",
+        "sequence_test.cc",
     ],
     deps = [
         ":client",

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "client/cpp/reconnecting_call.h"
 #include "client/cpp/requests.h"
+#include "client/cpp/sequence_batcher.h"
 #include "client/cpp/unary_call.h"
 #include "rondo/v1/training.grpc.pb.h"
 
@@ -54,8 +55,9 @@ v1::Optimizer MessageOf(const Optimizer& optimizer) {
 
 Client::Client(std::string_view addresses, const Options& options)
     : options_(options),
-      connections_(std::make_shared<Connections>(addresses, options.streams_per_connection,
-                                                 options.access)) {}
+      connections_(
+          std::make_shared<Connections>(addresses, options.streams_per_connection, options.access)),
+      batchers_(std::make_shared<SequenceBatchers>()) {}
 
 Client::Client(std::string_view addresses) : Client(addresses, {}) {}
 
@@ -194,6 +196,12 @@ Result<std::vector<Trainer>> Client::ListTrainers() const {
 
 Stream Client::OpenStream(std::string_view model, const StreamOptions& options) const {
   return Stream(std::make_unique<ReconnectingCall>(connections_, std::string(model), options));
+}
+
+Result<Sequence> Client::OpenSequence(std::string_view model,
+                                      const SequenceOptions& options) const {
+  const auto open_stream = [&] { return OpenStream(model, options.stream); };
+  return Sequence::Open(batchers_->Join(model, options.stream, open_stream), options);
 }
 
 Result<std::vector<v1::ModelInfo>> Client::ListModels() const {

@@ -12,6 +12,7 @@
 #include "base/tensor.h"
 #include "client/cpp/access.h"
 #include "client/cpp/inputs.h"
+#include "client/cpp/sequence.h"
 #include "client/cpp/stream.h"
 #include "client/cpp/trainer.h"
 #include "proto/address.h"
@@ -21,6 +22,7 @@ namespace rondo {
 
 class Connections;
 struct Connection;
+class SequenceBatchers;
 
 // What a server has kept of a forward pass, for one Backward.
 struct Tape {
@@ -94,6 +96,9 @@ class Client {
 
   // It connects at its first request, and may outlive the client.
   Stream OpenStream(std::string_view model, const StreamOptions& options = {}) const;
+  // One caller's own sequence. Feeds of many that are pending together share a message. It may
+  // outlive the client.
+  Result<Sequence> OpenSequence(std::string_view model, const SequenceOptions& options = {}) const;
 
   // It begins with the weights that are served.
   Result<Trainer> CreateTrainer(std::string_view model, const Optimizer& optimizer,
@@ -122,6 +127,7 @@ class Client {
 
   Options options_;
   std::shared_ptr<Connections> connections_;
+  std::shared_ptr<SequenceBatchers> batchers_;
 };
 
 }  // namespace rondo

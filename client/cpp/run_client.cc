@@ -1,9 +1,10 @@
 // Calls a real server through the C++ client, for tests/test_cpp_client.py to check the results:
 //
-//   run_client tapes|named-tapes|training|named-training ADDRESSES MODEL IN OUT
+//   run_client tapes|named-tapes|training|named-training|sequences ADDRESSES MODEL IN OUT
 //
 // IN has x, dy and targets. OUT gets each result's tensors, as "RESULT/NAME".
 #include <cstdio>
+#include <future>
 #include <print>
 
 #include "client/cpp/client.h"
@@ -26,6 +27,7 @@ class Calls {
     if (which == "named-tapes") return NamedTapes().transform([&] { return out_; });
     if (which == "training") return Training().transform([&] { return out_; });
     if (which == "named-training") return NamedTraining().transform([&] { return out_; });
+    if (which == "sequences") return Sequences().transform([&] { return out_; });
     return Invalid("there are no calls named {}", which);
   }
 
@@ -102,6 +104,35 @@ class Calls {
     Record("count",
            {{"seed", Scalar(trainer.info().seed())}, {"steps", Scalar(trainer.info().steps())}});
     return Publish(trainer);
+  }
+
+  // Each row of x is a sequence on a thread of its own.
+  Status Sequences() {
+    std::vector<std::future<Result<NamedTensors>>> rows;
+    for (int64_t row = 0; row < x_.shape[1]; ++row)
+      rows.push_back(std::async(std::launch::async, &Calls::FeedRow, this, row));
+    for (size_t row = 0; row < rows.size(); ++row) {
+      RONDO_ASSIGN(const NamedTensors outputs, rows[row].get());
+      Record(Format("row{}", row), outputs);
+    }
+    return {};
+  }
+
+  // Feeds the row as x from a state of dy, and then by name after a reset.
+  Result<NamedTensors> FeedRow(int64_t row) const {
+    const int64_t steps = x_.shape[0], width = x_.shape[2], hidden = dy_.shape[2];
+    const int64_t bytes = width * SizeOf(x_.type), state_bytes = hidden * SizeOf(dy_.type);
+    Tensor x{x_.type, {steps, width}};
+    for (int64_t step = 0; step < steps; ++step)
+      x.bytes += x_.bytes.substr((step * x_.shape[1] + row) * bytes, bytes);
+    const TensorView h0{dy_.type, {1, 1, hidden}, dy_.bytes.substr(row * state_bytes, state_bytes)};
+    RONDO_ASSIGN(Sequence sequence, client_.OpenSequence(model_, {.h0 = h0}));
+    RONDO_ASSIGN(const Tensor y, sequence.Feed(x.view()));
+    x.shape = {steps, 1, width};
+    RONDO_ASSIGN(NamedTensors outputs,
+                 sequence.Feed(NamedViews{{"x", x.view()}}, {.reset = true, .steps = steps}));
+    outputs["from_h0"] = y;
+    return outputs;
   }
 
   Status Publish(Trainer& trainer) {

@@ -64,13 +64,18 @@ def medians(sides: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(own) * 1e3 for name, own in times.items()}
 
 
-def measure(hidden: int, batch: int, programs: Path, echo: Callable[[bytes], bytes]) -> None:
+def measure(
+    hidden: int, batch: int, flags: argparse.Namespace, echo: Callable[[bytes], bytes]
+) -> dict[str, float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     module, x = torch.nn.LSTM(hidden, hidden), torch.randn(STEPS, batch, hidden).half()
     with tempfile.TemporaryDirectory() as folder:
         save_file(module.state_dict(), Path(folder) / "lstm.safetensors")
         (Path(folder) / "lstm.json").write_text('{"precision": "f16"}')
-        with started(programs, Path(folder)) as server, rondo.Client(server.address) as client:
+        with (
+            started(flags.programs, Path(folder), *flags.server_flags) as server,
+            rondo.Client(server.address) as client,
+        ):
             want = module.to(device)(x.to(device, torch.float))[0].cpu()
             if not (client.forward("lstm", x).y - want).norm() <= BOUND * want.norm():
                 raise SystemExit(f"at {hidden} hidden units, Rondo's y is not PyTorch's")
@@ -84,17 +89,23 @@ def measure(hidden: int, batch: int, programs: Path, echo: Callable[[bytes], byt
                 }
             )
             figures["compute_ms"] = client.forward("lstm", x).execution.compute_seconds * 1e3
-    for figure, value in figures.items():
-        print(f"bulk,{batch},{figure},{value:.6g}", flush=True)
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_programs(parser)
-    programs = parser.parse_args().programs
+    parser.add_argument("--csv", type=Path, metavar="FILE")
+    parser.add_argument("server_flags", nargs="*", help="after --")
+    flags = parser.parse_args()
+    rows = ["trial,sequences,figure,value\n"]
     with echo_server() as echo, torch.no_grad():
         for hidden, batch in SHAPES:
-            measure(hidden, batch, programs, echo)
+            for figure, value in measure(hidden, batch, flags, echo).items():
+                print(f"bulk      {batch:8} sequences  {figure:24}{value:12.6g}", flush=True)
+                rows.append(f"bulk,{batch},{figure},{value:.6g}\n")
+    if flags.csv:
+        flags.csv.write_text("".join(rows))
 
 
 if __name__ == "__main__":

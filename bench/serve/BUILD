@@ -1,12 +1,12 @@
 cc_binary(
     name = "bench-serve",
     srcs = [
-        "callers.cc",
         "child.cc",
         "child.h",
         "echo.cc",
         "echo.h",
         "main.cc",
+        "scripts.cc",
         "trials.cc",
         "trials.h",
     ],

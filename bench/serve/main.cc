@@ -18,7 +18,8 @@ const std::map<std::string, Status (Trials::*)()>& AllTrials() {
   static const std::map<std::string, Status (Trials::*)()> all = {
       {"steady", &Trials::Steady}, {"capacity", &Trials::Capacity},
       {"step", &Trials::LoneStep}, {"backward", &Trials::BesideBackward},
-      {"memory", &Trials::Memory}, {"callers", &Trials::Callers}};
+      {"memory", &Trials::Memory}, {"callers", &Trials::Callers},
+      {"bulk", &Trials::Bulk}};
   return all;
 }
 
@@ -34,7 +35,7 @@ Status Run(Trials trials, const std::vector<std::string>& names, const std::stri
 int Main(int argc, char** argv) {
   CLI::App app("Measures live streams through a real server, over loopback", "bench serve");
   ServeSettings settings{fs::read_symlink("/proc/self/exe").replace_filename("rondo-server")};
-  std::vector<std::string> names = {"steady", "capacity", "step", "backward", "memory"};
+  std::vector<std::string> names = {"steady", "capacity", "step", "backward", "memory", "bulk"};
   settings.scripts = settings.server.parent_path().parent_path() / "bench";
   if (const char* data = std::getenv("RONDO_TEST_DATA"))
     settings.silero = fs::path(data) / "corpus/silero_v6.onnx";
@@ -45,8 +46,8 @@ int Main(int argc, char** argv) {
   app.add_option("flags", settings.server_flags, "After --, more flags for the server");
   app.option_defaults()->always_capture_default();
   app.add_option("--server-program", settings.server);
-  app.add_option("--python", settings.python, "For the callers trial")->envname("PYTHON");
-  app.add_option("--scripts", settings.scripts, "The folder of callers.py");
+  app.add_option("--python", settings.python, "For the trials callers and bulk")->envname("PYTHON");
+  app.add_option("--scripts", settings.scripts, "The folder of their scripts");
   app.add_option("--silero", settings.silero, "Silero VAD's ONNX file, for the callers trial");
   app.add_option("--trials", names)
       ->delimiter(',')

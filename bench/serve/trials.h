@@ -24,7 +24,8 @@ struct ServeSettings {
   double p99_ms = 5;         // Up to which a load is held.
   int64_t backward_steps = 100'000;
   std::string python = "python3";
-  std::filesystem::path scripts, silero;  // The folder of callers.py, and its model.
+  std::filesystem::path scripts,
+      silero;  // The folder of the trials in Python, and a model for one.
 };
 
 // The model is a two-layer LSTM with a linear head. Each sequence has a step every 10 ms, and a
@@ -48,10 +49,13 @@ class Trials {
   Status Memory();
   // The Python client's CPU time for a chunk of Silero VAD, with a task for each sequence.
   Status Callers();
+  // A large Forward from Python.
+  Status Bulk();
 
   const std::string& csv() const { return csv_; }
 
  private:
+  Status RunScript(std::string_view name, const std::vector<std::string>& own);
   Result<std::unique_ptr<Child>> StartServer() const;
   int64_t FullMessage(int64_t sequences) const;
   Result<load::Report> Drive(

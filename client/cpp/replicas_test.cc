@@ -25,7 +25,9 @@ std::optional<Code> CodeOf(const auto& result) {
 class ReplicasTest : public ::testing::Test {
  protected:
   Tape Keep() const {
-    return client_.Forward("m", {.x = x_.view()}, {.keep_tape = true}).value().tape.value_or(Tape());
+    return client_.Forward("m", {.x = x_.view()}, {.keep_tape = true})
+        .value()
+        .tape.value_or(Tape());
   }
   Result<BackwardReply> Spend(const Tape& tape) const {
     return client_.Backward(tape, {.dy = x_.view()});

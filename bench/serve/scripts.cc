@@ -1,4 +1,4 @@
-// The trial of the Python client, which bench/callers.py runs.
+// The trials of the Python client, which scripts run.
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,13 +11,18 @@ namespace rondo::bench {
 Status Trials::Callers() {
   if (!std::filesystem::exists(settings_.silero))
     return Invalid("the callers trial needs Silero VAD's ONNX file; name it with --silero");
-  const std::filesystem::path rows = folder_ / "callers.csv";
-  std::vector<std::string> command = {settings_.python,
-                                      settings_.scripts / "callers.py",
+  return RunScript("callers.py", {settings_.silero});
+}
+
+Status Trials::Bulk() { return RunScript("bulk.py", {}); }
+
+Status Trials::RunScript(std::string_view name, const std::vector<std::string>& own) {
+  const std::filesystem::path rows = folder_ / "rows.csv";
+  std::vector<std::string> command = {settings_.python, settings_.scripts / name,
                                       "--programs=" + settings_.server.parent_path().string(),
-                                      "--csv=" + rows.string(),
-                                      settings_.silero,
-                                      "--"};
+                                      "--csv=" + rows.string()};
+  command.insert(command.end(), own.begin(), own.end());
+  command.emplace_back("--");
   command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
   std::vector<char*> arguments(command.size() + 1);
   for (size_t index = 0; index < command.size(); ++index) arguments[index] = command[index].data();

@@ -13,8 +13,9 @@ namespace {
 int64_t Product(std::span<const int64_t> sizes) {
   int64_t product = 1;
   for (const int64_t size : sizes) {
-    if (size < 1 || size >= kEndless || (product *= size) >= kEndless)
+    if (size < 1 || size > (kEndless - 1) / product)
       Decline("makes a tensor with no elements, or with too many");
+    product *= size;
   }
   return product;
 }

@@ -79,6 +79,7 @@ Facts Recurrent(Operation& op) {
   const Steps time = TakePresent(op.writer, op.inputs[0]);
   const Shape shape = {1, op.input().shape[1], op.input(kRecurrentWeights).shape[2]};
   std::vector<Carried> states;
+  states.reserve(2);
   for (size_t index = 0; index < (op.node.op_type() == "LSTM" ? 2 : 1); ++index)
     states.emplace_back(op, kFirstH + index, op.input().type, shape);
   WantOutputs(op.node, 1 + static_cast<int>(states.size()));
@@ -109,7 +110,9 @@ Facts Scan(Operation& op) {
     time->at_least = at_least;
   }
   for (const Fact& captured : op.captures | std::views::values) op.CheckFixed(captured);
+  if (!time) Decline("scans nothing");
   std::vector<Carried> states;
+  states.reserve(carried);
   for (int64_t index = 0; index < carried; ++index)
     states.emplace_back(op, index, op.input(index).type, Shape(op.input(index).shape));
   WantOutputs(op.node, std::max(op.node.output_size(), static_cast<int>(carried)));

@@ -63,7 +63,8 @@ std::string_view Operation::Text(std::string_view name, std::string_view absent)
 
 std::vector<int64_t> Operation::Ints(std::string_view name, std::vector<int64_t> absent) const {
   const Attribute* found = FindAttribute(node, name);
-  return found == nullptr ? absent : std::vector(found->ints().begin(), found->ints().end());
+  if (found == nullptr) return absent;
+  return {found->ints().begin(), found->ints().end()};
 }
 
 std::optional<Sizes> Operation::List(std::string_view name, size_t index) const {

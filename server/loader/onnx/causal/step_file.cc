@@ -29,7 +29,7 @@ void Declare(Value& value, const std::string& name, const Fact& fact) {
   for (const int64_t size : fact.shape) type.mutable_shape()->add_dim()->set_dim_value(size);
 }
 
-[[noreturn]] void Refuse(Code code, std::string message) {
+[[noreturn]] void Refuse(Code code, const std::string& message) {
   throw Blamed{Fail(code, "{}", message).error()};
 }
 

@@ -54,7 +54,7 @@ Fact ShapeOf(Operation& op) {
   Sizes sizes;
   for (int64_t axis = clamped(op.Int("start", 0)); axis < clamped(op.Int("end", x.rank())); ++axis)
     sizes.push_back(x.SizeOf(axis));
-  const Fact shape = op.writer.OfSizes(sizes, DType::kI64, {std::ssize(sizes)});
+  Fact shape = op.writer.OfSizes(sizes, DType::kI64, {std::ssize(sizes)});
   if (op.node.op_type() == "Shape") return shape;
   op.node.set_op_type("ReduceProd");
   SetAttribute(op.node, "keepdims", 0);
@@ -95,7 +95,9 @@ Facts Tracer::Trace(std::span<const Fact> inputs) {
 Facts Tracer::Run(const Nodes& nodes, Scope& scope, std::span<const std::string> outputs) {
   for (const Node* node : InOrder(nodes, outputs)) {
     Facts facts;
-    const auto refuse = [&](Error error) { facts.assign(node->output_size(), {Refused{error}}); };
+    const auto refuse = [&](const Error& error) {
+      facts.assign(node->output_size(), {Refused{error}});
+    };
     try {
       facts = Run(*node, scope);
     } catch (const Blamed& blamed) {

@@ -107,7 +107,7 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
   const Candidate::Source& source = candidate.source;
   std::erase_if(search.untried, [&](const Candidate& at) { return at.source == source; });
   Result<Model> model =
-      source.config_digest.empty()
+      source.config_digest.empty() || !request.config
           ? LoadVersion(source.files, options_.limits)
           : LoadUnderConfig(source.files.weights, *request.config, options_.limits);
   if (!model) {

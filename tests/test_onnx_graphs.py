@@ -146,7 +146,7 @@ def test_what_a_graph_cannot_do_is_refused_by_name(graphs):
     x = torch.zeros(2, 1, 257)
     for method, model, inputs, cause in (
         ("stream", "bare", {"x": x}, "no state in its config"),
-        ("backward", "dtln", {"x": x, "dy": x[:1]}, "dy has shape"),
+        ("backward", "dtln", {"x": x, "dy": x[:1].clone()}, "dy has shape"),
         ("stream", "dtln", {"x": x[..., :9]}, r'"input_2" \[1, 1, 257\]'),
         ("forward", "dtln", {"x": x, "h0": torch.zeros(1, 1, 1)}, "leave h0 out"),
         ("forward", "bare", {"input": x[0]}, 'input "state" is missing'),

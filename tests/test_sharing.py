@@ -81,6 +81,8 @@ def test_a_stream_goes_on_beside_a_stacks_large_batch(models, steps, batch, coun
 
 @pytest.mark.parametrize(("steps", "count"), [(20_000, 1), (1000, 24)])
 def test_a_stream_goes_on_beside_a_graphs_many_steps(models, data, device, steps, count):
+    if device == "cuda" and count > 1:  # It takes a batch as quickly as one call.
+        steps, count = 20_000, 4
     for ending in ("onnx", "json"):
         shutil.copy(data / f"corpus/gtcrn.{ending}", models)
     flags = "--cpu-threads=1", "--max-queue-seconds=0"

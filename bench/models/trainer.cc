@@ -30,15 +30,16 @@ class TrainerSide final : public Side {
   }
 
   Result<NamedTensors> Run(const NamedTensors& inputs) override {
-    request_ = {.request = {.inputs = NamedViews()}, .loss = LossSettings()};
+    request_ = {.loss = LossSettings()};
+    NamedViews& given = request_.request.inputs.emplace();
     for (const auto& [name, tensor] : inputs) {
       if (name == "targets") {
         request_.request.targets = tensor.view();
-        if (!IsFloat(tensor.type)) request_.loss->kind = Loss::kCrossEntropyOfLogits;
+        if (!IsFloat(tensor.type)) request_.loss = {.kind = Loss::kCrossEntropyOfLogits};
       } else if (name == "quantiles") {
         request_.loss = {.kind = Loss::kQuantile, .quantiles = tensor.view().ToFloats()};
       } else {
-        (*request_.request.inputs)[name] = tensor.view();
+        given[name] = tensor.view();
       }
     }
     RONDO_TRY(Step());

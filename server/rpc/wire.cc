@@ -76,7 +76,7 @@ grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message) {
   return {&slice, 1};
 }
 
-grpc::ByteBuffer Serialize(Owner message) {
+grpc::ByteBuffer Serialize(const Owner& message) {
   if (message->ByteSizeLong() < kLeastAliasedMessage) return Serialize(*message);
   SliceWriter writer(message);
   {

@@ -19,6 +19,6 @@ Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
 
 grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message);
 // The buffer points into a large message's tensors, and keeps that until it has been sent.
-grpc::ByteBuffer Serialize(std::shared_ptr<const google::protobuf::MessageLite> message);
+grpc::ByteBuffer Serialize(const std::shared_ptr<const google::protobuf::MessageLite>& message);
 
 }  // namespace rondo

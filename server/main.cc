@@ -8,6 +8,7 @@
 
 #include "base/format.h"
 #include "base/version.h"
+#include "server/rpc/socket_file.h"
 #include "server/server.h"
 #include "server/telemetry/log.h"
 
@@ -23,6 +24,23 @@ CLI::Validator HostAndPort() {
             return sound ? "" : "needs HOST:PORT, such as 127.0.0.1:50051 or 0.0.0.0:50051";
           },
           "HOST:PORT"};
+}
+
+CLI::Validator ListenAddresses() {
+  return {[](const std::string& text) {
+            const std::vector<std::string> addresses = SplitAddresses(text);
+            const auto is_socket = [](auto& at) { return SocketPath(at).has_value(); };
+            const auto is_sound = [&](auto& at) {
+              return is_socket(at) || HostAndPort()(at).empty();
+            };
+            if (std::ranges::count_if(addresses, is_socket) > 1)
+              return "takes one unix:PATH at most";
+            return !addresses.empty() && std::ranges::all_of(addresses, is_sound)
+                       ? ""
+                       : "needs HOST:PORT or unix:PATH, or several with commas, such as "
+                         "127.0.0.1:50051,unix:/run/rondo.sock";
+          },
+          "ADDRESSES"};
 }
 
 CLI::Validator SecondsOrZero() {
@@ -162,9 +180,10 @@ int Main(int argc, char** argv) {
   app.option_defaults()->take_last();  // So that an image's own flags can be overridden.
   app.add_option("--models", options.models, "The folder of models")->required()->type_name("DIR");
   app.option_defaults()->always_capture_default();
-  app.add_option("--listen", options.listener.address,
-                 "Where gRPC listens; port 0 takes a free one")
-      ->check(HostAndPort());
+  app.add_option("--listen", options.listener.addresses,
+                 "Where gRPC listens: HOST:PORT or unix:PATH, or several with commas; port 0 takes "
+                 "a free one")
+      ->check(ListenAddresses());
   app.add_option("--metrics-listen", options.metrics_listen, "Where /metrics is served")
       ->check(HostAndPort());
   app.add_option("--devices", options.devices.list, "auto, or a list of cpu, cuda and cuda:N");

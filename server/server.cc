@@ -98,11 +98,6 @@ int64_t IntakeLimit(const ServerOptions& options) {
       {options.devices.each.max_bytes, 2 * options.limits.message_bytes, int64_t{32} << 20});
 }
 
-// HOST:PORT with the port that was really taken.
-std::string WithPort(std::string_view address, int port) {
-  return Format("{}:{}", address.substr(0, address.rfind(':')), port);
-}
-
 }  // namespace
 
 Status RunServer(ServerOptions options) {
@@ -173,7 +168,7 @@ Status RunServer(ServerOptions options) {
   if (const std::string& address = options.listener.probe_address; !address.empty()) {
     spdlog::info("probes on {}", WithPort(address, listener->probe_port()));
   }
-  spdlog::info("listening on {}", WithPort(options.listener.address, listener->port()));
+  spdlog::info("listening on {}", Join(listener->addresses(), " and "));
   std::jthread polling = Every(options.poll_seconds, [&] { reloader.Poll(); });
   const std::jthread expiring = Every(std::min(options.idle_seconds / 2, 1.0), [&] {
     streams.ExpireIdle();

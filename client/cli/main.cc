@@ -152,7 +152,7 @@ int Main(int argc, char** argv) {
   std::string server(kDefaultAddress);
   std::optional<double> timeout;
   const CLI::Option* server_flag =
-      app.add_option("--server", server, "HOST:PORT, or several with commas")
+      app.add_option("--server", server, "HOST:PORT or unix:PATH, or several with commas")
           ->envname("RONDO_SERVER")
           ->capture_default_str();
   app.add_option("--timeout", timeout, "Seconds that a call, or a stream's resumption, may take")

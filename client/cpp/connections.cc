@@ -66,6 +66,8 @@ std::shared_ptr<const Connection> Connections::Connect(const std::string& addres
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveMs);
   arguments.SetInt("grpc.http2.ping_timeout_ms", kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  // The name that a certificate needs there.
+  if (address.starts_with("unix:")) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, "localhost");
   const std::shared_ptr<grpc::Channel> channel =
       grpc::CreateCustomChannel(address, credentials_, arguments);
   return std::make_shared<Connection>(address, token_, channel, v1::RondoService::NewStub(channel));

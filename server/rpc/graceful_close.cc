@@ -1,11 +1,12 @@
 #include "server/rpc/graceful_close.h"
 
-#include <arpa/inet.h>
 #include <grpc/event_engine/event_engine.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
+#include <netdb.h>
 #include <spdlog/spdlog.h>
+#include <sys/un.h>
 
 #include <algorithm>
 #include <array>
@@ -39,19 +40,16 @@ constexpr int64_t kMaxUnsentBytes = 4 << 20;
 // For refused calls to end. A stream's end can itself wait for what its client has sent.
 constexpr std::chrono::milliseconds kLongestWait(100), kWaitStep(2);
 
-// HOST:PORT, with an address of IPv4 as such, even on a socket of IPv6.
-std::string TextOf(const EventEngine::ResolvedAddress& address) {
-  const auto& four = *reinterpret_cast<const sockaddr_in*>(address.address());
-  const auto& six = *reinterpret_cast<const sockaddr_in6*>(address.address());
-  std::array<char, INET6_ADDRSTRLEN> host{};
-  if (four.sin_family == AF_INET) {
-    inet_ntop(AF_INET, &four.sin_addr, host.data(), host.size());
-  } else {
-    const bool mapped = IN6_IS_ADDR_V4MAPPED(&six.sin6_addr);
-    inet_ntop(mapped ? AF_INET : AF_INET6, six.sin6_addr.s6_addr + (mapped ? 12 : 0), host.data(),
-              host.size());
-  }
-  return Format("{}:{}", host.data(), ntohs(four.sin_port));
+// gRPC tells a call nothing of its connection but the peer's address, and several connections can
+// have the same: all those of a Unix socket do. So it is shown one that ends in a slash and the
+// connection's number. What comes before is for its logs.
+EventEngine::ResolvedAddress Numbered(const EventEngine::ResolvedAddress& peer, int64_t number) {
+  std::array<char, NI_MAXHOST> host{};
+  if (peer.address()->sa_family != AF_UNIX)
+    getnameinfo(peer.address(), peer.size(), host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  sockaddr_un shown{.sun_family = AF_UNIX};
+  Format("{:.64}/{}", host.data(), number).copy(shown.sun_path, sizeof(shown.sun_path) - 1);
+  return {reinterpret_cast<const sockaddr*>(&shown), sizeof(shown)};
 }
 
 // A read that finds its quota full needs gRPC's own context on its thread, and crashes without it.
@@ -75,6 +73,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
         socket_(std::move(socket)),
         intake_(std::move(intake)),
         on_closed_(std::move(on_closed)) {}
+
+  const EventEngine::ResolvedAddress& shown_address() const { return shown_address_; }
 
   // These three are for the time before Release.
   const Endpoint& socket() const { return *socket_; }
@@ -111,7 +111,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void Release() {
     std::unique_lock lock(mutex_);
     released_ = true;
-    intake_->Disconnect(address_, *peer_);
+    intake_->Disconnect(*peer_);
     if (on_read_) {
       engine_->Run([on_read = std::exchange(on_read_, nullptr)] mutable {
         on_read(absl::CancelledError("the connection is closed"));
@@ -185,9 +185,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   std::shared_ptr<EventEngine> engine_;
   std::unique_ptr<Endpoint> socket_;
-  const std::string address_ = TextOf(socket_->GetPeerAddress());
   std::shared_ptr<Intake> intake_;
-  std::shared_ptr<Intake::Peer> peer_ = intake_->Connect(address_);
+  std::shared_ptr<Intake::Peer> peer_ = intake_->Connect();
+  const EventEngine::ResolvedAddress shown_address_ =
+      Numbered(socket_->GetPeerAddress(), peer_->number());
   absl::AnyInvocable<void()> on_closed_;
 
   std::atomic<int64_t> writing_ = 0;  // The bytes of the one write that may be under way.
@@ -214,7 +215,7 @@ class Handle final : public Endpoint {
     return connection_->Write(std::move(on_written), data, std::move(hints));
   }
   const EventEngine::ResolvedAddress& GetPeerAddress() const override {
-    return connection_->socket().GetPeerAddress();
+    return connection_->shown_address();
   }
   const EventEngine::ResolvedAddress& GetLocalAddress() const override {
     return connection_->socket().GetLocalAddress();

@@ -1,6 +1,7 @@
 #include "server/rpc/intake.h"
 
 #include <algorithm>
+#include <charconv>
 #include <limits>
 #include <ranges>
 #include <utility>
@@ -16,12 +17,12 @@ constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 // gRPC's buffers are among these.
 int64_t UncountedBytes() { return ResidentBytes() - HostMemory::counted(); }
 
-// From "ipv4:1.2.3.4:5" or "ipv6:%5B::1%25eth0%5D:5".
-std::string AddressOf(std::string_view peer) {
-  peer.remove_prefix(peer.find(':') + 1);
-  if (peer.starts_with("%5B")) peer.remove_prefix(3);
-  const size_t colon = std::min(peer.rfind(':'), peer.size());
-  return std::string(peer.substr(0, std::min(peer.find('%'), colon))).append(peer.substr(colon));
+// Zero for a peer without one, as on the probes' port.
+int64_t NumberOf(std::string_view peer) {
+  int64_t number = 0;
+  if (const size_t slash = peer.rfind('/'); slash != std::string_view::npos)
+    std::from_chars(peer.data() + slash + 1, peer.data() + peer.size(), number);
+  return number;
 }
 
 }  // namespace
@@ -52,24 +53,25 @@ void Intake::Reader::NoteMessage(int64_t bytes) {
 
 Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}
 
-std::shared_ptr<Intake::Peer> Intake::Connect(const std::string& address) {
+std::shared_ptr<Intake::Peer> Intake::Connect() {
   ++connections_;
   const std::scoped_lock lock(mutex_);
-  return peers_[address] = std::make_shared<Peer>();
+  const auto peer = std::make_shared<Peer>();
+  peer->number_ = ++last_number_;
+  return peers_[peer->number_] = peer;
 }
 
-void Intake::Disconnect(const std::string& address, Peer& peer) {
+void Intake::Disconnect(Peer& peer) {
   TakeOff(peer, kAll);
   --connections_;
   const std::scoped_lock lock(mutex_);
-  const auto found = peers_.find(address);
-  if (found != peers_.end() && found->second.get() == &peer) peers_.erase(found);
+  peers_.erase(peer.number_);
 }
 
 std::shared_ptr<Intake::Peer> Intake::Find(std::string_view peer) {
-  const std::string address = AddressOf(peer);
+  const int64_t number = NumberOf(peer);
   const std::scoped_lock lock(mutex_);
-  const auto found = peers_.find(address);
+  const auto found = peers_.find(number);
   return found == peers_.end() ? std::make_shared<Peer>() : found->second;  // It has just closed.
 }
 

@@ -13,7 +13,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string>
 #include <string_view>
 
 #include "base/result.h"
@@ -27,10 +26,15 @@ class Intake {
 
   // One connection.
   class Peer {
+   public:
+    // No other connection ever has it.
+    int64_t number() const { return number_; }
+
    private:
     friend class Intake;
     friend class Reader;
 
+    int64_t number_ = 0;
     std::atomic<int64_t> received_ = 0, unread_ = 0;
     std::mutex mutex_;            // Guards the one below.
     std::list<Reader*> readers_;  // The newest first.
@@ -42,7 +46,7 @@ class Intake {
    public:
     enum class Kind : uint8_t { kUnary, kStream };
 
-    // `peer` is as gRPC writes it.
+    // `peer` is as gRPC writes it, and ends in a slash and the connection's number.
     Reader(Intake& intake, std::string_view peer, Kind kind, std::function<void(Error)> refuse,
            std::function<void()> cancel = nullptr);
     Reader(const Reader&) = delete;
@@ -69,9 +73,8 @@ class Intake {
 
   explicit Intake(int64_t limit);
 
-  // `address` is HOST:PORT, without brackets.
-  std::shared_ptr<Peer> Connect(const std::string& address);
-  void Disconnect(const std::string& address, Peer& peer);
+  std::shared_ptr<Peer> Connect();
+  void Disconnect(Peer& peer);
   // Returns whether the connection is to call Shed before it reads more, and to wait while it
   // IsCrowded.
   bool NoteReceived(Peer& peer, int64_t bytes);
@@ -94,8 +97,9 @@ class Intake {
   std::atomic<int64_t> unread_ = 0, connections_ = 0;
   std::atomic<int64_t> refused_bytes_ = 0;  // Of the refused calls that have yet to end.
   std::mutex shedding_;
-  std::mutex mutex_;  // Guards the one below.
-  std::map<std::string, std::shared_ptr<Peer>> peers_;
+  std::mutex mutex_;  // Guards the two below.
+  std::map<int64_t, std::shared_ptr<Peer>> peers_;
+  int64_t last_number_ = 0;
 };
 
 }  // namespace rondo

@@ -8,6 +8,7 @@
 #include <spdlog/spdlog.h>
 
 #include <future>
+#include <ranges>
 #include <thread>
 #include <utility>
 
@@ -18,6 +19,7 @@
 #include "server/rpc/inference/service.h"
 #include "server/rpc/open_files.h"
 #include "server/rpc/service.h"
+#include "server/rpc/socket_file.h"
 #include "server/rpc/standard_services.h"
 #include "server/rpc/training_service.h"
 
@@ -85,6 +87,14 @@ Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
 
 }  // namespace
 
+std::vector<std::string> SplitAddresses(std::string_view addresses) {
+  return addresses | std::views::split(',') | std::ranges::to<std::vector<std::string>>();
+}
+
+std::string WithPort(std::string_view address, int port) {
+  return Format("{}:{}", address.substr(0, address.rfind(':')), port);
+}
+
 void CaptureGrpcLogs() {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
@@ -133,12 +143,19 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   listener->graceful_close_.Attach(builder);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
   listener->AddStandardServices(builder, OwnServices());
-  builder
-      .AddListeningPort(
-          options.address,
-          certificates ? certificates->Credentials() : grpc::InsecureServerCredentials(),
-          &listener->port_)
-      .RegisterCallbackGenericService(listener->refusers_[0].get())
+  const std::vector<std::string> addresses = SplitAddresses(options.addresses);
+  std::vector<int> ports(addresses.size());
+  Descriptor claim;
+  for (auto [address, port] : std::views::zip(addresses, ports)) {
+    const std::optional<std::string> path = SocketPath(address);
+    if (path) {
+      RONDO_ASSIGN(claim, ClaimSocketPath(*path));
+    }
+    builder.AddListeningPort(
+        path ? "unix:" + *path : address,
+        certificates ? certificates->Credentials() : grpc::InsecureServerCredentials(), &port);
+  }
+  builder.RegisterCallbackGenericService(listener->refusers_[0].get())
       .SetMaxReceiveMessageSize(static_cast<int>(context.limits.message_bytes))
       .SetResourceQuota(quota)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, keepalive_ms)
@@ -150,7 +167,9 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   if (options.connection_seconds > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, options.connection_seconds * 1000);
   }
-  RONDO_ASSIGN(listener->server_, Build(builder, options.address, "--listen"));
+  RONDO_ASSIGN(listener->server_, Build(builder, options.addresses, "--listen"));
+  for (auto [address, port] : std::views::zip(addresses, ports))
+    listener->addresses_.push_back(SocketPath(address) ? address : WithPort(address, port));
   if (options.probe_address.empty()) return listener;
   grpc::ResourceQuota probe_quota;
   probe_quota.Resize(HostMemory::limit() / 32);

@@ -1,10 +1,11 @@
-// The gRPC server: Rondo's services, health checks and reflection on one port.
+// The gRPC server: Rondo's services, health checks and reflection, on each of its addresses.
 #pragma once
 
 #include <array>
 #include <chrono>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/result.h"
@@ -28,7 +29,8 @@ class Listener {
   static std::string DefaultAddress();
 
   struct Options {
-    std::string address = DefaultAddress();  // HOST:PORT. Port 0 takes a free one.
+    // HOST:PORT or unix:PATH, or several with commas. Port 0 takes a free one.
+    std::string addresses = DefaultAddress();
     // After this long, a client is asked to make its new calls on a new connection. Zero for never.
     int connection_seconds = 0;
     // The calls of a client that vanished without a word end after about twice this.
@@ -42,7 +44,8 @@ class Listener {
                                                  ServerContext& context);
   ~Listener();
 
-  int port() const { return port_; }
+  // With the ports that were really taken.
+  const std::vector<std::string>& addresses() const { return addresses_; }
   int probe_port() const { return probe_port_; }
 
   // Health checks answer NOT_SERVING from now on.
@@ -69,8 +72,14 @@ class Listener {
   std::vector<HealthService*> health_;  // Among those, for each server.
   std::array<std::unique_ptr<grpc::CallbackGenericService>, 2> refusers_;  // For each server.
   std::unique_ptr<grpc::Server> server_, probes_;
-  int port_ = 0, probe_port_ = 0;
+  std::vector<std::string> addresses_;
+  int probe_port_ = 0;
 };
+
+// The parts between the commas.
+std::vector<std::string> SplitAddresses(std::string_view addresses);
+// HOST:PORT with that port in place of its own.
+std::string WithPort(std::string_view address, int port);
 
 // Sends gRPC's own messages to spdlog. Call it once, before any other use of gRPC.
 void CaptureGrpcLogs();

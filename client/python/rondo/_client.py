@@ -49,7 +49,7 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         token: str | None = None,
         tls: Tls | None = None,
     ) -> None:
-        """`address` is HOST:PORT, or several. A host's name may stand for many replicas.
+        """`address` is HOST:PORT or unix:PATH, or several. A host may stand for many replicas.
 
         `timeout` is in seconds, for each call but a stream. `token` is sent as a bearer token,
         which only `tls` keeps private. Where `address`, `token` or `tls` is left out, it comes from

@@ -119,6 +119,8 @@ class Connection:
         self.address = address
         self._metadata = metadata
         options = [*_OPTIONS, *options]
+        if address.startswith("unix:"):  # The name that a certificate needs there.
+            options.append(("grpc.default_authority", (tls and tls.server_name) or "localhost"))
         if tls is None:
             self.channel = grpc.insecure_channel(address, options)
             return

@@ -41,7 +41,7 @@ Status Run(const inference::ModelInferRequest& request) {
   const auto promise = std::make_shared<std::promise<Status>>();
   Server().sequences.ExpireIdle();
   Infer(
-      Server(), "", request, response, [] { return false; },
+      Server(), "", "", request, response, [] { return false; },
       [promise](const Result<Outcome>& outcome) {
         promise->set_value(outcome.transform([](auto&) {}));
       });

@@ -24,6 +24,7 @@ cc_binary(
         "//server/rpc:listener",
         "//server/runtime",
         "//server/runtime/streams",
+        "//server/shared_memory",
         "//server/telemetry:log",
         "//server/telemetry:metrics",
         "@env//:cli11",

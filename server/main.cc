@@ -153,6 +153,18 @@ void AddTraining(CLI::App& app, ServerOptions& options) {
       ->needs(training);
 }
 
+void AddSharedMemory(CLI::App& app, ServerOptions& options) {
+  app.option_defaults()->group("Shared memory");
+  app.add_flag("--allow-shared-memory", options.allow_shared_memory,
+               "Let clients on this host pass tensors in their own POSIX shared memory");
+  app.add_option("--max-regions", options.regions.max_regions,
+                 "Regions that are registered at once")
+      ->check(CLI::Range(1, 65536));
+  app.add_option("--max-caller-regions", options.regions.max_per_owner,
+                 "Regions of one caller and user; 0 for no limit of its own")
+      ->check(CLI::Range(0, 65536));
+}
+
 void AddAccess(CLI::App& app, ServerOptions& options) {
   app.option_defaults()->group("Access");
   const auto add_file = [&](const char* flag, std::filesystem::path& path, const char* help) {
@@ -213,6 +225,7 @@ int Main(int argc, char** argv) {
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
   AddLimits(app, options);
   AddTraining(app, options);
+  AddSharedMemory(app, options);
   AddAccess(app, options);
   CLI11_PARSE(app, argc, argv);
 

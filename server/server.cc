@@ -98,6 +98,16 @@ int64_t IntakeLimit(const ServerOptions& options) {
       {options.devices.each.max_bytes, 2 * options.limits.message_bytes, int64_t{32} << 20});
 }
 
+Regions::Options FitToFiles(const ServerOptions& options) {
+  Regions::Options fitted = options.regions;
+  fitted.max_regions = std::min(fitted.max_regions, MostRegions());
+  if (options.allow_shared_memory && fitted.max_regions < options.regions.max_regions) {
+    spdlog::warn("--max-regions is lowered to {}; raise the hard limit of open files (ulimit -Hn)",
+                 fitted.max_regions);
+  }
+  return fitted;
+}
+
 }  // namespace
 
 Status RunServer(ServerOptions options) {
@@ -110,6 +120,7 @@ Status RunServer(ServerOptions options) {
   RONDO_ASSIGN(Credentials credentials, Credentials::Open(options));
 
   Metrics metrics;
+  Regions regions(FitToFiles(options));
   Quotas quotas(options.max_caller_sequences);
   options.devices.each.on_batch = [&](const Device& device, const Model& model, int64_t sequences) {
     metrics.RecordBatch(model.name, device.name(), sequences);
@@ -157,6 +168,7 @@ Status RunServer(ServerOptions options) {
                         options.allow_training,
                         std::move(storage),
                         std::make_shared<Intake>(IntakeLimit(options))};
+  if (options.allow_shared_memory) context.regions = &regions;
 
   RONDO_ASSIGN(const auto exposer,
                metrics.Expose(options.metrics_listen, [&] { return ReadLevels(context); }));
@@ -177,6 +189,7 @@ Status RunServer(ServerOptions options) {
   const std::jthread tending = Every(1, [&] {
     tapes.Expire();
     KeptBlocks::FreeUnused();
+    if (options.allow_shared_memory) regions.Tend();
     metrics.ForgetGoneModels();
     credentials.Refresh();
   });

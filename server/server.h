@@ -9,6 +9,7 @@
 #include "server/rpc/listener.h"
 #include "server/runtime/devices.h"
 #include "server/runtime/streams/stream.h"
+#include "server/shared_memory/regions.h"
 
 namespace rondo {
 
@@ -33,6 +34,9 @@ struct ServerOptions {
 
   Certificates::Files tls;
   std::filesystem::path tokens;
+
+  bool allow_shared_memory = false;
+  Regions::Options regions;
 };
 
 // Loads the models, serves until SIGTERM or SIGINT, and drains. No other thread exists yet. It

@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,12 @@ def mock(tmp_path_factory):
         return library
 
     return build
+
+
+@pytest.fixture
+def socket_path():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own can be too long for a socket.
+        yield Path(folder) / "grpc.sock"
 
 
 @pytest.fixture

@@ -44,6 +44,7 @@ def test_the_server_and_its_models_describe_themselves(client):
     assert not client.is_model_ready("lstm", "2")
     assert not client.is_model_ready("other")
     assert "sequence" in client.get_server_metadata().extensions
+    assert "system_shared_memory" not in client.get_server_metadata().extensions
     metadata, config = client.get_model_metadata("words"), client.get_model_config("words").config
     assert [(i.name, i.datatype, i.shape) for i in metadata.inputs] == [("x", "INT64", [-1, -1])]
     assert [(o.name, o.dims) for o in config.output] == [("y", [-1, -1, 5]), ("hn", [1, -1, 5])]
@@ -208,8 +209,9 @@ def test_what_is_not_supported_is_refused_by_name(server, client):
     shared = triton.InferInput("x", X.shape, "FP32").set_shared_memory("region", X.nbytes)
     x = inputs_of({"x": X})
     for call, cause in (
-        (lambda: client.infer("lstm", [shared]), "shared memory is not"),
-        (lambda: client.register_system_shared_memory("a", "/a", 8), "SystemSharedMemoryRegister"),
+        (lambda: client.infer("lstm", [shared]), "allow-shared-memory"),
+        (lambda: client.register_system_shared_memory("a", "/a", 8), "allow-shared-memory"),
+        (client.get_cuda_shared_memory_status, "CudaSharedMemoryStatus"),
         (lambda: client.load_model("lstm"), "follows its folder"),
         (lambda: client.infer("lstm", x, priority=1), "priority"),
         (
@@ -238,13 +240,16 @@ def test_what_is_not_supported_is_refused_by_name(server, client):
 )
 @pytest.mark.parametrize("mode", ["--sync", "--async", "--streaming"])
 @pytest.mark.parametrize("sequences", [False, True])
-def test_perf_analyzer_measures_a_model(tmp_path, sequences, mode):
+@pytest.mark.parametrize("memory", ["none", "system"])
+def test_perf_analyzer_measures_a_model(tmp_path, sequences, mode, memory):
     save_model(tmp_path, "lstm", torch.nn.LSTM(3, 5), {"expectsSequences": sequences})
     flags = ["-i", "grpc", "-m", "lstm", "--shape", "x:2,1,3", "--concurrency-range", "4"]
-    with Server(tmp_path, "--devices=cpu") as server:
+    flags += ["--shared-memory", memory]
+    with Server(tmp_path, "--devices=cpu", "--allow-shared-memory") as server:
         command = [*os.environ["RONDO_PERF_ANALYZER"].splitlines(), "-u", server.address]
         done = run(*command, *flags, mode, "--request-count", "400", cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
+        assert "Unable to" not in done.stderr
         assert re.search(r"Successful request count: [1-9]", done.stdout)
         errors = server.metric("rondo_request_errors_total")
         if sequences and mode == "--async":

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,9 +18,8 @@ X = np.random.default_rng(0).normal(size=(4, 1, 3)).astype(np.float32)
 
 
 @pytest.fixture
-def path():
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own can be too long for a socket.
-        yield Path(folder) / "grpc.sock"
+def path(socket_path):
+    return socket_path
 
 
 def listening(models, path, *flags):

@@ -26,6 +26,23 @@ Result<std::string> Admit(const ServerContext& server, const grpc::ServerContext
       absl::StartsWithIgnoreCase(value, kScheme) ? value.substr(kScheme.size()) : "", right);
 }
 
+Result<LocalClient> AdmitToSharedMemory(const ServerContext& server, const std::string& caller,
+                                        std::string_view peer) {
+  if (server.regions == nullptr) {
+    return Fail(Code::kUnimplemented,
+                "shared memory is not allowed here (--allow-shared-memory); send tensors in the "
+                "message");
+  }
+  const std::shared_ptr<const Intake::Peer> connection = server.intake->Find(peer);
+  const std::optional<uid_t> user = connection->user();
+  if (!user) {
+    return Fail(Code::kPermissionDenied,
+                "shared memory is only for a known user of the server's host, other than nobody; "
+                "connect over loopback or its Unix socket, or send tensors in the message");
+  }
+  return LocalClient{{caller, *user}, connection};
+}
+
 // A client drops a status that does not fit its 8 KiB of metadata, in which a byte may take three.
 grpc::Status ToStatus(const Error& error) {
   constexpr size_t kMaxBytes = 2000;

@@ -14,6 +14,10 @@ namespace rondo {
 Result<std::string> Admit(const ServerContext& server, const grpc::ServerContextBase& context,
                           Right right);
 
+// That the server has regions, and that it knows the user on that connection. `peer` is gRPC's.
+Result<LocalClient> AdmitToSharedMemory(const ServerContext& server, const std::string& caller,
+                                        std::string_view peer);
+
 grpc::Status ToStatus(const Error& error);
 
 // Counts a failure, and logs it.

@@ -19,6 +19,7 @@
 #include <utility>
 
 #include "server/rpc/open_files.h"
+#include "server/rpc/peer_user.h"
 
 namespace rondo {
 namespace {
@@ -68,10 +69,11 @@ void RunInGrpc(std::chrono::milliseconds delay, std::function<void()> task) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::shared_ptr<EventEngine> engine, std::unique_ptr<Endpoint> socket,
-             std::shared_ptr<Intake> intake, absl::AnyInvocable<void()> on_closed)
+             std::shared_ptr<Intake> intake, bool find_user, absl::AnyInvocable<void()> on_closed)
       : engine_(std::move(engine)),
         socket_(std::move(socket)),
         intake_(std::move(intake)),
+        peer_(intake_->Connect(find_user ? PeerUser(*socket_) : std::nullopt)),
         on_closed_(std::move(on_closed)) {}
 
   const EventEngine::ResolvedAddress& shown_address() const { return shown_address_; }
@@ -186,7 +188,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::shared_ptr<EventEngine> engine_;
   std::unique_ptr<Endpoint> socket_;
   std::shared_ptr<Intake> intake_;
-  std::shared_ptr<Intake::Peer> peer_ = intake_->Connect();
+  std::shared_ptr<Intake::Peer> peer_;
   const EventEngine::ResolvedAddress shown_address_ =
       Numbered(socket_->GetPeerAddress(), peer_->number());
   absl::AnyInvocable<void()> on_closed_;
@@ -252,7 +254,8 @@ class SocketConfig final : public EndpointConfig {
 // gRPC's own engine, but for the connections that it accepts.
 class GracefulClose::SocketWrapper final : public EventEngine {
  public:
-  explicit SocketWrapper(std::shared_ptr<Intake> intake) : intake_(std::move(intake)) {
+  SocketWrapper(std::shared_ptr<Intake> intake, bool find_users)
+      : intake_(std::move(intake)), find_users_(find_users) {
     quota_.Resize(2 * intake_->limit());
   }
 
@@ -265,12 +268,13 @@ class GracefulClose::SocketWrapper final : public EventEngine {
       Listener::AcceptCallback on_accept, Callback on_shutdown, const EndpointConfig& config,
       std::unique_ptr<MemoryAllocatorFactory> allocators) override {
     return inner_->CreateListener(
-        [inner = inner_, open = open_, intake = intake_, on_accept = std::move(on_accept)](
-            std::unique_ptr<Endpoint> socket, MemoryAllocator allocator) mutable {
+        [inner = inner_, open = open_, intake = intake_, find_users = find_users_,
+         on_accept = std::move(on_accept)](std::unique_ptr<Endpoint> socket,
+                                           MemoryAllocator allocator) mutable {
           open->AwaitRoom();
           open->Add(1);
           on_accept(std::make_unique<Handle>(std::make_shared<Connection>(
-                        inner, std::move(socket), intake, [open] { open->Add(-1); })),
+                        inner, std::move(socket), intake, find_users, [open] { open->Add(-1); })),
                     std::move(allocator));
         },
         std::move(on_shutdown), SocketConfig(config, quota_), std::move(allocators));
@@ -326,12 +330,13 @@ class GracefulClose::SocketWrapper final : public EventEngine {
 
   std::shared_ptr<EventEngine> inner_ = grpc_event_engine::experimental::GetDefaultEventEngine();
   std::shared_ptr<Intake> intake_;
+  bool find_users_;
   grpc::ResourceQuota quota_;
   std::shared_ptr<Open> open_ = std::make_shared<Open>();
 };
 
-GracefulClose::GracefulClose(std::shared_ptr<Intake> intake)
-    : engine_(std::make_shared<SocketWrapper>(std::move(intake))) {}
+GracefulClose::GracefulClose(std::shared_ptr<Intake> intake, bool find_users)
+    : engine_(std::make_shared<SocketWrapper>(std::move(intake), find_users)) {}
 
 void GracefulClose::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
 

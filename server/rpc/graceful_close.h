@@ -19,8 +19,8 @@ namespace rondo {
 // Any thread may call it.
 class GracefulClose {
  public:
-  // The connections tell the intake what they receive.
-  explicit GracefulClose(std::shared_ptr<Intake> intake);
+  // The connections tell the intake what they receive, and with `find_users` whose they are.
+  GracefulClose(std::shared_ptr<Intake> intake, bool find_users);
 
   // The server's connections close this way.
   void Attach(grpc::ServerBuilder& builder) const;

@@ -53,10 +53,11 @@ void Intake::Reader::NoteMessage(int64_t bytes) {
 
 Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}
 
-std::shared_ptr<Intake::Peer> Intake::Connect() {
+std::shared_ptr<Intake::Peer> Intake::Connect(std::optional<uid_t> user) {
   ++connections_;
   const std::scoped_lock lock(mutex_);
   const auto peer = std::make_shared<Peer>();
+  peer->user_ = user;
   peer->number_ = ++last_number_;
   return peers_[peer->number_] = peer;
 }

@@ -6,6 +6,8 @@
 // connections that hold much are not read, so they cannot outrun the refusals.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -13,6 +15,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 
 #include "base/result.h"
@@ -29,12 +32,15 @@ class Intake {
    public:
     // No other connection ever has it.
     int64_t number() const { return number_; }
+    // Of the client's process, where that was asked for and is known.
+    std::optional<uid_t> user() const { return user_; }
 
    private:
     friend class Intake;
     friend class Reader;
 
     int64_t number_ = 0;
+    std::optional<uid_t> user_;
     std::atomic<int64_t> received_ = 0, unread_ = 0;
     std::mutex mutex_;            // Guards the one below.
     std::list<Reader*> readers_;  // The newest first.
@@ -73,7 +79,9 @@ class Intake {
 
   explicit Intake(int64_t limit);
 
-  std::shared_ptr<Peer> Connect();
+  std::shared_ptr<Peer> Connect(std::optional<uid_t> user);
+  // `peer` is as for a reader. One that has closed gives a blank.
+  std::shared_ptr<Peer> Find(std::string_view peer);
   void Disconnect(Peer& peer);
   // Returns whether the connection is to call Shed before it reads more, and to wait while it
   // IsCrowded.
@@ -85,7 +93,6 @@ class Intake {
   int64_t limit() const { return limit_; }
 
  private:
-  std::shared_ptr<Peer> Find(std::string_view peer);
   int64_t LimitNow() const;
   // Returns how many there were.
   int64_t TakeOff(Peer& peer, int64_t bytes);

@@ -104,7 +104,7 @@ void CaptureGrpcLogs() {
 
 Listener::Listener(ServerContext& context)
     : context_(context),
-      graceful_close_(context.intake),
+      graceful_close_(context.intake, /*find_users=*/context.regions != nullptr),
       refusers_{std::make_unique<Refuser>(), std::make_unique<Refuser>()} {
   for (const auto make :
        {MakeRondoService, MakeAdminService, MakeTrainingService, MakeInferenceService}) {

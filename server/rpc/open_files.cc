@@ -32,4 +32,6 @@ int64_t MostConnections() {
 
 int MostProbeConnections() { return ReservedFiles(FileLimit()) / 4; }
 
+int64_t MostRegions() { return ReservedFiles(FileLimit()) / 4; }
+
 }  // namespace rondo

@@ -11,5 +11,7 @@ void RaiseFileLimit();
 // On the gRPC port, and on the probes'. The rest is for models, metrics and child processes.
 int64_t MostConnections();
 int MostProbeConnections();
+// Each region of shared memory is an open file too.
+int64_t MostRegions();
 
 }  // namespace rondo

@@ -18,6 +18,7 @@
 #include "server/runtime/streams/streams.h"
 #include "server/runtime/tapes.h"
 #include "server/runtime/training/trainers.h"
+#include "server/shared_memory/regions.h"
 #include "server/telemetry/metrics.h"
 
 namespace rondo {
@@ -52,6 +53,8 @@ struct ServerContext {
   std::atomic<bool> serving = true;  // As the health checks say.
   // The requests, but for those of Rondo's streams, whose replies have not been sent yet.
   std::atomic<int64_t> calls = 0;
+
+  Regions* regions = nullptr;  // Null unless shared memory is allowed.
 };
 
 }  // namespace rondo

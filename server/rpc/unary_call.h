@@ -32,6 +32,7 @@ class UnaryCall final : public RawReactor {
   UnaryCall(ServerContext& server, grpc::CallbackServerContext& context, const Handler& handler);
 
   const std::string& caller() const { return caller_; }
+  std::string peer() const { return context_.peer(); }
   bool cancelled() const { return context_.IsCancelled(); }
   Status Check(Right right) const {
     return Admit(server_, context_, right).transform([](auto&&) {});

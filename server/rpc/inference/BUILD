@@ -5,6 +5,8 @@ cc_library(
         "descriptions.h",
         "inference.cc",
         "service.cc",
+        "shared_memory.cc",
+        "shared_memory.h",
     ],
     hdrs = [
         "inference.h",

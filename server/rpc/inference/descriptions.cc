@@ -54,14 +54,14 @@ Status Describe(const ServerContext& server, const inference::ModelReadyRequest&
   return {};
 }
 
-Status Describe(const ServerContext& /*server*/,
-                const inference::ServerMetadataRequest& /*request*/,
+Status Describe(const ServerContext& server, const inference::ServerMetadataRequest& /*request*/,
                 inference::ServerMetadataResponse& response) {
   response.set_name("rondo");
   response.set_version(kVersion);
   for (const char* extension :
        {"sequence", "sequence(string_id)", "model_configuration", "statistics"})
     response.add_extensions(extension);
+  if (server.regions != nullptr) response.add_extensions("system_shared_memory");
   return {};
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <deque>
+#include <list>
+#include <map>
 #include <optional>
 #include <ranges>
 #include <utility>
@@ -11,6 +13,7 @@
 #include "server/model/call.h"
 #include "server/model/first_states.h"
 #include "server/model/rearrange.h"
+#include "server/rpc/inference/shared_memory.h"
 #include "server/runtime/streams/frames.h"
 #include "server/runtime/streams/joined_tensors.h"
 
@@ -19,7 +22,6 @@ namespace {
 
 using inference::InferParameter;
 using inference::ModelInferRequest;
-using Parameters = google::protobuf::Map<std::string, InferParameter>;
 
 constexpr size_t kMaxIdBytes = 256;
 
@@ -29,13 +31,10 @@ Status CheckVersion(const Model& model, std::string_view wanted) {
               model.version, Quoted(model.name), Quoted(wanted));
 }
 
-// Those that would change the answer, or how it travels. Any other is a caller's own.
-Status RefuseUnsupported(const Parameters& parameters) {
+// Those that would change the answer. Any other is a caller's own.
+Status RefuseUnsupported(const InferParameters& parameters) {
   for (const auto& [name, value] : parameters) {
     const bool set = value.int64_param() != 0 || value.uint64_param() != 0;
-    if (name.starts_with("shared_memory"))
-      return Fail(Code::kUnimplemented,
-                  "shared memory is not supported; send tensors in the message");
     if (set && (name == "classification" || name == "priority" || name == "timeout")) {
       return Fail(Code::kUnimplemented, R"(the parameter "{}" is not supported{})", name,
                   name == "timeout" ? "; set the call's deadline" : "");
@@ -54,7 +53,7 @@ struct Membership {
   bool start = false, end = false;
 };
 
-Result<Membership> ReadMembership(const Parameters& parameters) {
+Result<Membership> ReadMembership(const InferParameters& parameters) {
   Membership sequence;
   for (auto [name, flag] :
        {std::pair("sequence_start", &sequence.start), {"sequence_end", &sequence.end}}) {
@@ -122,23 +121,27 @@ class Inference {
             std::function<bool()> abandoned)
       : request_(request), response_(response), abandoned_(std::move(abandoned)) {}
 
-  Status Read() {
+  Status Read(const ServerContext& server, const std::string& caller, std::string_view peer) {
     RONDO_TRY(RefuseUnsupported(request_.parameters()));
+    const auto locate = [&](std::string_view kind, const auto& tensor, Slices& slices) -> Status {
+      if (tensor.parameters().empty()) return {};
+      RONDO_TRY(RefuseUnsupported(tensor.parameters()));
+      const std::string label = Format("{} {}", kind, Quoted(tensor.name()));
+      RONDO_ASSIGN(auto slice, FindSlice(server, caller, peer, label, tensor.parameters()));
+      if (slice && !slices.emplace(tensor.name(), *std::move(slice)).second)
+        return Invalid("{} comes twice", label);
+      return {};
+    };
     for (const auto& output : request_.outputs()) {
-      RONDO_TRY(RefuseUnsupported(output.parameters()));
+      RONDO_TRY(locate("output", output, shared_outputs_));
       wanted_.push_back(output.name());
     }
-    for (const auto& input : request_.inputs()) RONDO_TRY(RefuseUnsupported(input.parameters()));
-    const int raw = request_.raw_input_contents_size();
-    if (raw > 0 && raw != request_.inputs_size()) {
-      return Invalid("there are {} inputs and {} raw_input_contents; each needs one",
-                     request_.inputs_size(), raw);
-    }
-    for (int index = 0; index < request_.inputs_size(); ++index) {
-      const std::string& name = request_.inputs(index).name();
-      RONDO_ASSIGN(TensorView tensor, ReadInput(index, "input " + Quoted(name)));
-      if (!inputs_.emplace(name, std::move(tensor)).second)
-        return Invalid("input {} comes twice", Quoted(name));
+    for (const auto& input : request_.inputs()) RONDO_TRY(locate("input", input, shared_inputs_));
+    RONDO_TRY(CheckInputCounts(server.limits));
+    for (const auto& input : request_.inputs()) {
+      if (inputs_.contains(input.name()))
+        return Invalid("input {} comes twice", Quoted(input.name()));
+      RONDO_ASSIGN(inputs_[input.name()], ReadInput(input, "input " + Quoted(input.name())));
     }
     return {};
   }
@@ -156,24 +159,55 @@ class Inference {
         framed_ ? CheckFramedRequest(*model_, inputs_, std::move(wanted_), place, remainder, limits)
                 : Call::CheckNamed(*model_, inputs_, std::move(wanted_), place, limits));
     response_.set_model_version(std::to_string(loaded->model().version));
-    return Job{.call = call_, .abandoned = std::move(abandoned_), .loaded = std::move(loaded)};
+    return Job{.call = call_, .abandoned = abandoned_, .loaded = std::move(loaded)};
   }
 
   // While the job still holds the model.
-  void Write(Outcome& outcome) {
+  Status Write(Outcome& outcome) {
+    // Its client may have put those regions to another use.
+    if (!shared_outputs_.empty() && abandoned_())
+      return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
     if (framed_) JoinOutputs(*model_, outcome.tensors);
     for (auto& [name, tensor] : call_.ReadOutputs(*model_, std::move(outcome.tensors))) {
       auto& output = *response_.add_outputs();
       output.set_name(name);
       output.set_datatype(InferenceName(tensor.type));
       output.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-      response_.add_raw_output_contents(std::move(tensor.bytes));
+      std::string& raw = *response_.add_raw_output_contents();
+      if (const auto shared = shared_outputs_.find(name); shared == shared_outputs_.end()) {
+        raw = std::move(tensor.bytes);
+      } else if (const Status written = shared->second.Write(tensor.bytes); !written) {
+        response_.clear_outputs();
+        response_.clear_raw_output_contents();
+        return Fail(written.error().code, "output {}: {}", Quoted(name), written.error().message);
+      }
     }
+    return {};
   }
 
  private:
-  Result<TensorView> ReadInput(int index, const std::string& label) {
-    const ModelInferRequest::InferInputTensor& input = request_.inputs(index);
+  using Slices = std::map<std::string, RegionSlice>;  // By tensor.
+
+  Status CheckInputCounts(const CallLimits& limits) const {
+    const int raw = request_.raw_input_contents_size();
+    const int64_t in_message = request_.inputs_size() - std::ssize(shared_inputs_);
+    if (raw > 0 && raw != in_message) {
+      return Invalid("there are {} inputs{} and {} raw_input_contents; each needs one", in_message,
+                     shared_inputs_.empty() ? "" : " outside shared memory", raw);
+    }
+    if (shared_inputs_.empty() ||
+        SharedInputBytes(request_) <=
+            limits.message_bytes - static_cast<int64_t>(request_.ByteSizeLong())) {
+      return {};
+    }
+    return Fail(Code::kResourceExhausted,
+                "with its shared inputs, the request has more than {} bytes (--max-message-bytes)",
+                limits.message_bytes);
+  }
+
+  // Each in its turn.
+  Result<TensorView> ReadInput(const ModelInferRequest::InferInputTensor& input,
+                               const std::string& label) {
     const std::optional<DType> type = ParseInferenceType(input.datatype());
     if (!type)
       return Invalid("{} has the datatype {}, which no model here takes", label,
@@ -181,7 +215,13 @@ class Inference {
     // Enough of the shape to be refused, if it is too long.
     TensorView tensor{*type,
                       input.shape() | std::views::take(kMaxRank + 1) | std::ranges::to<Shape>()};
-    if (request_.raw_input_contents().empty()) {
+    if (const auto shared = shared_inputs_.find(input.name()); shared != shared_inputs_.end()) {
+      if (input.contents().ByteSizeLong() > 0)
+        return Invalid("{} has both contents and shared memory; send one", label);
+      RONDO_TRY(CheckSize(label, tensor.type, tensor.shape, shared->second.bytes()));
+      RONDO_ASSIGN(std::string copy, shared->second.Read());
+      tensor.bytes = copies_.emplace_back(std::move(copy));
+    } else if (request_.raw_input_contents().empty()) {
       RONDO_ASSIGN(const TensorView typed, TypedContents(label, *type, input.contents()));
       tensor.bytes =
           typed.type == *type ? typed.bytes : narrowed_.emplace_back(Converted(typed, *type)).bytes;
@@ -190,7 +230,7 @@ class Inference {
         return Invalid("{} has a value that no {} holds", label, input.datatype());
       }
     } else if (input.contents().ByteSizeLong() == 0) {
-      tensor.bytes = request_.raw_input_contents(index);
+      tensor.bytes = request_.raw_input_contents(next_raw_++);
     } else {
       return Invalid("{} has both contents and raw_input_contents; send one", label);
     }
@@ -202,7 +242,10 @@ class Inference {
   inference::ModelInferResponse& response_;
   std::function<bool()> abandoned_;
   NamedViews inputs_;
+  int next_raw_ = 0;
   std::deque<Tensor> narrowed_;
+  Slices shared_inputs_, shared_outputs_;
+  std::list<std::string> copies_;  // Of the shared inputs.
   std::vector<std::string> wanted_;
   const Model* model_ = nullptr;
   bool framed_ = false;
@@ -211,29 +254,38 @@ class Inference {
 
 }  // namespace
 
-void Infer(ServerContext& server, const std::string& caller, const ModelInferRequest& request,
-           inference::ModelInferResponse& response, std::function<bool()> abandoned,
-           std::function<void(const Result<Outcome>&)> done) {
+void Infer(ServerContext& server, const std::string& caller, std::string_view peer,
+           const ModelInferRequest& request, inference::ModelInferResponse& response,
+           std::function<bool()> abandoned, std::function<void(const Result<Outcome>&)> done) {
   response.set_model_name(request.model_name());
   response.set_id(request.id());
   const auto inference = std::make_shared<Inference>(request, response, std::move(abandoned));
-  const auto finish = [inference, done = std::move(done)](Result<Outcome> outcome) {
-    if (outcome) inference->Write(*outcome);
-    done(outcome);
+  const Result<Membership> sequence =
+      Metered([&] { return inference->Read(server, caller, peer); }).and_then([&] {
+        return ReadMembership(request.parameters());
+      });
+  if (!sequence) return done(std::unexpected(sequence.error()));
+  const SequenceQueues::Key key{caller, request.model_name(), sequence->id};
+  const auto finish = [inference, &server, key, done = std::move(done)](Result<Outcome> outcome) {
+    Status written = outcome ? inference->Write(*outcome) : Status();
+    if (written) return done(outcome);
+    // Its state has moved on, so a request that came again would run twice.
+    if (!key.id.empty() && written.error().code != Code::kCancelled) {
+      server.sequences.Close(key);
+      written.error().message += Format("; that ends sequence {}", key.id);
+    }
+    done(std::unexpected(written.error()));
   };
   const auto begin = [&]() -> Status {
-    RONDO_TRY(Metered([&] { return inference->Read(); }));
-    RONDO_ASSIGN(Membership sequence, ReadMembership(request.parameters()));
-    const auto make = [inference, &server, place = sequence.place()](
+    const auto make = [inference, &server, place = sequence->place()](
                           std::shared_ptr<LoadedModel> loaded, Remainder& remainder) {
       return Metered([&] { return inference->MakeJob(loaded, place, remainder, server.limits); });
     };
-    if (sequence.start && !server.serving)
+    if (sequence->start && !server.serving)
       return Fail(Code::kUnavailable, "the server is stopping; start the sequence on another");
-    if (!sequence.id.empty()) {
-      server.sequences.Submit({caller, request.model_name(), std::move(sequence.id)},
-                              {sequence.start, sequence.end, server.quotas.Of(caller), make, finish,
-                               request.model_version()});
+    if (!key.id.empty()) {
+      server.sequences.Submit(key, {sequence->start, sequence->end, server.quotas.Of(caller), make,
+                                    finish, request.model_version()});
       return {};
     }
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,

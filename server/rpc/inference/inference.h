@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <string>
+#include <string_view>
 
 #include "inference/inference.pb.h"
 #include "server/rpc/server_context.h"
@@ -10,8 +11,8 @@
 namespace rondo {
 
 // Fills in the response, and then calls `done`, perhaps before it returns. The messages last until
-// then. The device's thread asks `abandoned`.
-void Infer(ServerContext& server, const std::string& caller,
+// then. The device's thread asks `abandoned`. `peer` is gRPC's.
+void Infer(ServerContext& server, const std::string& caller, std::string_view peer,
            const inference::ModelInferRequest& request, inference::ModelInferResponse& response,
            std::function<bool()> abandoned, std::function<void(const Result<Outcome>&)> done);
 

@@ -8,6 +8,7 @@
 #include "server/rpc/guarded_service.h"
 #include "server/rpc/inference/descriptions.h"
 #include "server/rpc/inference/inference.h"
+#include "server/rpc/inference/shared_memory.h"
 
 namespace rondo {
 namespace {
@@ -19,8 +20,8 @@ class InferReactor final : public RawReactor, private DuplexCall {
  public:
   InferReactor(ServerContext& server, grpc::CallbackServerContext& context,
                const Result<std::string>& caller)
-      : server_(server), caller_(caller.value_or("")) {
-    reader_.emplace(*server.intake, context.peer(), Intake::Reader::Kind::kStream,
+      : server_(server), caller_(caller.value_or("")), peer_(context.peer()) {
+    reader_.emplace(*server.intake, peer_, Intake::Reader::Kind::kStream,
                     [this](Error error) { Refuse(std::move(error)); });
     caller ? Start() : Update([&] { Abort(caller.error()); });
   }
@@ -62,6 +63,7 @@ class InferReactor final : public RawReactor, private DuplexCall {
     // Without its id, no reply could say which request is refused.
     if (const Status parsed = Parse(incoming_, item->request); !parsed)
       return Refuse(parsed.error());
+    item->bytes += SharedInputBytes(item->request);
     bool taken = false;
     Update([&] {
       taken = open();
@@ -72,7 +74,7 @@ class InferReactor final : public RawReactor, private DuplexCall {
     });
     if (!taken) return;
     Infer(
-        server_, caller_, item->request, *item->response.mutable_infer_response(),
+        server_, caller_, peer_, item->request, *item->response.mutable_infer_response(),
         [this] { return aborted(); },
         [this, item, arrived = Clock::now()](const Result<Outcome>& outcome) {
           Answer(item, arrived, outcome);
@@ -114,7 +116,7 @@ class InferReactor final : public RawReactor, private DuplexCall {
   }
 
   ServerContext& server_;
-  const std::string caller_;
+  const std::string caller_, peer_;
   std::optional<Intake::Reader> reader_;
   grpc::ByteBuffer incoming_;
 
@@ -141,6 +143,16 @@ class InferenceService final : public GuardedService {
         Right::kAny);
     Add("RepositoryIndex", &Self::Tell<RepositoryIndexRequest, RepositoryIndexResponse>,
         Right::kAny);
+    Add("SystemSharedMemoryRegister",
+        &Self::Share<SystemSharedMemoryRegisterRequest, SystemSharedMemoryRegisterResponse>,
+        Right::kInfer);
+    Add("SystemSharedMemoryStatus",
+        &Self::Share<SystemSharedMemoryStatusRequest, SystemSharedMemoryStatusResponse>,
+        Right::kInfer);
+    Add("SystemSharedMemoryUnregister",
+        &Self::Share<SystemSharedMemoryUnregisterRequest, SystemSharedMemoryUnregisterResponse>,
+        Right::kInfer);
+    Add("CudaSharedMemoryUnregister", &Self::CudaSharedMemoryUnregister, Right::kInfer);
     Add("ModelInfer", &Self::ModelInfer, Right::kInfer, Method::kInfer);
     AddStream("ModelStreamInfer", [&server](auto* context) {
       return new InferReactor(server, *context, Admit(server, *context, Right::kInfer));
@@ -169,11 +181,28 @@ class InferenceService final : public GuardedService {
     return {};
   }
 
+  template <typename Request, typename Response>
+  Status Share(UnaryCall& call, const Request& request, Response& response) {
+    RONDO_ASSIGN(const LocalClient client,
+                 AdmitToSharedMemory(server(), call.caller(), call.peer()));
+    call.End(Answer(*server().regions, client, request, response));
+    return {};
+  }
+
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): Add takes a member.
+  Status CudaSharedMemoryUnregister(UnaryCall& call,
+                                    const CudaSharedMemoryUnregisterRequest& /*request*/,
+                                    CudaSharedMemoryUnregisterResponse& /*response*/) {
+    call.End(Status());
+    return {};
+  }
+
   Status ModelInfer(UnaryCall& call, const ModelInferRequest& request,
                     ModelInferResponse& response) {
     call.set_model(request.model_name());
     Infer(
-        server(), call.caller(), request, response, [&call] { return call.cancelled(); },
+        server(), call.caller(), call.peer(), request, response,
+        [&call] { return call.cancelled(); },
         [&call](const Result<Outcome>& outcome) { call.End(outcome); });
     return {};
   }

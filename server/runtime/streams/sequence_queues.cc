@@ -53,6 +53,11 @@ void SequenceQueues::Submit(const Key& key, Turn turn) {
   RunTurns(at);
 }
 
+void SequenceQueues::Close(const Key& key) {
+  const std::scoped_lock lock(mutex_);
+  sequences_.Remove(std::exchange(queues_.at(key).id, kNone));
+}
+
 void SequenceQueues::RunTurns(Position at) {
   Status begun;
   do {

@@ -53,6 +53,8 @@ class SequenceQueues {
   ~SequenceQueues();
 
   void Submit(const Key& key, Turn turn);
+  // Ends the sequence of a turn whose outputs are lost. Only that turn's `done` may call it.
+  void Close(const Key& key);
   void ExpireIdle();
   // Whether a live sequence has a request, or may have had one within that time.
   bool IsInUse(Seconds lately);

@@ -1,0 +1,22 @@
+cc_library(
+    name = "shared_memory",
+    srcs = [
+        "added_pages.cc",
+        "regions.cc",
+        "shared_object.cc",
+    ],
+    hdrs = [
+        "added_pages.h",
+        "regions.h",
+        "shared_object.h",
+    ],
+    visibility = [
+        "//server:__pkg__",
+        "//server/rpc:__subpackages__",
+    ],
+    deps = [
+        "//base:host_memory",
+        "//base:text",
+        "//files:descriptor",
+    ],
+)

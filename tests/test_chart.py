@@ -2,10 +2,12 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from deployment import CHART, MONITORING, in_source_tree, output, parse_yaml, read_yaml
 from harness import FREE_PORTS, ROOT, Server, run
+from regions import SharedFile, connect, shared_input
 
 import rondo
 
@@ -14,6 +16,7 @@ pytestmark = in_source_tree
 MODELS = "models.volume.persistentVolumeClaim.claimName=models"
 TRAINING = ["training.enabled=true", "replicas=1"]
 PUBLISHING = [*TRAINING, "training.publishing=true", "models.writable=true"]
+CLIENT = ["clients.containers[0].name=app", "clients.containers[0].image=app"]
 CHECKPOINTS = "training.checkpoints.persistentVolumeClaim.claimName"
 
 
@@ -68,7 +71,7 @@ def test_the_server_takes_the_flags_that_the_chart_gives(render, small_models):
         assert server.metric("rondo_slots") == 2000000
 
 
-@pytest.mark.parametrize("values", [[], ["training=null", "models.writable=null"]])
+@pytest.mark.parametrize("values", [[], ["training=null", "models.writable=null", "clients=null"]])
 def test_nothing_trains_or_is_writable_by_default_or_with_older_values(render, values):
     (container,) = pod_of(render(*values))["containers"]
     assert container["volumeMounts"] == [
@@ -98,6 +101,41 @@ def test_a_pod_trains_and_publishes_within_its_writable_mounts(render, small_mod
         assert trainer.publish() == 2
     assert (tmp_path / "saved/first.safetensors").exists()
     assert (tmp_path / "models/lstm/2/model.safetensors").exists()
+
+
+def test_a_client_in_the_pod_has_the_socket_and_no_shared_memory_by_default(render):
+    own = ["env[0].name=OWN", "volumeMounts[0].name=keys", "volumeMounts[0].mountPath=/keys"]
+    pod = pod_of(render(*CLIENT, *(f"clients.containers[0].{key}" for key in own)))
+    server, client = pod["containers"]
+    assert [mount["mountPath"] for mount in client["volumeMounts"]] == ["/run/rondo", "/keys"]
+    assert [variable["name"] for variable in client["env"]] == ["RONDO_SERVER", "OWN"]
+    assert client["securityContext"] == server["securityContext"]
+    assert "--allow-shared-memory" not in server["args"]
+
+
+def test_a_client_in_the_pod_shares_memory_over_the_socket(render, small_models, socket_path):
+    pod = pod_of(render("variant=cpu", *CLIENT, "clients.sharedMemory=256Mi"))
+    server, client = pod["containers"]
+    volumes = {own["name"]: own.get("emptyDir") for own in pod["volumes"]}
+    assert all(mount in server["volumeMounts"] for mount in client["volumeMounts"])
+    assert {mount["mountPath"]: volumes[mount["name"]] for mount in client["volumeMounts"]} == {
+        "/run/rondo": {},
+        "/dev/shm": {"medium": "Memory", "sizeLimit": "256Mi"},
+    }
+
+    def here(text):
+        text = text.replace("$(CPU_REQUEST)", "1").replace("0.0.0.0:50051", "127.0.0.1:0")
+        return text.replace("/run/rondo", str(socket_path.parent))
+
+    x, flags = np.ones((2, 1, 3), "f"), map(here, server["args"])
+    with (
+        Server(small_models, *flags, f"--models={small_models}", "--log-format=text") as running,
+        connect(here(client["env"][0]["value"])) as local,
+        SharedFile(x.nbytes) as memory,
+    ):
+        memory.register(local).write(x)
+        y = local.infer("lstm", [shared_input("x", x, memory.key)]).as_numpy("y")
+        assert np.array_equal(y, running.call("forward", "lstm", {"x": x})["y"])
 
 
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):
@@ -135,6 +173,9 @@ def test_the_service_monitor_finds_each_pod_once(render):
         ([MODELS, "variant=cuda9"], 'unknown variant "cuda9"; the chart lists cpu, cuda,'),
         ([MODELS, "variant=cuda13.4"], "cuda13.4 is off: "),
         ([MODELS, "access.clientCertificates=true"], "needs access.tlsSecret"),
+        ([MODELS, "clients.sharedMemory=1Gi"], "needs clients.containers"),
+        ([MODELS, *CLIENT, "clients.sharedMemory=much"], "sharedMemory"),
+        ([MODELS, "clients.containers[0].name=app"], "image"),
         ([MODELS, "replicaCount=3"], "replicaCount"),
         ([MODELS, "server.drainSeconds=soon"], "drainSeconds"),
         ([MODELS, "autoscaling.slotPercent=150"], "slotPercent"),

@@ -59,6 +59,14 @@ access:
   # Callers need a token from the file under the key tokens.
   tokensSecret: ""
 
+# Clients that run in the server's own pod.
+clients:
+  # Containers (name, image, command and so on). Each finds the server's Unix socket in RONDO_SERVER.
+  containers: []
+  # The size of a /dev/shm that they share with the server, such as 256Mi. It lets them pass tensors
+  # there. They need to run as the server's user, as they do by default.
+  sharedMemory: ""
+
 # Unused by the cpu variant.
 gpu:
   count: 1

@@ -10,6 +10,18 @@
 {{- if and $access.clientCertificates (not $access.tlsSecret) }}
 {{- fail "access.clientCertificates needs access.tlsSecret" }}
 {{- end }}
+{{- $clients := .Values.clients | default dict }}
+{{- $socket := "unix:/run/rondo/grpc.sock" }}
+{{- $sharedMounts := list }}
+{{- if $clients.containers }}
+{{- $sharedMounts = append $sharedMounts (dict "name" "socket" "mountPath" "/run/rondo") }}
+{{- end }}
+{{- if $clients.sharedMemory }}
+{{- if not $clients.containers }}
+{{- fail "clients.sharedMemory needs clients.containers" }}
+{{- end }}
+{{- $sharedMounts = append $sharedMounts (dict "name" "shared-memory" "mountPath" "/dev/shm") }}
+{{- end }}
 {{- $secrets := dict "tls" $access.tlsSecret "tokens" $access.tokensSecret }}
 {{- /* The kubelet's probes have no TLS. */}}
 {{- $probePort := ternary 50051 50052 (empty $access.tlsSecret) }}
@@ -68,6 +80,16 @@ spec:
             secretName: {{ quote $secret }}
         {{- end }}
         {{- end }}
+        {{- if $clients.containers }}
+        - name: socket
+          emptyDir: {}
+        {{- end }}
+        {{- with $clients.sharedMemory }}
+        - name: shared-memory
+          emptyDir:
+            medium: Memory
+            sizeLimit: {{ . }}
+        {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
@@ -112,6 +134,12 @@ spec:
             {{- end }}
             {{- if $training.checkpoints }}
             - --checkpoints=/checkpoints
+            {{- end }}
+            {{- if $clients.containers }}
+            - --listen=0.0.0.0:50051,{{ $socket }}
+            {{- end }}
+            {{- if $clients.sharedMemory }}
+            - --allow-shared-memory
             {{- end }}
             {{- range $server.extraArgs }}
             - {{ quote . }}
@@ -166,6 +194,12 @@ spec:
               readOnly: true
             {{- end }}
             {{- end }}
-            {{- range .Values.extraVolumeMounts }}
+            {{- range concat $sharedMounts (.Values.extraVolumeMounts | default list) }}
             - {{ toJson . }}
             {{- end }}
+        {{- range $clients.containers }}
+        {{- $own := mergeOverwrite (deepCopy (dict "securityContext" $.Values.securityContext)) (deepCopy .) }}
+        {{- $_ := set $own "volumeMounts" (concat $sharedMounts (.volumeMounts | default list)) }}
+        {{- $_ = set $own "env" (prepend (.env | default list) (dict "name" "RONDO_SERVER" "value" $socket)) }}
+        - {{ toJson $own }}
+        {{- end }}

@@ -6,6 +6,8 @@
 // connections that hold much are not read, so they cannot outrun the refusals.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -13,7 +15,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <string>
+#include <optional>
 #include <string_view>
 
 #include "base/result.h"
@@ -27,10 +29,18 @@ class Intake {
 
   // One connection.
   class Peer {
+   public:
+    // No other connection ever has it.
+    int64_t number() const { return number_; }
+    // Of the client's process, where that was asked for and is known.
+    std::optional<uid_t> user() const { return user_; }
+
    private:
     friend class Intake;
     friend class Reader;
 
+    int64_t number_ = 0;
+    std::optional<uid_t> user_;
     std::atomic<int64_t> received_ = 0, unread_ = 0;
     std::mutex mutex_;            // Guards the one below.
     std::list<Reader*> readers_;  // The newest first.
@@ -42,7 +52,7 @@ class Intake {
    public:
     enum class Kind : uint8_t { kUnary, kStream };
 
-    // `peer` is as gRPC writes it.
+    // `peer` is as gRPC writes it, and ends in a slash and the connection's number.
     Reader(Intake& intake, std::string_view peer, Kind kind, std::function<void(Error)> refuse,
            std::function<void()> cancel = nullptr);
     Reader(const Reader&) = delete;
@@ -69,9 +79,10 @@ class Intake {
 
   explicit Intake(int64_t limit);
 
-  // `address` is HOST:PORT, without brackets.
-  std::shared_ptr<Peer> Connect(const std::string& address);
-  void Disconnect(const std::string& address, Peer& peer);
+  std::shared_ptr<Peer> Connect(std::optional<uid_t> user);
+  // `peer` is as for a reader. One that has closed gives a blank.
+  std::shared_ptr<Peer> Find(std::string_view peer);
+  void Disconnect(Peer& peer);
   // Returns whether the connection is to call Shed before it reads more, and to wait while it
   // IsCrowded.
   bool NoteReceived(Peer& peer, int64_t bytes);
@@ -82,7 +93,6 @@ class Intake {
   int64_t limit() const { return limit_; }
 
  private:
-  std::shared_ptr<Peer> Find(std::string_view peer);
   int64_t LimitNow() const;
   // Returns how many there were.
   int64_t TakeOff(Peer& peer, int64_t bytes);
@@ -94,8 +104,9 @@ class Intake {
   std::atomic<int64_t> unread_ = 0, connections_ = 0;
   std::atomic<int64_t> refused_bytes_ = 0;  // Of the refused calls that have yet to end.
   std::mutex shedding_;
-  std::mutex mutex_;  // Guards the one below.
-  std::map<std::string, std::shared_ptr<Peer>> peers_;
+  std::mutex mutex_;  // Guards the two below.
+  std::map<int64_t, std::shared_ptr<Peer>> peers_;
+  int64_t last_number_ = 0;
 };
 
 }  // namespace rondo

@@ -140,6 +140,7 @@ std::vector<Value> Builder::RecurBackward(const Value& y, std::span<const Value>
                                           bool of_weights) {
   const Node& layer = scopes_[y.depth].graph.nodes[NodeOf(y).operands[0].node];
   std::vector<Shape> shapes;
+  shapes.reserve(layer.operands.size());
   for (const View& operand : layer.operands) shapes.push_back(operand.shape());
   if (!of_weights) shapes.resize(gradients.size());
   std::vector<Value> operands = {y};

@@ -49,12 +49,13 @@ void CopyWords(Backend& backend, const Matrix& from, const Matrix& to) {
 
 Resumable Upload(Backend& backend, TensorView from, graph::Type held, DeviceTensor& to) {
   to = DeviceTensor::Allocate(backend, held, Elements(from.shape));
-  return InPieces(
-      backend, to, held,
-      [&backend, from, held](int64_t first, int64_t count, const Matrix& part, void* host) {
-        graph::ReadPort(&from.bytes[first * SizeOf(from.type)], from.type, host, held, count);
-        if (host != part.data) backend.Upload(host, part);
-      });
+  return InPieces(backend, to, held,
+                  [&backend, from = std::move(from), held](int64_t first, int64_t count,
+                                                           const Matrix& part, void* host) {
+                    graph::ReadPort(&from.bytes[first * SizeOf(from.type)], from.type, host, held,
+                                    count);
+                    if (host != part.data) backend.Upload(host, part);
+                  });
 }
 
 Resumable Download(Backend& backend, DeviceTensor from, graph::Type held, Tensor& to) {

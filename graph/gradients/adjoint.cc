@@ -115,6 +115,7 @@ void Adjoint::AddOverlapping(int64_t offset, Modes modes, const Value& value, si
   shorter.stride += size_;
   Adjoint apart(b, copies * size_);
   apart.AddModes(offset, std::move(modes), value);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): something has just been added.
   const Value all = b.Reshape(apart.Total().value(), {copies, size_});
   AddPiece(0, Layout(size_, 1), b.Reduce(Reduction::kSum, all, Order{0}));
 }

@@ -95,8 +95,8 @@ class ReversedLoop {
     auto sum = sums.begin();
     for (const size_t index : ResultOrder()) {
       const Shape shape = {inputs[index].size()};
-      const Value own = gradients[index] ? b_.Reshape(*gradients[index], shape)
-                                         : b_.Broadcast(b_.Float(0), shape);
+      const std::optional<Value>& gradient = gradients[index];
+      const Value own = gradient ? b_.Reshape(*gradient, shape) : b_.Broadcast(b_.Float(0), shape);
       outputs.push_back(IsConstantInLoop(index) ? b_.Apply(Op::kAdd, *sum++, own) : own);
     }
     return outputs;
@@ -128,6 +128,7 @@ Backward::Backward(Builder& builder, const Graph& graph, std::span<const Value> 
 
 std::vector<Value> Backward::Outputs() const {
   std::vector<Value> outputs;
+  outputs.reserve(graph_.results.size());
   for (const View& view : graph_.results)
     outputs.push_back(builder_.Select(values_[view.node][0], view));
   return outputs;
@@ -139,7 +140,8 @@ void Backward::FindRecomputed() {
   std::vector<bool> kept(graph_.nodes.size());
   for (const Node& node : graph_.nodes) {
     const auto* reduce = node.as<Reduce>();
-    if (!node.has_results() && !(reduce && reduce->reduction == Reduction::kDot)) continue;
+    if (!node.has_results() && (reduce == nullptr || reduce->reduction != Reduction::kDot))
+      continue;
     for (const View& operand : node.operands) kept[operand.node] = true;
   }
   std::vector<std::set<NodeId>> sources(graph_.nodes.size());
@@ -163,6 +165,7 @@ Value Backward::Saved(NodeId id) {
   if (!again_.contains(id)) {
     const Node& node = graph_.nodes[id];
     std::vector<Value> operands;
+    operands.reserve(node.operands.size());
     for (const View& operand : node.operands) operands.push_back(Saved(operand));
     again_[id] = builder_.Add(node.kind, node.type, node.size, operands);
   }

@@ -78,6 +78,7 @@ void DeriveGather(const Derivation& d) {
   const View& table = d.node.operands[0];
   const Shape shape =
       CommonModes(std::array{table.axes[1], d.operand(1).view.flat(), d.gradient.view.flat()});
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the shape has the modes of that axis.
   const Value places{{0, 0, table.axes[1].Select(0, RowMajor(shape)).value()}};
   const Value indices = b.Reshape(d.operand(1), shape);
   // Along these, the indices move alone, the table moves alone, and both move.

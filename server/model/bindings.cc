@@ -128,7 +128,8 @@ Status ByStackNames(const Model& model, Request& request) {
       return Invalid(R"(model {} takes "x", "lengths", "h0" and "c0" here, and no {})",
                      Quoted(model.name), Quoted(name));
     }
-    RONDO_ASSIGN(const Request own, ByOwnNames(model, *std::exchange(request.inputs, {})));
+    RONDO_ASSIGN(const Request own, ByOwnNames(model, *request.inputs));
+    request.inputs.reset();
     request.x = own.x;
     request.h0 = own.h0;
     request.c0 = own.c0;

@@ -91,8 +91,10 @@ class GradientRunner final : public ModelRunner {
     if (!run || run->compiled != call.preparation) {
       run.reset();
       int64_t bytes = 0;
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): they are uploaded above.
+      const Matrix& weights = weights_.value();
       co_yield elements_of(
-          CountingBytes(passes_.Forward(call, weights_.value(), run), backend_.pool(), bytes));
+          CountingBytes(passes_.Forward(call, weights, run), backend_.pool(), bytes));
       run->bytes = bytes;
     }
     if (backend_.ok() && !forward) co_yield elements_of(passes_.Backward(call, *run));

@@ -130,6 +130,7 @@ class Chunker {
         b_.Repeat(shape_.steps, first, scanned,
                   [&](auto states, auto slices) { return Step(batched, states, slices); });
     std::vector<Value> outputs;
+    outputs.reserve(outputs_ + states_.size());
     for (size_t index = 0; index < outputs_; ++index)
       outputs.push_back(AsCallers(results[states_.size() + index], step_.outputs[index].shape));
     for (const auto& [state, last] : std::views::zip(states_, results))

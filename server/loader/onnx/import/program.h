@@ -13,7 +13,6 @@
 namespace rondo::onnx {
 class Attribute;
 class Model;
-class Node;
 class Tensor;
 }  // namespace rondo::onnx
 

@@ -7,6 +7,10 @@
 
 #include "server/loader/onnx/import/program.h"
 
+namespace rondo::onnx {
+class Node;
+}  // namespace rondo::onnx
+
 namespace rondo::onnx::lowering {
 
 class Operation;

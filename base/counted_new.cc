@@ -13,7 +13,7 @@ namespace {
 using rondo::KeptBlocks;
 
 // The kept blocks take no more than that, nor more than that share of the memory.
-constexpr int64_t kMostKeptBytes = int64_t{1} << 30, kKeptShare = 16;
+constexpr int64_t kMostKeptBytes = int64_t{128} << 20, kKeptShare = 16;
 
 }  // namespace
 

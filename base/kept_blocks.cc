@@ -37,7 +37,10 @@ void* KeptBlocks::Take(int64_t bytes) noexcept {
   const std::scoped_lock lock(mutex);
   const auto found = std::ranges::find_if(
       blocks, [&](const Block& at) { return at.bytes >= bytes && at.bytes - bytes <= bytes / 8; });
-  return found == blocks.end() ? nullptr : Remove(found);
+  if (found != blocks.end()) return Remove(found);
+  for (const int64_t left = kept_bytes - bytes; !blocks.empty() && kept_bytes > left;)
+    std::free(Remove(blocks.begin()));
+  return nullptr;
 }
 
 void KeptBlocks::Keep(void* block, int64_t most) noexcept {

@@ -11,7 +11,8 @@ class KeptBlocks {
  public:
   static constexpr int64_t kLeastBytes = 1 << 20;
 
-  // A block from malloc with that many bytes or a few more, or else null.
+  // A block from malloc with that many bytes or a few more, or else null. Then it frees as many,
+  // so that the kept blocks do not add to the one that the caller goes on to allocate.
   static void* Take(int64_t bytes) noexcept;
   // Takes a block from malloc. Frees the oldest ones, as far as all would be more than `most`.
   static void Keep(void* block, int64_t most) noexcept;

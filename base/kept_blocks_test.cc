@@ -25,19 +25,18 @@ class Kept : public ::testing::Test {
 };
 
 TEST_F(Kept, ABlockServesOneRequestOfAboutItsSize) {
-  Keep(16 * kMiB);
-  EXPECT_FALSE(Takes(17 * kMiB));
-  EXPECT_FALSE(Takes(8 * kMiB));
-  EXPECT_TRUE(Takes(15 * kMiB));
-  EXPECT_FALSE(Takes(15 * kMiB));
+  for (const int64_t size : {17, 8, 15}) {
+    Keep(16 * kMiB);
+    EXPECT_EQ(Takes(size * kMiB), size == 15);
+    EXPECT_FALSE(Takes(16 * kMiB));
+  }
 }
 
 TEST_F(Kept, TheOldestMakeRoom) {
   for (const int64_t size : {2, 4, 8, 16}) Keep(size * kMiB, 13 * kMiB);
-  EXPECT_FALSE(Takes(2 * kMiB));
-  EXPECT_FALSE(Takes(16 * kMiB));
   EXPECT_TRUE(Takes(4 * kMiB));
   EXPECT_TRUE(Takes(8 * kMiB));
+  EXPECT_FALSE(KeptBlocks::FreeAll());
   for (int count = 0; count < 50; ++count) Keep(kMiB);
   int left = 0;
   while (Takes(kMiB)) ++left;
@@ -49,7 +48,6 @@ TEST_F(Kept, ABlockThatNobodyWantsIsFreed) {
   KeptBlocks::FreeUnused();
   Keep(4 * kMiB);
   KeptBlocks::FreeUnused();
-  EXPECT_FALSE(Takes(2 * kMiB));
   EXPECT_TRUE(Takes(4 * kMiB));
   EXPECT_FALSE(KeptBlocks::FreeAll());
 }

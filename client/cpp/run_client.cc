@@ -109,6 +109,7 @@ class Calls {
   // Each row of x is a sequence on a thread of its own.
   Status Sequences() {
     std::vector<std::future<Result<NamedTensors>>> rows;
+    rows.reserve(x_.shape[1]);
     for (int64_t row = 0; row < x_.shape[1]; ++row)
       rows.push_back(std::async(std::launch::async, &Calls::FeedRow, this, row));
     for (size_t row = 0; row < rows.size(); ++row) {

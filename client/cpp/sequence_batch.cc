@@ -162,7 +162,7 @@ StreamRequest SequenceBatch::Message(NamedTensors& joined) const {
   } else if (first.action == Action::kFeed) {
     message.inputs = views;
   } else if (first.start != nullptr && first.start->snapshot) {
-    message.imports[ids[0]] = *first.start->snapshot;
+    message.imports[ids[0]] = first.start->snapshot.value_or(v1::Snapshot());
     message.exports = ids;
   } else {
     message.opens = message.exports = ids;  // A snapshot tells the version.
@@ -177,6 +177,7 @@ StreamRequest SequenceBatch::Message(NamedTensors& joined) const {
 
 std::vector<Result<SequenceReply>> SequenceBatch::Split(Result<StreamReply> reply) const {
   std::vector<int64_t> steps;
+  steps.reserve(requests.size());
   for (const SequenceRequest& request : requests) steps.push_back(request.steps);
   Result<std::vector<SequenceReply>> parts =
       reply ? SplitOutputs(*reply, steps) : std::unexpected(reply.error());

@@ -129,6 +129,7 @@ void SequenceBatcher::Release(SequenceRecord& record) {
 void SequenceBatcher::Settle(SequenceBatch batch, Result<StreamReply> reply) {
   // Such a request has changed nothing, unlike one whose outputs do not split.
   std::vector<bool> refused;
+  refused.reserve(batch.requests.size());
   for (const SequenceRequest& request : batch.requests)
     refused.push_back(!reply || reply->errors.contains(request.record->id));
   std::vector<Result<SequenceReply>> results = batch.Split(std::move(reply));
@@ -168,7 +169,7 @@ std::shared_ptr<SequenceBatcher> SequenceBatchers::Join(
   std::shared_ptr<SequenceBatcher> batcher =
       newest.sequences < kSequencesPerStream ? newest.batcher.lock() : nullptr;
   if (!batcher) {
-    batcher.reset(new SequenceBatcher(open_stream()), Destroy);
+    batcher = {new SequenceBatcher(open_stream()), Destroy};
     newest = {batcher};
   }
   ++newest.sequences;

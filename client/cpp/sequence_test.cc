@@ -77,6 +77,7 @@ class ClientSequenceTest : public ::testing::Test {
 
 TEST_F(ClientSequenceTest, FeedsThatArePendingTogetherShareAMessage) {
   std::vector<Tensor> chunks;
+  chunks.reserve(50);
   for (int64_t index = 0; index < 50; ++index)
     chunks.push_back(TensorOf(Tokens(1 + index % 4, index)));
   const std::vector<Result<Tensor>> results = FeedTogether(chunks);
@@ -88,6 +89,7 @@ TEST_F(ClientSequenceTest, FeedsThatArePendingTogetherShareAMessage) {
 TEST_F(ClientSequenceTest, BadChunksFailAloneAndMessagesShrinkToTheLimits) {
   server_.most_steps = 10;
   std::vector<Tensor> chunks;
+  chunks.reserve(30);
   for (int64_t index = 0; index < 30; ++index) chunks.push_back(TensorOf({index, 7}));
   chunks[3] = TensorOf({5, -1});
   chunks[9].bytes.pop_back();
@@ -111,6 +113,7 @@ TEST_F(ClientSequenceTest, BadChunksFailAloneAndMessagesShrinkToTheLimits) {
 TEST_F(ClientSequenceTest, ThreadsLoseNothingWhereverCallsBreak) {
   break_every_ = 61;
   std::vector<std::jthread> threads;
+  threads.reserve(16);
   for (int64_t caller = 0; caller < 16; ++caller) {
     threads.emplace_back([&, caller] {
       Sequence sequence = Open({.stream = {.snapshot_steps = 16}});
@@ -178,7 +181,7 @@ TEST(SequenceBatchTest, OnlyEqualShapesOfOneVersionAreJoined) {
   const std::vector<SequenceBatch> batches = SequenceBatch::Make(std::move(requests), 1 << 20);
   ASSERT_EQ(batches.size(), 3);
   NamedTensors joined;
-  const TensorView in = batches[0].Message(joined).inputs.value().at("in");
+  const TensorView in = batches[0].Message(joined).inputs.value_or(NamedViews()).at("in");
   EXPECT_EQ(in.shape, (Shape{4, 1}));
   EXPECT_EQ(in.ToIntegers(), (Tokens{0, 0, 3, 3}));
 }

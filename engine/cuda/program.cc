@@ -1,5 +1,6 @@
 // Loads a graph's code onto a GPU, and launches it.
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <utility>
 
@@ -20,6 +21,9 @@ using std::ranges::elements_of;
 constexpr double kMostReplayedLaunches = 4096;
 // A GPU runs behind its thread, which waits for it this often to see whether the turn is over.
 constexpr int64_t kLaunchesInFlight = 256;
+// A repeated launch may itself be a long loop. So these begin one at a time, and go more at a time
+// only while the wait for them is shorter than this.
+constexpr std::chrono::milliseconds kShortWait(1);
 
 struct CompiledCode final : ProgramCode {
   Needs needs() const override {
@@ -50,6 +54,7 @@ class GpuProgram final : public Program {
     header_ = {scratch.row(), constants_.row(), launch.faults};
     follows_ = false;
     in_flight_ = 0;
+    repeated_in_flight_ = 1;
     if (launch.reports != nullptr) co_return Report(*launch.reports);
     if (!launch.recurs || code_.launch_count <= 1 || code_.launch_count > kMostReplayedLaunches) {
       co_yield elements_of(Issue(code_.launches, 0, Turn::IsLimited()));
@@ -95,7 +100,11 @@ class GpuProgram final : public Program {
   }
 
   Resumable PauseIfTurnIsOver() {
+    const auto began = std::chrono::steady_clock::now();
     context_.Wait();
+    const bool quick = std::chrono::steady_clock::now() - began < kShortWait;
+    const int64_t next =
+        std::clamp<int64_t>(quick ? in_flight_ * 2 : in_flight_ / 2, 1, kLaunchesInFlight);
     const Launch* launch = launch_;
     const KernelHeader header = header_;
     if (Turn::IsOver()) co_yield {};
@@ -103,11 +112,13 @@ class GpuProgram final : public Program {
     header_ = header;
     follows_ = false;
     in_flight_ = 0;
+    repeated_in_flight_ = next;
   }
 
   Resumable Issue(std::span<const KernelLaunch> launches, size_t depth, bool pauses) {
     for (const KernelLaunch& launch : launches) {
-      if (pauses && in_flight_ >= kLaunchesInFlight) co_yield elements_of(PauseIfTurnIsOver());
+      const int64_t most = depth == 0 ? kLaunchesInFlight : repeated_in_flight_;
+      if (pauses && in_flight_ >= most) co_yield elements_of(PauseIfTurnIsOver());
       ++in_flight_;
       if (const auto* generated = std::get_if<GeneratedLaunch>(&launch.work)) Issue(*generated);
       if (const auto* product = std::get_if<ProductLaunch>(&launch.work)) Issue(*product);
@@ -205,6 +216,7 @@ class GpuProgram final : public Program {
   KernelHeader header_;
   bool follows_ = false;  // Whether one of its kernels has been.
   int64_t in_flight_ = 0;
+  int64_t repeated_in_flight_ = 1;  // The most, within a repeated loop.
 };
 
 std::unique_ptr<Program> CompiledCode::Load(Backend& backend) const {

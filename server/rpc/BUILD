@@ -17,6 +17,7 @@ cc_library(
     ],
     visibility = [":__subpackages__"],
     deps = [
+        "//base:kept_blocks",
         "//base:text",
         "//server/access:tokens",
         "//server/runtime",

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/host_memory.h"
+#include "base/kept_blocks.h"
 
 namespace rondo {
 namespace {
@@ -115,6 +116,7 @@ void Intake::Shed() {
   }
   const int64_t limit = LimitNow();
   if (unread_ <= limit) return;
+  KeptBlocks::FreeAll();
   // What a call that failed had received was never taken off, so the count may be far too high.
   if (UncountedBytes() - uncounted_at_start_ < limit / 4) {
     for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);

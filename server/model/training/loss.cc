@@ -13,7 +13,8 @@ constexpr int64_t kIgnoredClass = -100;
 Status CheckSettings(const LossSettings& settings, int64_t width) {
   if (settings.huber_delta && settings.kind != Loss::kHuber)
     return Invalid("a delta is for the Huber loss alone");
-  if (const double delta = settings.huber_delta.value_or(1); !(delta > 0 && delta < 1e30))
+  if (const double delta = settings.huber_delta.value_or(1);
+      std::isnan(delta) || delta <= 0 || delta >= 1e30)
     return Invalid("the Huber loss's delta is {}; it needs to be positive", delta);
   if (settings.kind != Loss::kQuantile)
     return settings.quantiles.empty() ? Status()

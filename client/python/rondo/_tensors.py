@@ -67,20 +67,20 @@ def _read(name: str, array: Array, types: _Types) -> tuple[Array, rondo_pb2.Data
     raise TypeError(f"{name} holds {array.dtype}; it needs floating-point numbers or integers")
 
 
-def encode(name: str, array: Array, into: rondo_pb2.Tensor, types: _Types = _TYPES) -> None:
-    into.type, shape, into.data = raw(name, array, types)
+def encode(name: str, array: Array, into: rondo_pb2.Tensor, *, by_name: bool = False) -> None:
+    into.type, shape, into.data = raw(name, array, by_name=by_name)
     into.shape.extend(shape)
 
 
-def raw(name: str, array: Array, types: _Types = _TYPES) -> Raw:
+def raw(name: str, array: Array, *, by_name: bool = False) -> Raw:
     if type(array) is np.ndarray and (type_ := _STORED_AS_IS.get(array.dtype)):
         return type_, array.shape, array.tobytes()
-    values, type_ = _read(name, array, types)
-    return type_, values.shape, values.astype(_STORAGE[type_], copy=False).tobytes()
+    type_, shape, data = stored(name, array, by_name=by_name)
+    return type_, shape, data.tobytes()
 
 
 def raw_named(name: str, array: Array) -> Raw:
-    return raw(f'"{name}"', array, _ALL_TYPES)
+    return raw(f'"{name}"', array, by_name=True)
 
 
 def stored_values(tensor: rondo_pb2.Tensor) -> Array:
@@ -114,7 +114,7 @@ def layout(batch_first: bool | None) -> dict[str, Any]:
 def fill_named(into: Mapping[str, rondo_pb2.Tensor], arrays: Named | None) -> None:
     """Adds them to a message's map of tensors."""
     for name, array in (arrays or {}).items():
-        encode(f'"{name}"', array, into[name], _ALL_TYPES)
+        encode(f'"{name}"', array, into[name], by_name=True)
 
 
 def by_field(**arrays: Array) -> dict[str, Array]:

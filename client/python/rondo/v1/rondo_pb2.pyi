@@ -33,17 +33,43 @@ DATA_TYPE_I8: DataType
 DATA_TYPE_I16: DataType
 
 class Tensor(_message.Message):
-    __slots__ = ("type", "shape", "data")
+    __slots__ = ("type", "shape", "data", "shared")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     type: DataType
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    shared: SharedBytes
+    def __init__(self, type: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., shared: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
+
+class SharedBytes(_message.Message):
+    __slots__ = ("block", "offset", "size")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    block: bytes
+    offset: int
+    size: int
+    def __init__(self, block: _Optional[bytes] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class ShareMemoryRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ShareMemoryResponse(_message.Message):
+    __slots__ = ("socket", "ticket", "proof")
+    SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    socket: str
+    ticket: bytes
+    proof: bytes
+    def __init__(self, socket: _Optional[str] = ..., ticket: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "keep_tape")
+    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "keep_tape", "reply_room")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +78,7 @@ class ForwardRequest(_message.Message):
     BATCH_FIRST_FIELD_NUMBER: _ClassVar[int]
     TIME_FIRST_FIELD_NUMBER: _ClassVar[int]
     KEEP_TAPE_FIELD_NUMBER: _ClassVar[int]
+    REPLY_ROOM_FIELD_NUMBER: _ClassVar[int]
     model: str
     x: Tensor
     lengths: Tensor
@@ -60,7 +87,8 @@ class ForwardRequest(_message.Message):
     batch_first: bool
     time_first: bool
     keep_tape: bool
-    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., keep_tape: _Optional[bool] = ...) -> None: ...
+    reply_room: SharedBytes
+    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., keep_tape: _Optional[bool] = ..., reply_room: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
     __slots__ = ("y", "hn", "cn", "execution", "tape")
@@ -77,7 +105,7 @@ class ForwardResponse(_message.Message):
     def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., hn: _Optional[_Union[Tensor, _Mapping]] = ..., cn: _Optional[_Union[Tensor, _Mapping]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class BackwardRequest(_message.Message):
-    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "dy", "dhn", "dcn", "gradients", "tape", "inputs", "output_gradients")
+    __slots__ = ("model", "x", "lengths", "h0", "c0", "batch_first", "time_first", "dy", "dhn", "dcn", "gradients", "tape", "inputs", "output_gradients", "reply_room")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +134,7 @@ class BackwardRequest(_message.Message):
     TAPE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    REPLY_ROOM_FIELD_NUMBER: _ClassVar[int]
     model: str
     x: Tensor
     lengths: Tensor
@@ -120,7 +149,8 @@ class BackwardRequest(_message.Message):
     tape: str
     inputs: _containers.MessageMap[str, Tensor]
     output_gradients: _containers.MessageMap[str, Tensor]
-    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., output_gradients: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
+    reply_room: SharedBytes
+    def __init__(self, model: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., h0: _Optional[_Union[Tensor, _Mapping]] = ..., c0: _Optional[_Union[Tensor, _Mapping]] = ..., batch_first: _Optional[bool] = ..., time_first: _Optional[bool] = ..., dy: _Optional[_Union[Tensor, _Mapping]] = ..., dhn: _Optional[_Union[Tensor, _Mapping]] = ..., dcn: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tape: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., output_gradients: _Optional[_Mapping[str, Tensor]] = ..., reply_room: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
     __slots__ = ("gradients", "execution")
@@ -138,7 +168,7 @@ class BackwardResponse(_message.Message):
     def __init__(self, gradients: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ...) -> None: ...
 
 class InferRequest(_message.Message):
-    __slots__ = ("model", "inputs", "keep_tape", "next_states")
+    __slots__ = ("model", "inputs", "keep_tape", "next_states", "reply_room")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,11 +180,13 @@ class InferRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     KEEP_TAPE_FIELD_NUMBER: _ClassVar[int]
     NEXT_STATES_FIELD_NUMBER: _ClassVar[int]
+    REPLY_ROOM_FIELD_NUMBER: _ClassVar[int]
     model: str
     inputs: _containers.MessageMap[str, Tensor]
     keep_tape: bool
     next_states: bool
-    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., keep_tape: _Optional[bool] = ..., next_states: _Optional[bool] = ...) -> None: ...
+    reply_room: SharedBytes
+    def __init__(self, model: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., keep_tape: _Optional[bool] = ..., next_states: _Optional[bool] = ..., reply_room: _Optional[_Union[SharedBytes, _Mapping]] = ...) -> None: ...
 
 class InferResponse(_message.Message):
     __slots__ = ("outputs", "execution", "tape")

@@ -63,6 +63,12 @@ cc_library(
 )
 
 cc_library(
+    name = "spin",
+    hdrs = ["spin.h"],
+    deps = ["@env//:hwy"],
+)
+
+cc_library(
     name = "tensor",
     srcs = ["tensor.cc"],
     hdrs = ["tensor.h"],

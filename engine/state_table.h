@@ -59,6 +59,12 @@ class StateTable {
   // `states` have the types and shapes of one sequence's.
   StateTable(Backend& backend, std::span<const graph::Port> states);
 
+  // The slot's row, where nothing else holds it, or else kNoSlot. Work that cannot fail halfway may
+  // write it in place.
+  int32_t OwnRow(int32_t slot) const {
+    return slot < std::ssize(slots_) && holders_[slots_[slot]] == 1 ? slots_[slot] : kNoSlot;
+  }
+
   // Of a state outside the table.
   int64_t bytes() const { return bytes_; }
   // All rows, as 4-byte words, and the columns of one tensor. They hold until the next Prepare.

@@ -17,6 +17,7 @@ cc_library(
         "layer.h",
     ],
     deps = [
+        ":host_arena",
         ":matrix",
         ":packing",
         ":pool",
@@ -31,6 +32,21 @@ cc_library(
     deps = [
         ":layout",
         ":stack",
+    ],
+)
+
+cc_library(
+    name = "host_arena",
+    srcs = ["host_arena.cc"],
+    hdrs = ["host_arena.h"],
+)
+
+cc_test(
+    name = "host_arena_test",
+    srcs = ["host_arena_test.cc"],
+    deps = [
+        ":host_arena",
+        "@env//:gtest",
     ],
 )
 

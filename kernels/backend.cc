@@ -1,6 +1,7 @@
 #include "kernels/backend.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace rondo {
 
@@ -48,6 +49,10 @@ Staged Backend::Stage(std::span<const int32_t> indices) {
   Staged staged = Stage(DType::kI32, {std::ssize(indices), 1});
   std::ranges::copy(indices, staged.row<int32_t>());
   return staged;
+}
+
+void Backend::CopyOnHost(std::span<const HostCopy> copies) {
+  for (const HostCopy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
 }
 
 Buffer Backend::Upload(const void* from, DType type, Extent extent) {

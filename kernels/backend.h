@@ -29,6 +29,12 @@ struct Staged : Matrix {
   std::vector<std::byte> own;  // Where the back end has no memory for that.
 };
 
+struct HostCopy {
+  const void* from = nullptr;
+  void* to = nullptr;
+  int64_t bytes = 0;
+};
+
 // One thread uses a back end, and it outlives its buffers and layers.
 //
 // Operations run in order, perhaps after their call has returned. They report nothing themselves:
@@ -74,6 +80,9 @@ class Backend {
   virtual void Wait() {}
   // The same, and returns the first failure since the last call.
   Status Finish();
+  // Names the operations so far. Reached tells without waiting whether those have ended.
+  virtual int64_t Mark() { return 0; }
+  virtual bool Reached(int64_t /*mark*/) { return true; }
   bool ok() const { return status_.has_value(); }
   // Notes a failure, and returns ok().
   bool Record(Status status);
@@ -98,6 +107,10 @@ class Backend {
   virtual void Upload(const void* from, const Matrix& to) = 0;
   virtual void Download(const Matrix& from, void* to) = 0;
   virtual void Zero(const Matrix& matrix) = 0;
+  // As Download, to staged memory, but it need not have finished.
+  virtual void BeginDownload(const Matrix& from, void* to) { Download(from, to); }
+  // Shares much work among threads. It has finished when it returns.
+  virtual void CopyOnHost(std::span<const HostCopy> copies);
 
   // Converts between f32, f16 and bf16 on the way.
   virtual void Copy(const Matrix& from, const Matrix& to, const CopyOptions& options) = 0;

@@ -1,5 +1,5 @@
-// One step of many sequences through a whole model, as one operation. Most chunks of live streams
-// are that short, and then a GPU's time goes to launches and copies, not to arithmetic.
+// A few steps of many sequences through a whole model, as one operation. Most chunks of live
+// streams are that short, and then a GPU's time goes to launches and copies, not to arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/host_arena.h"
 #include "kernels/spec.h"
 #include "kernels/step_arguments.h"
 
@@ -33,6 +34,9 @@ class FusedStep {
 
   // The most sequences that it takes.
   virtual int64_t max_batch() const = 0;
+  // Host memory that it reads and writes in place. Any thread may call this.
+  virtual HostArena& arena() = 0;
+  // It either runs whole, or records a failure and changes nothing.
   virtual void Run(const StepArguments& arguments) = 0;
 };
 

@@ -1,17 +1,39 @@
 // What a FusedStep reads and writes. nvcc reads this header.
 #pragma once
 
+#include <cstdint>
+
 #include "kernels/matrix.h"
 
 namespace rondo {
 
-// Any of these may be staged. Indices are a column of i32, and where they are absent, i itself.
+// One step of one sequence.
+struct alignas(16) StepRow {
+  uint32_t x, y;     // Where its values begin, in elements.
+  int32_t from, to;  // Its rows of the states. Within a step, none writes what another reads.
+};
+
+// A state that is wanted after the last step: each layer's h, and then each layer's c.
+struct StepExport {
+  int32_t row;
+  uint32_t to;  // In floats.
+};
+
+// The lists are staged. So may x, y and the exported states be.
 struct StepArguments {
-  Matrix x, x_rows;  // Sequence i reads row `x_rows[i]`, of any type that a model computes in.
-  // In f32. Layer l of sequence i reads the rows that `from_rows[l * batch + i]` names, and writes
-  // those that `to_rows` does. Every row is read before any is written.
-  Matrix h, c, from_rows, to_rows;
-  Matrix y;  // A row for each sequence, of any such type. Without gaps.
+  static constexpr int kMostSteps = 4;
+
+  const StepRow* rows;     // Step after step.
+  int counts[kMostSteps];  // Of each step. None is larger than the one before.
+  // The first row of each, in any type that a model computes in.
+  Matrix x, y;
+  // The first layer's, in f32, and how many floats further on the next layer's are.
+  Matrix h, c;
+  int64_t layer_stride;
+
+  const StepExport* exports;
+  int export_count;
+  float* exported;
 };
 
 }  // namespace rondo

@@ -75,14 +75,17 @@ cc_library(
         "cgroup.h",
         "processors.h",
     ],
+    visibility = ["//visibility:public"],
 )
 
 cc_library(
     name = "workers",
     srcs = ["workers.cc"],
     hdrs = ["workers.h"],
+    visibility = ["//kernels:__subpackages__"],
     deps = [
         ":panels",
+        "//base:spin",
         "@env//:hwy",
     ],
 )

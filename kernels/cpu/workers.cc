@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/spin.h"
+
 namespace rondo::cpu {
 namespace {
 
@@ -20,23 +22,6 @@ constexpr uint64_t kFlushBits = 1 << 24;  // FPCR's flush-to-zero.
 uint64_t FloatMode() { return __builtin_aarch64_get_fpcr64(); }
 void SetFloatMode(uint64_t mode) { __builtin_aarch64_set_fpcr64(mode); }
 #endif
-
-// Returns whether `done` came true within the time to spin.
-bool SpinUntil(const auto& done) {
-  const auto spin = [&] {
-    for (int turn = 0; turn < 64; ++turn) {
-      if (done()) return true;
-      hwy::Pause();
-    }
-    return false;
-  };
-  if (spin()) return true;
-  const auto end = std::chrono::steady_clock::now() + kSpinTime;
-  while (std::chrono::steady_clock::now() < end) {
-    if (spin()) return true;
-  }
-  return false;
-}
 
 }  // namespace
 
@@ -71,7 +56,7 @@ void Workers::Share(int tasks, Job job) {
     }
   }
   for (int index = 1; index < tasks; ++index) {
-    while (!SpinUntil([&] { return seats_[index - 1].state != State::kBusy; })) {
+    while (!SpinUntil([&] { return seats_[index - 1].state != State::kBusy; }, kSpinTime)) {
       std::this_thread::yield();
     }
   }
@@ -80,7 +65,7 @@ void Workers::Share(int tasks, Job job) {
 void Workers::Serve(Seat& seat, int index) {
   const FlushDenormals flush;
   while (seat.state != State::kStopped) {
-    if (!SpinUntil([&] { return seat.state != State::kIdle; })) {
+    if (!SpinUntil([&] { return seat.state != State::kIdle; }, kSpinTime)) {
       if (seat.Change(State::kIdle, State::kAsleep)) seat.state.wait(State::kAsleep);
     } else if (seat.Change(State::kOffered, State::kBusy)) {
       seat.job.call(seat.job.task, index);

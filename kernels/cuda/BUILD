@@ -39,6 +39,8 @@ cc_library(
         ":operations",
         "//base:library",
         "//kernels:backend",
+        "//kernels/cpu:processors",
+        "//kernels/cpu:workers",
     ],
 )
 
@@ -118,6 +120,7 @@ cuda_library(
         "cells.cuh",
         "ptx.cuh",
         "rows.cuh",
+        "stage_tiles.cuh",
     ],
     deps = [
         ":geometry",

@@ -1,8 +1,12 @@
 #include "kernels/cuda/context.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "base/format.h"
+#include "kernels/cpu/processors.h"
+#include "kernels/cpu/workers.h"
 #include "kernels/cuda/operations.h"
 
 namespace rondo::cuda {
@@ -11,7 +15,12 @@ namespace {
 // Staging goes through one half of the pinned memory, waits for the GPU, and takes the other. So
 // whatever the host still holds lies in the half that it has just left.
 constexpr int64_t kHalfBytes = 4 * Context::kMaxStagedBytes;
-constexpr int64_t kStagingAlignment = 256;
+// It follows the halves. Live sequences fill it in about 5 ms at the most that a host can feed.
+constexpr int64_t kArenaBytes = 64 << 20;
+
+// So many threads together copy about as fast as a GPU's link does.
+constexpr int kMostCopiers = 6;
+constexpr int64_t kLeastCopiedBytes = 128 << 10;  // By each.
 
 void* AllocateOnDevice(int64_t bytes) {
   void* block = nullptr;
@@ -33,9 +42,11 @@ Result<Context::Resources> Context::Acquire(int ordinal) {
   RONDO_TRY(RONDO_CUDA(cudaStreamCreateWithFlags, std::out_ptr(all.stream), cudaStreamNonBlocking));
   RONDO_TRY(RONDO_CUDA(cudaEventCreate, std::out_ptr(all.start)));
   RONDO_TRY(RONDO_CUDA(cudaEventCreate, std::out_ptr(all.stop)));
+  for (auto& mark : all.marks)
+    RONDO_TRY(RONDO_CUDA(cudaEventCreateWithFlags, std::out_ptr(mark), cudaEventDisableTiming));
   RONDO_ASSIGN(all.blas, Blas::Create(all.stream.get()));
-  RONDO_TRY(
-      RONDO_CUDA(cudaHostAlloc, std::out_ptr(all.pinned), 2 * kHalfBytes, cudaHostAllocMapped));
+  RONDO_TRY(RONDO_CUDA(cudaHostAlloc, std::out_ptr(all.pinned), 2 * kHalfBytes + kArenaBytes,
+                       cudaHostAllocMapped));
   return all;
 }
 
@@ -46,7 +57,11 @@ Context::Context(Resources resources, int64_t memory_limit, bool hopper)
                .window_work = int64_t{1} << 39},
               {AllocateOnDevice, cudaFree, memory_limit}),
       resources_(std::move(resources)),
+      arena_({static_cast<std::byte*>(resources_.pinned.get()) + 2 * kHalfBytes, kArenaBytes}),
+      copiers_(std::make_unique<cpu::Workers>(std::min(cpu::AvailableThreads() / 2, kMostCopiers))),
       hopper_(hopper) {}
+
+Context::~Context() = default;
 
 Result<double> Context::Time(const std::function<void()>& work) {
   Record(RONDO_CUDA(cudaEventRecord, resources_.start.get(), stream()));
@@ -66,6 +81,20 @@ void Context::Wait() {
   Record(std::move(status));
 }
 
+int64_t Context::Mark() {
+  const auto mark = static_cast<int64_t>(marks_++ % resources_.marks.size());
+  Record(RONDO_CUDA(cudaEventRecord, resources_.marks[mark].get(), stream()));
+  return mark;
+}
+
+// An event that has been used again stands for a later point, which is safe.
+bool Context::Reached(int64_t mark) {
+  const cudaError_t state = cudaEventQuery(resources_.marks[mark].get());
+  if (state == cudaErrorNotReady) return false;
+  if (state != cudaSuccess || !ok()) Wait();
+  return true;
+}
+
 Staged Context::Stage(DType type, Extent extent) {
   Staged staged{{nullptr, type, extent.rows, extent.columns}};
   if (staged.bytes() > kMaxStagedBytes) return Backend::Stage(type, extent);
@@ -75,7 +104,7 @@ Staged Context::Stage(DType type, Extent extent) {
     staged_ = 0;
   }
   staged.data = static_cast<std::byte*>(resources_.pinned.get()) + half_ * kHalfBytes + staged_;
-  staged_ += (staged.bytes() + kStagingAlignment - 1) / kStagingAlignment * kStagingAlignment;
+  staged_ += HostArena::Padded(staged.bytes());
   return staged;
 }
 
@@ -87,9 +116,33 @@ void Context::Upload(const void* from, const Matrix& to) {
 
 void Context::Download(const Matrix& from, void* to) {
   if (!ok() || from.empty()) return;
+  BeginDownload(from, to);
+  Wait();
+}
+
+void Context::BeginDownload(const Matrix& from, void* to) {
+  if (!ok() || from.empty()) return;
   Record(
       RONDO_CUDA(cudaMemcpyAsync, to, from.data, from.bytes(), cudaMemcpyDeviceToHost, stream()));
-  Wait();
+}
+
+// Each thread takes an equal share of all the bytes.
+void Context::CopyOnHost(std::span<const HostCopy> copies) {
+  int64_t total = 0;
+  for (const HostCopy& copy : copies) total += copy.bytes;
+  const auto shares =
+      static_cast<int>(std::clamp<int64_t>(total / kLeastCopiedBytes, 1, copiers_->count()));
+  copiers_->Run(shares, [&](int share) {
+    int64_t first = total * share / shares, end = total * (share + 1) / shares;
+    for (const auto& [from, to, bytes] : copies) {
+      if (const int64_t skipped = std::max<int64_t>(first, 0); skipped < std::min(end, bytes)) {
+        std::memcpy(static_cast<std::byte*>(to) + skipped,
+                    static_cast<const std::byte*>(from) + skipped, std::min(end, bytes) - skipped);
+      }
+      first -= bytes;
+      end -= bytes;
+    }
+  });
 }
 
 void Context::Zero(const Matrix& matrix) {

@@ -3,13 +3,19 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
+#include <memory>
 
 #include "kernels/backend.h"
 #include "kernels/cuda/blas.h"
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/split_product.h"
+
+namespace rondo::cpu {
+class Workers;
+}  // namespace rondo::cpu
 
 namespace rondo::cuda {
 
@@ -24,6 +30,7 @@ class Context : public Backend {
     cudaDeviceProp properties{};
     Owned<cudaStream_t, cudaStreamDestroy> stream;
     Owned<cudaEvent_t, cudaEventDestroy> start, stop;
+    std::array<Owned<cudaEvent_t, cudaEventDestroy>, 8> marks;  // They take turns.
     Blas blas;
     Owned<void*, cudaFreeHost> pinned;
   };
@@ -32,7 +39,10 @@ class Context : public Backend {
   static Result<Resources> Acquire(int ordinal);
 
   Context(Resources resources, int64_t memory_limit, bool hopper);
+  ~Context() override;
 
+  // Of pinned memory. Any thread may call this.
+  HostArena& arena() { return arena_; }
   cudaStream_t stream() const { return resources_.stream.get(); }
   const cudaDeviceProp& properties() const { return resources_.properties; }
   // Whether kernels may use what only Hopper has.
@@ -47,9 +57,13 @@ class Context : public Backend {
   using Backend::Stage;
   using Backend::Upload;
   void Wait() override;
+  int64_t Mark() override;
+  bool Reached(int64_t mark) override;
   Staged Stage(DType type, Extent extent) override;
   void Upload(const void* from, const Matrix& to) override;
   void Download(const Matrix& from, void* to) override;
+  void BeginDownload(const Matrix& from, void* to) override;
+  void CopyOnHost(std::span<const HostCopy> copies) override;
   void Zero(const Matrix& matrix) override;
   void Copy(const Matrix& from, const Matrix& to, const CopyOptions& options) override;
   void Multiply(const Matrix& a, const Matrix& b, const Matrix& to,
@@ -69,7 +83,10 @@ class Context : public Backend {
 
  private:
   Resources resources_;
+  HostArena arena_;
+  std::unique_ptr<cpu::Workers> copiers_;
   SplitProduct split_;
+  int64_t marks_ = 0;
   bool hopper_;
   bool broken_ = false;
   int64_t half_ = 0, staged_ = 0;  // The half of the pinned memory in use, and its bytes so far.

@@ -15,11 +15,11 @@ namespace {
 // multiply-adds on the tensor cores.
 constexpr int64_t kMaxWeights = int64_t{1} << 24;
 constexpr int64_t kMaxBatch = 4096;
-constexpr int64_t kMaxWork = int64_t{1} << 32;
-constexpr int64_t kWideCost = 8;
+constexpr int64_t kMaxWork = int64_t{1} << 35;
+constexpr int64_t kWideCost = 64;
 
-// The kernel writes y value by value, which to the host's memory is slow for more than this.
-constexpr int64_t kMaxDirectBytes = 8 << 10;
+// Writing y to the host value by value is slow for more than this.
+constexpr int64_t kMaxDirectBytes = 2 << 10;
 
 constexpr int64_t Ceil(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t Padded(int64_t count) { return Ceil(count, Stage::kGrain) * Stage::kGrain; }
@@ -78,9 +78,8 @@ class GpuStep final : public FusedStep {
   GpuStep(Context& context, const Layers& layers, const Outlines& outlines, int multiprocessors)
       : context_(context),
         kernel_(StagesKernel(layers.spec.precision)),
-        layers_(layers.spec.layers),
         max_batch_(outlines.MaxBatch()),
-        stages_{.cell = layers.spec.cell} {
+        stages_{.layers = static_cast<int>(layers.spec.layers), .cell = layers.spec.cell} {
     int resident = 0;
     context_.Record(RONDO_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor, &resident, kernel_,
                                Stages::kThreads, 0));
@@ -103,33 +102,33 @@ class GpuStep final : public FusedStep {
 
   int64_t max_batch() const override { return max_batch_; }
 
+  HostArena& arena() override { return context_.arena(); }
+
   void Run(const StepArguments& arguments) override {
-    const int64_t batch = arguments.y.rows;
+    const int64_t batch = arguments.counts[0];
     std::vector<Buffer> scratch;
+    scratch.reserve(stages_.count + 2);
     // With room for all that have a state there, so that live streams' batches of ever-changing
     // sizes take the same blocks of the pool.
-    const int64_t room = std::max(batch, std::min(arguments.h.rows / layers_, max_batch_));
+    const int64_t room = std::max(batch, std::min(arguments.h.rows, max_batch_));
     const auto allocate = [&](DType type, int64_t columns) {
       return scratch.emplace_back(context_.Allocate(type, {room, columns})).Rows(0, batch);
     };
-    const Matrix& y = arguments.y;
     stages_.step = arguments;
-    const Matrix own_y = allocate(y.type, y.columns);
-    if (y.bytes() > kMaxDirectBytes) stages_.step.y = own_y;
-    stages_.to_rows = allocate(DType::kI32, layers_).row<int32_t>();
-    for (Stage& stage : std::span(stages_.at, stages_.count)) {
+    stages_.y = allocate(arguments.y.type, arguments.y.columns);
+    if (stages_.y.bytes() <= kMaxDirectBytes) stages_.y = {};
+    stages_.rows =
+        allocate(DType::kI32, StepArguments::kMostSteps * sizeof(StepRow) / sizeof(int32_t))
+            .row<StepRow>();
+    for (Stage& stage : std::span(stages_.at, stages_.count))
       stage.operand = allocate(stage.weights.type, stage.weights.columns);
-      if (stage.layer != Stage::kLinear) stage.carried = allocate(DType::kF32, stage.outputs).row();
-    }
-    if (!context_.ok() || batch == 0) return;
-    const int64_t tiles = tallest_ / Stage::kGrain * Ceil(batch, Stages::kTileSequences);
+    if (!context_.ok() || batch + arguments.export_count == 0) return;
+    const int64_t tiles = std::max<int64_t>(
+        tallest_ / Stage::kGrain * Ceil(batch, Stages::kTileSequences), arguments.export_count);
     void* parameter = &stages_;
     context_.Record(RONDO_CUDA(cudaLaunchCooperativeKernel, kernel_,
                                dim3(std::min(tiles, max_blocks_)), dim3(Stages::kThreads),
                                &parameter, 0, context_.stream()));
-    if (stages_.step.y.data == y.data || !context_.ok()) return;
-    context_.Record(RONDO_CUDA(cudaMemcpyAsync, y.data, stages_.step.y.data, y.bytes(),
-                               cudaMemcpyDefault, context_.stream()));
   }
 
  private:
@@ -158,7 +157,7 @@ class GpuStep final : public FusedStep {
 
   Context& context_;
   const void* kernel_;
-  int64_t layers_, max_batch_, max_blocks_;
+  int64_t max_batch_, max_blocks_;
   int64_t tallest_ = 0;  // The most rows of a stage.
   Stages stages_;
   std::vector<Buffer> held_;

@@ -1,32 +1,36 @@
-// One launch takes a batch one step through a whole model. It first gathers x and the states into
-// the stages' operands. Then the blocks share out each stage's tiles, and write the results into
-// the next stage's operand, or y.
+// One launch takes a batch a few steps through a whole model. Each step first gathers x and each
+// layer's h into the stages' operands. Then the blocks share out each stage's tiles, and write the
+// results into the next stage's operand, or y.
 //
-// Registers: a warp's sums for the tile, over its share of the depth.
-// Shared: those sums of all warps.
+// Registers and shared: a tile's sums, as stage_tiles.cuh has them.
 // Global: the weights, which are used once and so stay where they are; the operands; the states.
+// The host: the lists of rows, x, y and the exported states, which move in wide pieces.
 //
-// The grid's barrier before each stage waits for its operand. The first also puts every read of the
-// states before any write.
+// The grid's barrier before each stage waits for its operand. The first also puts every gathering
+// of h before any write. The one after the last stage waits for y and the states.
 #include <cooperative_groups.h>
 
-#include "kernels/cuda/cells.cuh"
-#include "kernels/cuda/geometry.h"
+#include <type_traits>
+
 #include "kernels/cuda/rows.cuh"
-#include "kernels/cuda/stages.h"
+#include "kernels/cuda/stage_tiles.cuh"
 
 namespace rondo::cuda {
 namespace {
 
-constexpr int kWarps = Stages::kThreads / kWarp;
-constexpr int kQuads = Stage::kGrain / 4;  // Four neighbouring rows are a gated unit's slots.
-constexpr int kGroups = Stages::kTileSequences / 8;
-static_assert(kQuads * Stages::kTileSequences == Stages::kThreads);
+using namespace stages;
 
-__device__ int Lane() { return threadIdx.x % kWarp; }
+// Up to so many, the gathering reads the rows from the host, which saves a barrier.
+constexpr int kFewRows = 64;
 
-__device__ int64_t RowAt(const Matrix& rows, int index) {
-  return rows.data == nullptr ? index : *rows.row<int32_t>(index);
+__device__ void Barrier() { cooperative_groups::this_grid().sync(); }
+
+// The grid's warps share out so many jobs.
+__device__ void ForEachJob(int count, const auto& work) {
+  for (int job = threadIdx.x / kWarp * gridDim.x + blockIdx.x; job < count;
+       job += gridDim.x * kWarps) {
+    work(job);
+  }
 }
 
 // Calls `visit` with the start of a row, as its type.
@@ -54,192 +58,199 @@ __device__ void Move(const From* from, int count, To* to, int total) {
   }
 }
 
-__device__ void GatherX(const Stages& in, int sequence) {
-  VisitRow(in.step.x, RowAt(in.step.x_rows, sequence), [&](const auto* from) {
+// The same without zeros, and 16 bytes to a lane where it can.
+template <typename From, typename To>
+__device__ void Transfer(const From* from, To* to, int count) {
+  if constexpr (std::is_same_v<From, To>) {
+    const size_t bytes = count * sizeof(To);
+    const size_t bits = bytes | reinterpret_cast<size_t>(from) | reinterpret_cast<size_t>(to);
+    if (bits % sizeof(uint4) == 0) {
+      for (int at = Lane(); at < bytes / sizeof(uint4); at += kWarp)
+        reinterpret_cast<uint4*>(to)[at] = reinterpret_cast<const uint4*>(from)[at];
+      return;
+    }
+  }
+  Move(from, count, to, count);
+}
+
+__device__ float* StateOf(const StepArguments& step, const Matrix& state, int layer, int row) {
+  return state.row(row) + layer * step.layer_stride;
+}
+
+__device__ void GatherX(const Stages& in, int sequence, const StepRow& row) {
+  VisitRow(in.step.x, 0, [&](const auto* x) {
     VisitRow(in.at[0].operand, sequence,
-             [&](auto* to) { Move(from, in.at[0].inputs, to, in.at[0].inputs); });
+             [&](auto* to) { Transfer(x + row.x, to, in.at[0].inputs); });
   });
 }
 
 // Fills what follows the input in a stage's operand.
 template <typename Element>
-__device__ void GatherRest(const Stages& in, const Stage& stage, int sequence) {
+__device__ void GatherRest(const Stages& in, const Stage& stage, int sequence, const StepRow& row) {
   const int rest = stage.operand.columns - stage.inputs;
   if (stage.layer == Stage::kLinear) {
     if (Lane() < rest) stage.operand.row(sequence)[stage.inputs + Lane()] = 0;
     return;
   }
-  const StepArguments& step = in.step;
-  const int index = stage.layer * step.y.rows + sequence;
-  const int64_t from = RowAt(step.from_rows, index), to = RowAt(step.to_rows, index);
-  Move(step.h.row(from), stage.outputs, stage.operand.row<Element>(sequence) + stage.inputs, rest);
-  Move((in.cell == Cell::kLstm ? step.c : step.h).row(from), stage.outputs,
-       stage.carried + sequence * stage.outputs, stage.outputs);
-  if (Lane() == 0) in.to_rows[index] = to;
+  Move(StateOf(in.step, in.step.h, stage.layer, row.from), stage.outputs,
+       stage.operand.row<Element>(sequence) + stage.inputs, rest);
 }
 
-struct Tile {
-  int row, first_sequence, sequences;
-};
-
-// A lane's sums are those of one quad, for two neighbouring sequences in each group of 8. They lie
-// as the tensor cores give them.
-struct Sums {
-  __device__ static int quad() { return Lane() / 4; }
-  __device__ static int SequenceOf(int group, int side) {
-    return group * 8 + Lane() % 4 * 2 + side;
-  }
-  __device__ float& at(int group, int side, int row) {
-    return d[group][row / 2][row % 2 * 2 + side];
-  }
-
-  float d[kGroups][2][4] = {};
-};
-
-// Sequences past the tile's last repeat that one.
-template <typename T>
-__device__ const T* OperandOf(const Stage& stage, const Tile& tile, int sequence) {
-  return stage.operand.row<T>(tile.first_sequence + min(sequence, tile.sequences - 1));
-}
-
-// These two add the products over kGrain of the depth, from `depth` on.
-//
-// The order along the depth is free where both factors share it. So a lane loads 8 neighbours of
-// each row that it needs, and neither factor has a special layout.
+// One stage of one step.
 template <typename Element>
-__device__ void AddNarrow(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
-  depth += Lane() % 4 * 8;
-  uint4 w[4], v[kGroups];
-#pragma unroll
-  for (int r = 0; r < 4; ++r) {
-    w[r] = __ldg(reinterpret_cast<const uint4*>(
-        stage.weights.row<Element>(tile.row + Sums::quad() * 4 + r) + depth));
-  }
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    v[group] = *reinterpret_cast<const uint4*>(
-        OperandOf<Element>(stage, tile, group * 8 + Lane() / 4) + depth);
-  }
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const uint4 &upper = w[2 * m], &lower = w[2 * m + 1], &b = v[group];
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-    }
-  }
-}
+class StageRun {
+ public:
+  __device__ StageRun(const Stages& in, int index, const StepRow* rows, int batch)
+      : in_(in), stage_(in.at[index]), rows_(rows), batch_(batch), last_(index + 1 == in.count) {}
 
-__device__ void AddWide(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    if (group * 8 >= tile.sequences) break;
-#pragma unroll 4
-    for (int k = depth; k < depth + Stage::kGrain; k += 4) {
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const float4 w = __ldg(reinterpret_cast<const float4*>(
-            stage.weights.row(tile.row + Sums::quad() * 4 + r) + k));
-#pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const float4 v = *reinterpret_cast<const float4*>(
-              OperandOf<float>(stage, tile, Sums::SequenceOf(group, side)) + k);
-          float& sum = sums.at(group, side, r);
-          sum = fmaf(w.w, v.w, fmaf(w.z, v.z, fmaf(w.y, v.y, fmaf(w.x, v.x, sum))));
-        }
-      }
-    }
-  }
-}
-
-// The whole block calls it. Thread t gets quad t % kQuads of sequence t / kQuads, with its bias.
-template <typename Element>
-__device__ Four Multiply(const Stage& stage, const Tile& tile) {
-  // The spare quad spreads a warp's stores over the banks.
-  __shared__ Four parts[kWarps][Stages::kTileSequences][kQuads + 1];
-  const int warp = threadIdx.x / kWarp;
-  Four total = reinterpret_cast<const Four*>(stage.bias + tile.row)[threadIdx.x % kQuads];
-  Sums sums;
-  for (int depth = warp * Stage::kGrain; depth < stage.weights.columns;
-       depth += kWarps * Stage::kGrain) {
+  __device__ void Run(TileMemory& memory) const {
+    const int small = stage_.weights.rows / Stage::kGrain * batch_ / Stages::kTileSequences;
     if constexpr (sizeof(Element) == 2) {
-      if (stage.layer != Stage::kLinear) {
-        AddNarrow<Element>(stage, tile, depth, sums);
-        continue;
-      }
+      if (stage_.layer != Stage::kLinear && small > 3 * gridDim.x)
+        return ForEachTile(kLarge, kLarge, [&](const Tile& tile) { RunLarge(tile, memory); });
     }
-    AddWide(stage, tile, depth, sums);
+    ForEachTile(Stage::kGrain, Stages::kTileSequences,
+                [&](const Tile& tile) { RunSmall(tile, memory); });
   }
-  __syncthreads();  // The last tile's parts have been read.
-#pragma unroll
-  for (int i = 0; i < 2 * kGroups; ++i) {
-    const auto at = [&](int row) { return sums.at(i / 2, i % 2, row); };
-    parts[warp][Sums::SequenceOf(i / 2, i % 2)][Sums::quad()] = {at(0), at(1), at(2), at(3)};
-  }
-  __syncthreads();
-#pragma unroll
-  for (const auto& part : parts) total += part[threadIdx.x / kQuads][threadIdx.x % kQuads];
-  return total;
-}
 
-// Turns the sums of four rows, from `row` on, into a stage's results for one sequence.
-template <typename Element>
-__device__ void Conclude(const Stages& in, int index, int row, int sequence, const Four& sums) {
-  const Stage& stage = in.at[index];
-  const StepArguments& step = in.step;
-  const auto put = [&](int output, float value) {
-    if (stage.activated) value = rows::Activated(stage.activation, value);
-    VisitRow(index + 1 < in.count ? in.at[index + 1].operand : step.y, sequence,
-             [&](auto* to) { to[output] = value; });
-  };
-  if (stage.layer == Stage::kLinear) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (row + i < stage.outputs) put(row + i, sums[i]);
+ private:
+  __device__ void ForEachTile(int rows, int sequences, const auto& work) const {
+    const int down = (stage_.weights.rows + rows - 1) / rows;
+    for (int nth = blockIdx.x; nth / down * sequences < batch_; nth += gridDim.x) {
+      const int first = nth / down * sequences;
+      work(Tile{nth % down * rows, first, min(batch_ - first, sequences)});
     }
-    return;
   }
-  const int64_t to = in.to_rows[stage.layer * step.y.rows + sequence];
-  VisitCell<Element>(in.cell, [&]<typename Equations>(const Equations& equations) {
+
+  __device__ void RunSmall(const Tile& tile, TileMemory& memory) const {
+    const int row = tile.row + threadIdx.x % kQuads * 4;
+    const int sequence = tile.first_sequence + threadIdx.x / kQuads;
+    const float carried = CarriedBy(row, sequence);
+    const Four sums = Multiply<Element>(stage_, tile, memory);
+    if (sequence >= batch_) return;
+    if (stage_.layer == Stage::kLinear) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (row + i < stage_.outputs) Put(sequence, row + i, sums[i]);
+      }
+      return;
+    }
+    VisitCell<Element>(
+        in_.cell, [&](const auto& equations) { Advance(equations, row, sequence, sums, carried); });
+  }
+
+  // A warp ends one sequence at a time, so that it writes neighbours.
+  __device__ void RunLarge(const Tile& tile, TileMemory& memory) const {
+    constexpr int kEach = kLarge / 2 / kWarps;
+    LargeTile<Element> product(stage_, tile, memory);
+    const int row = tile.row + Lane() * 4, own = threadIdx.x / kWarp * kEach;
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      const int first = tile.first_sequence + half * kLarge / 2 + own;
+      float carried[kEach];
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) carried[i] = CarriedBy(row, first + i);
+      product.Publish(half);
+      if (row >= stage_.weights.rows) continue;
+      const Four bias = *reinterpret_cast<const Four*>(stage_.bias + row);
+      VisitCell<Element>(in_.cell, [&](const auto& equations) {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i) {
+          Four sums = memory.half[own + i][Lane()];
+          if (first + i < batch_) Advance(equations, row, first + i, sums += bias, carried[i]);
+        }
+      });
+    }
+  }
+
+  // An LSTM's c or a GRU's h from before the step, for the unit whose rows begin at `row`.
+  __device__ float CarriedBy(int row, int sequence) const {
+    if (stage_.layer == Stage::kLinear || SlotsOf(in_.cell) == 1 || sequence >= batch_ ||
+        row / 4 >= stage_.outputs) {
+      return 0;
+    }
+    const Matrix& state = in_.cell == Cell::kLstm ? in_.step.c : in_.step.h;
+    return StateOf(in_.step, state, stage_.layer, rows_[sequence].from)[row / 4];
+  }
+
+  // Turns the sums of four rows, from `row` on, into a layer's results for one sequence.
+  template <typename Equations>
+  __device__ void Advance(const Equations& equations, int row, int sequence, const Four& sums,
+                          float carried) const {
     constexpr int kSlots = SlotsOf(Equations::kCell);
+    const StepArguments& step = in_.step;
+    const int to = rows_[sequence].to;
 #pragma unroll
     for (int first = 0; first < 4; first += kSlots) {
       const int unit = (row + first) / kSlots;
-      if (unit >= stage.outputs) break;
+      if (unit >= stage_.outputs) break;
       typename Equations::Slots slots;
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) slots[i] = sums[first + i];
-      const float carried = stage.carried[sequence * stage.outputs + unit];
       UnitState state = {carried, carried};
-      put(unit, equations.Advance(0, slots, state));
-      step.h.row(to)[unit] = state.h;
-      if (Equations::kCell == Cell::kLstm) step.c.row(to)[unit] = state.c;
+      Put(sequence, unit, equations.Advance(0, slots, state));
+      StateOf(step, step.h, stage_.layer, to)[unit] = state.h;
+      if (Equations::kCell == Cell::kLstm) StateOf(step, step.c, stage_.layer, to)[unit] = state.c;
     }
+  }
+
+  __device__ void Put(int sequence, int output, float value) const {
+    if (stage_.activated) value = rows::Activated(stage_.activation, value);
+    const bool direct = last_ && in_.y.empty();
+    const Matrix& matrix = direct ? in_.step.y : last_ ? in_.y : (&stage_)[1].operand;
+    const int64_t at = (direct ? rows_[sequence].y : sequence * matrix.stride) + output;
+    VisitRow(matrix, 0, [&](auto* to) { to[at] = value; });
+  }
+
+  const Stages& in_;
+  const Stage& stage_;
+  const StepRow* rows_;
+  int batch_;
+  bool last_;
+};
+
+__device__ void ScatterY(const Stages& in, int sequence, const StepRow& row) {
+  VisitRow(in.y, sequence,
+           [&]<typename T>(T* from) { Transfer(from, in.step.y.row<T>() + row.y, in.y.columns); });
+}
+
+// A job is one layer's h or c.
+__device__ void Export(const Stages& in) {
+  const StepArguments& step = in.step;
+  const int parts = in.cell == Cell::kLstm ? 2 * in.layers : in.layers;
+  ForEachJob(step.export_count * parts, [&](int job) {
+    const StepExport wanted = step.exports[job / parts];
+    const int part = job % parts;
+    Transfer(StateOf(step, part < in.layers ? step.h : step.c, part % in.layers, wanted.row),
+             step.exported + wanted.to + part * step.h.columns, step.h.columns);
   });
 }
 
 template <typename Element>
 __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constant__ Stages in) {
-  const int batch = in.step.y.rows;
-  for (int job = blockIdx.x * kWarps + threadIdx.x / kWarp; job < (in.count + 1) * batch;
-       job += gridDim.x * kWarps) {
-    job < batch ? GatherX(in, job) : GatherRest<Element>(in, in.at[job / batch - 1], job % batch);
-  }
-  for (int index = 0; index < in.count; ++index) {
-    cooperative_groups::this_grid().sync();
-    const Stage& stage = in.at[index];
-    const int down = stage.weights.rows / Stage::kGrain;
-    for (int nth = blockIdx.x; nth / down * Stages::kTileSequences < batch; nth += gridDim.x) {
-      const int first = nth / down * Stages::kTileSequences;
-      const Tile tile{nth % down * Stage::kGrain, first,
-                      min(batch - first, int{Stages::kTileSequences})};
-      const Four sums = Multiply<Element>(stage, tile);
-      if (const int sequence = threadIdx.x / kQuads; sequence < tile.sequences) {
-        Conclude<Element>(in, index, tile.row + threadIdx.x % kQuads * 4, first + sequence, sums);
-      }
+  __shared__ TileMemory memory;
+  int total = 0;
+  for (const int count : in.step.counts) total += count;
+  for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < total; at += gridDim.x * blockDim.x)
+    in.rows[at] = in.step.rows[at];
+  if (total > kFewRows) Barrier();
+  for (int step = 0, first = 0; first < total; first += in.step.counts[step++]) {
+    const int batch = in.step.counts[step];
+    const StepRow* rows = in.rows + first;
+    const StepRow* known = first == 0 && total <= kFewRows ? in.step.rows : rows;
+    ForEachJob((in.count + 1) * batch, [&](int job) {
+      const int sequence = job % batch;
+      job < batch ? GatherX(in, sequence, known[sequence])
+                  : GatherRest<Element>(in, in.at[job / batch - 1], sequence, known[sequence]);
+    });
+    for (int index = 0; index < in.count; ++index) {
+      Barrier();
+      StageRun<Element>(in, index, rows, batch).Run(memory);
     }
+    if (!in.y.empty() || first + batch < total || in.step.export_count > 0) Barrier();
+    if (!in.y.empty()) ForEachJob(batch, [&](int job) { ScatterY(in, job, rows[job]); });
   }
+  Export(in);
 }
 
 }  // namespace

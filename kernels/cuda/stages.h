@@ -24,9 +24,7 @@ struct Stage {
   bool activated;
   Activation activation;  // Of single elements.
 
-  // Scratch memory.
-  Matrix operand;  // [sequence][depth], of the weights' type.
-  float* carried;  // [sequence][outputs]: an LSTM's c or a GRU's h from before the step.
+  Matrix operand;  // Scratch memory: [sequence][depth], of the weights' type.
 };
 
 struct Stages {
@@ -35,7 +33,10 @@ struct Stages {
   static constexpr int kTileSequences = 32;  // A block takes them with Stage::kGrain rows.
 
   StepArguments step;
-  int32_t* to_rows;  // Scratch memory for the step's, which may lie on the host.
+  StepRow* rows;  // Scratch memory for the step's, which lie on the host.
+  // Scratch memory for a step's y, which is otherwise written to the host value by value. Or empty.
+  Matrix y;
+  int layers;
   Cell cell;
   int count;
   Stage at[kMax];

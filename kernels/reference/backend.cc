@@ -93,34 +93,45 @@ class ReferenceStep : public FusedStep {
 
   int64_t max_batch() const override { return 1024; }
 
+  HostArena& arena() override { return arena_; }
+
   void Run(const StepArguments& in) override {
-    const int64_t batch = in.y.rows;
-    const auto row_at = [](const Matrix& rows, int64_t index) {
-      return rows.empty() ? index : *rows.row<int32_t>(index);
-    };
-    std::vector<Outputs> solved(batch);
-    for (auto [sequence, outputs] : std::views::enumerate(solved)) {
-      Values x(in.x.columns);
-      Convert(in.x.Rows(row_at(in.x_rows, sequence), 1).data, in.x.type, x.data(), DType::kF64,
-              in.x.columns);
-      Inputs inputs{{Apply(layers_.before, x)}};
-      for (int64_t at = sequence; at < batch * layers_.spec.layers; at += batch) {
-        inputs.h0.push_back(Sequence::Read(in.h, row_at(in.from_rows, at)));
-        inputs.c0.push_back(Sequence::Read(in.c, row_at(in.from_rows, at)));
-      }
-      outputs = Forward(layers_.spec, weights_, inputs);
+    if (!backend_.ok()) return;
+    const StepRow* row = in.rows;
+    for (const int count : in.counts) {
+      for (const StepRow* end = row + count; row < end; ++row) Advance(in, *row);
     }
-    for (const auto [sequence, outputs] : std::views::enumerate(solved)) {
-      Convert(Apply(layers_.after, outputs.y[0]).data(), DType::kF64, in.y.Rows(sequence, 1).data,
-              in.y.type, in.y.columns);
-      for (int64_t layer = 0; layer < layers_.spec.layers; ++layer) {
-        Sequence::Write(outputs.hn[layer], in.h, row_at(in.to_rows, layer * batch + sequence));
-        Sequence::Write(outputs.cn[layer], in.c, row_at(in.to_rows, layer * batch + sequence));
+    for (const StepExport& wanted : std::span(in.exports, in.export_count)) {
+      float* to = in.exported + wanted.to;
+      for (const Matrix& state : {in.h, in.c}) {
+        for (int64_t layer = 0; layer < layers_.spec.layers && !state.empty(); ++layer)
+          to = std::copy_n(LayerOf(in, state, layer).row(wanted.row), state.columns, to);
       }
     }
   }
 
  private:
+  static Matrix LayerOf(const StepArguments& in, const Matrix& state, int64_t layer) {
+    return state.Columns(layer * in.layer_stride, state.columns);
+  }
+
+  void Advance(const StepArguments& in, const StepRow& row) const {
+    Values x(in.x.columns);
+    Convert(in.x.Columns(row.x, 1).data, in.x.type, x.data(), DType::kF64, in.x.columns);
+    Inputs inputs{{Apply(layers_.before, x)}};
+    for (int64_t layer = 0; layer < layers_.spec.layers; ++layer) {
+      inputs.h0.push_back(Sequence::Read(LayerOf(in, in.h, layer), row.from));
+      inputs.c0.push_back(Sequence::Read(LayerOf(in, in.c, layer), row.from));
+    }
+    const Outputs outputs = Forward(layers_.spec, weights_, inputs);
+    Convert(Apply(layers_.after, outputs.y[0]).data(), DType::kF64, in.y.Columns(row.y, 1).data,
+            in.y.type, in.y.columns);
+    for (int64_t layer = 0; layer < layers_.spec.layers; ++layer) {
+      Sequence::Write(outputs.hn[layer], LayerOf(in, in.h, layer), row.to);
+      Sequence::Write(outputs.cn[layer], LayerOf(in, in.c, layer), row.to);
+    }
+  }
+
   static std::vector<float> Linear(const Dense& layer, const Values& x) {
     if (layer.weight.empty()) return {x.begin(), x.end()};
     std::vector<float> y(layer.extent.rows);
@@ -146,6 +157,8 @@ class ReferenceStep : public FusedStep {
   Backend& backend_;
   Layers layers_;
   StackWeights weights_;
+  std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 20);
+  HostArena arena_{memory_};
 };
 
 }  // namespace

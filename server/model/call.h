@@ -89,6 +89,15 @@ struct Reply {
   std::vector<std::pair<int64_t, Error>> failed_rows;
 };
 
+// A call's rows, in memory that its device reads and writes in place. Any thread may use it, one at
+// a time.
+struct StagedCall {
+  virtual ~StagedCall() = default;
+
+  // Once its batch has ended.
+  virtual Reply TakeReply() = 0;
+};
+
 // The model and the tensors' bytes outlive it. Its checks fail with an error that names the tensor
 // and what the model needs.
 struct Call {
@@ -154,6 +163,9 @@ struct Call {
   bool batch_first = false;
   bool token_ids = false;  // Whether x is integers.
   DType reply_type = DType::kF32;
+  // Empty, or as large as the y of a stack's Forward. That then goes here, and has no bytes in the
+  // reply. It stays valid until the call ends, and is never read.
+  std::span<char> y_room;
 
   int64_t steps = 0;  // With the padding.
   std::vector<int64_t> lengths;
@@ -180,6 +192,7 @@ struct Call {
   int64_t reply_limit = 0;
   int64_t work = 1;  // Of a step, as Model's.
   std::shared_ptr<Preparation> preparation;
+  std::shared_ptr<StagedCall> staged;   // Where its runner has staged it.
   std::shared_ptr<NamedTensors> owned;  // What the checks have made, and the views above show.
 };
 

@@ -15,7 +15,7 @@
 
 namespace rondo {
 
-// It belongs to its back end's thread, but for three functions that do not touch the back end. From
+// It belongs to its back end's thread, but for the functions that do not touch the back end. From
 // batch to batch it keeps only its slots' states.
 class ModelRunner {
  public:
@@ -31,6 +31,12 @@ class ModelRunner {
   // Prepare makes it so, on one other thread, and may take long. Both may set its preparation.
   virtual Result<bool> Ready(Call& /*call*/) { return true; }
   virtual Status Prepare(Call& /*call*/, const std::function<bool()>& /*abandoned*/) { return {}; }
+
+  // On the thread that has received it, stages a call that the runner has a quicker way for.
+  virtual void Stage(Call& /*call*/) {}
+  // Issues such calls as one batch, and moves their slots on unless the back end records a failure.
+  // It waits for nothing. Returns false, having done nothing, where they need to Run after all.
+  virtual bool Launch(std::span<const Call* const> /*calls*/) { return false; }
 
   // Runs calls that `CanShareBatch` as one batch, and fills in a reply for each. The replies hold
   // only if the back end then finishes without an error, and only then has any slot changed.
@@ -65,7 +71,8 @@ inline std::unexpected<Error> Abandoned() {
 inline bool CanShareBatch(const Call& a, const Call& b) {
   return a.pass == b.pass && a.token_ids == b.token_ids && a.preparation == b.preparation &&
          !a.weight_gradients && !b.weight_gradients && a.kept == nullptr && b.kept == nullptr &&
-         !a.graph_pass && !b.graph_pass;
+         !a.graph_pass && !b.graph_pass && !a.staged == !b.staged &&
+         (!a.staged || a.reply_type == b.reply_type);
 }
 
 // Runs `work`, and adds to `bytes` what it leaves in use. Other work takes its turn at each pause.

@@ -26,6 +26,7 @@ cc_library(
         "running_batch.h",
     ],
     deps = [
+        "//base:spin",
         "//kernels:backend",
         "//server/model:call",
     ],

@@ -19,6 +19,7 @@ class Batcher {
   static constexpr int64_t kMaxBytes = int64_t{512} << 20;
 
   bool empty() const { return jobs_.empty(); }
+  const Job& oldest() const { return jobs_.front(); }
   void Push(Job job) { jobs_.push_back(std::move(job)); }
   void PushFirst(Job job) { jobs_.push_front(std::move(job)); }
 

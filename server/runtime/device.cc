@@ -8,24 +8,33 @@
 #include <tuple>
 #include <utility>
 
+#include "base/spin.h"
 #include "kernels/turn.h"
 
 namespace rondo {
 namespace {
 
 constexpr std::chrono::milliseconds kTurn(2);
+// With one more than runs, the device never waits for its thread.
+constexpr size_t kMostLaunched = 2;
 // A lone reply up to this size is sent sooner than a reply thread wakes.
 constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
 // Past either, a reply thread's task takes far longer than waking another does.
 constexpr size_t kRepliesPerTask = 16;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 
+void Deliver(Job& job, Result<Outcome> outcome) {
+  const std::shared_ptr<StagedCall> staged = std::move(job.call.staged);
+  if (outcome && staged) static_cast<Reply&>(*outcome) = staged->TakeReply();
+  job.done(std::move(outcome));
+}
+
 }  // namespace
 
 Device::Device(Options options)
     : options_(std::move(options)),
       bytes_(options_.max_bytes),
-      reply_pool_(options_.reply_threads),
+      reply_pool_(options_.reply_threads, options_.spin),
       thread_(&Device::Serve, this) {}
 
 Result<std::unique_ptr<Device>> Device::Start(const Opener& open, Options options) {
@@ -105,6 +114,11 @@ void Device::Forget(const LoadedModel* loaded) {
 void Device::Post(std::move_only_function<void()> task) {
   const std::scoped_lock lock(mutex_);
   tasks_.push_back(std::move(task));
+  NoteNews();
+}
+
+void Device::NoteNews() {
+  news_ = true;
   changed_.notify_one();
 }
 
@@ -170,11 +184,13 @@ Status Device::Admit(Job job) {
   if (!ready) RONDO_TRY(preparer.Start());
   job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
   RONDO_TRY(LeaseBytes(job));
+  if (ready) job.loaded->runner().Stage(job.call);
   std::unique_lock lock(mutex_);
   if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(LaneOf(job), job.queued));
   ++jobs_;
   if (ready) {
     Enqueue(std::move(job));
+    news_ = true;
     lock.unlock();
     changed_.notify_one();
   } else {
@@ -223,7 +239,7 @@ void Device::Prepare(Job job) {
       Complete(std::move(jobs), std::vector<Result<Outcome>>(1, std::unexpected(error)));
     });
   }
-  changed_.notify_one();
+  NoteNews();
 }
 
 void Device::Serve() {
@@ -236,7 +252,10 @@ void Device::Serve() {
 }
 
 bool Device::AwaitWork() {
-  const auto has_work = [&] { return !tasks_.empty() || !lanes_.idle(); };
+  while (!launched_.empty() && (launched_.size() == kMostLaunched || !news_))
+    AwaitLaunched(/*until_news=*/launched_.size() < kMostLaunched);
+  SpinUntil([&] { return news_.load(); }, options_.spin);
+  const auto has_work = [&] { return !tasks_.empty() || !lanes_.idle() || !launched_.empty(); };
   std::unique_lock lock(mutex_);
   idle_ = true;
   changed_.wait(lock, [&] { return has_work() || (stopping_ && preparing_ == 0); });
@@ -255,6 +274,7 @@ void Device::RunTasks() {
   std::vector<std::move_only_function<void()>> tasks = std::exchange(tasks_, {});
   lock.unlock();
   for (auto& task : tasks) {
+    while (!launched_.empty()) AwaitLaunched(/*until_news=*/false);
     std::exchange(task, nullptr)();
     ++pulse_;
   }
@@ -272,20 +292,56 @@ void Device::DropAbandoned() {
 void Device::TakeTurn() {
   std::unique_lock lock(mutex_);
   Lane* lane = lanes_.Next();
-  if (lane == nullptr) return;
+  if (lane == nullptr) {
+    news_ = !tasks_.empty();
+    return;
+  }
+  if (!launched_.empty() && (lane->running || !lane->waiting.oldest().call.staged)) {
+    lock.unlock();
+    return AwaitLaunched(/*until_news=*/false);
+  }
   std::vector<Job> jobs = lane->running ? std::vector<Job>() : lane->waiting.Take();
   lock.unlock();
   const Clock::time_point began = Clock::now();
   if (!jobs.empty()) {
     lane->running = std::make_unique<RunningBatch>(std::move(jobs));
+    const bool launched = lane->running->Launch(*backend_);
+    const int64_t mark = launched ? backend_->Mark() : 0;
     options_.on_batch(*this, lane->running->loaded().model(), lane->running->sequences());
+    if (launched && backend_->ok()) {
+      launched_.push_back({lane, std::move(lane->running), mark, began});
+      lock.lock();
+      return lanes_.Charge(*lane, {});
+    }
   }
   if (const std::optional<Status> status = Advance(*lane->running, began + kTurn)) {
-    return End(*lane, *status, began);
+    return End(*lane, std::move(lane->running), *status, began);
   }
   last_paused_turn_ = Clock::now() - began;
   lock.lock();
   lanes_.Charge(*lane, last_paused_turn_);
+}
+
+void Device::AwaitLaunched(bool until_news) {
+  while (!backend_->Reached(launched_.front().mark)) {
+    if (until_news && news_) return;
+  }
+  ++pulse_;
+  Launched ended = std::move(launched_.front());
+  launched_.pop_front();
+  if (!launched_.empty()) launched_.front().began = Clock::now();
+  // Only a device that has failed for good fails what it has launched.
+  End(*ended.lane, std::move(ended.batch), backend_->ok() ? Status() : Finish(), ended.began);
+}
+
+Status Device::Finish() {
+  Status status = backend_->Finish();
+  if (!status && backend_->broken()) {
+    status.error().code = Code::kUnavailable;  // So that callers go to another replica.
+    const std::scoped_lock lock(mutex_);
+    if (health_) health_ = status;
+  }
+  return status;
 }
 
 std::optional<Status> Device::Advance(RunningBatch& batch, Clock::time_point until) {
@@ -297,18 +353,13 @@ std::optional<Status> Device::Advance(RunningBatch& batch, Clock::time_point unt
     ++pulse_;
     more = batch.Step(*backend_);
   } while (more && is_short && backend_->ok() && !Turn::IsOver());
-  Status status = backend_->Finish();
-  if (!status && backend_->broken()) {
-    status.error().code = Code::kUnavailable;  // So that callers go to another replica.
-    const std::scoped_lock lock(mutex_);
-    if (health_) health_ = status;
-  }
+  Status status = Finish();
   if (!status || !more) return status;
   return batch.abandoned() ? std::optional<Status>(Abandoned()) : std::nullopt;
 }
 
-void Device::End(Lane& lane, const Status& status, Clock::time_point turn_began) {
-  const std::unique_ptr<RunningBatch> batch = std::move(lane.running);
+void Device::End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& status,
+                 Clock::time_point turn_began) {
   std::vector<Result<Outcome>> outcomes = batch->End(status, name());
   std::vector<Job> jobs = batch->TakeJobs();
   // No job should fail for its neighbours' sake.
@@ -320,6 +371,8 @@ void Device::End(Lane& lane, const Status& status, Clock::time_point turn_began)
   for (; again && !jobs.empty(); jobs.pop_back()) {
     jobs.back().alone = true;
     lane.waiting.PushFirst(std::move(jobs.back()));
+    lanes_.Wake(lane);
+    news_ = true;
   }
   lanes_.Charge(lane, Clock::now() - turn_began);
   // A stream's next message becomes a job only once its last is answered. With one batch between
@@ -343,8 +396,9 @@ void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcom
   const int64_t others = jobs_ -= std::ssize(jobs);
   lock.unlock();
   if (others == 0 && jobs.size() == 1 && jobs[0].call.bytes <= kQuickReplyBytes) {
-    return jobs[0].done(std::move(outcomes[0]));
+    return Deliver(jobs[0], std::move(outcomes[0]));
   }
+  std::vector<ReplyPool::Task> tasks;
   for (size_t next = 0; next < jobs.size();) {
     std::vector<std::pair<Job, Result<Outcome>>> replies;
     for (int64_t bytes = 0;
@@ -352,10 +406,11 @@ void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcom
       bytes += jobs[next].call.bytes;
       replies.emplace_back(std::move(jobs[next]), std::move(outcomes[next]));
     }
-    reply_pool_.Post([replies = std::move(replies)]() mutable {
-      for (auto& [job, outcome] : replies) job.done(std::move(outcome));
+    tasks.emplace_back([replies = std::move(replies)]() mutable {
+      for (auto& [job, outcome] : replies) Deliver(job, std::move(outcome));
     });
   }
+  reply_pool_.Post(std::move(tasks));
 }
 
 }  // namespace rondo

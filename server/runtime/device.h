@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -25,7 +26,8 @@ namespace rondo {
 //
 // Jobs wait in lanes, and only those of one lane share a batch. The thread gives the lanes turns of
 // a few milliseconds, and a batch that is not done by then pauses. A job that its runner must
-// prepare first, as by compiling for its shapes, goes by way of a thread of its own model.
+// prepare first, as by compiling for its shapes, goes by way of a thread of its own model. A batch
+// of staged calls is only launched, and the next such batch is launched while it runs.
 class Device {
  public:
   using Opener = std::function<Result<std::unique_ptr<Backend>>()>;
@@ -40,6 +42,8 @@ class Device {
     int64_t max_sequences = 100'000;
     Seconds stuck_limit{};  // On one piece of work, for the watchdog. Zero for none.
     int reply_threads = 2;
+    // How long its thread, and one reply thread, look for more work before they sleep.
+    std::chrono::microseconds spin{};
     // Called on the device's thread.
     std::function<void(const Device&, const Model&, int64_t sequences)> on_batch = [](auto&&...) {};
   };
@@ -86,6 +90,13 @@ class Device {
   friend class LoadedModel;
   friend class Slot;
 
+  struct Launched {
+    Lane* lane;
+    std::unique_ptr<RunningBatch> batch;
+    int64_t mark;
+    Clock::time_point began;  // On the device, as far as is known.
+  };
+
   explicit Device(Options options);
   Status Admit(Job job);
   // Gives the job a lease on its bytes, unless it has one on as many.
@@ -99,7 +110,8 @@ class Device {
   void Post(std::move_only_function<void()> task);
   Status RunOnThread(std::move_only_function<Status()> task);
 
-  // For these three, the lock is held.
+  // For these four, the lock is held.
+  void NoteNews();
   Lane& LaneOf(const Job& job);
   void Enqueue(Job job);
   // For work that is not of a live sequence.
@@ -112,9 +124,15 @@ class Device {
   void RunTasks();
   void DropAbandoned();
   void TakeTurn();
+  // Waits until the oldest launched batch has ended, and completes it. Or with `until_news`,
+  // returns once there is new work.
+  void AwaitLaunched(bool until_news);
+  // As the back end's, for a batch.
+  Status Finish();
   // Returns how the batch has ended, if it has.
   std::optional<Status> Advance(RunningBatch& batch, Clock::time_point until);
-  void End(Lane& lane, const Status& status, Clock::time_point turn_began);
+  void End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& status,
+           Clock::time_point turn_began);
   void Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes);
 
   const Options options_;
@@ -123,6 +141,7 @@ class Device {
   QueueBytes bytes_;
   std::atomic<int64_t> sequences_ = 0;
   std::atomic<int64_t> pulse_ = 0;
+  std::atomic<bool> news_ = false;  // Whether work may wait. It changes under the lock.
 
   mutable std::mutex mutex_;  // Guards all down to the gap.
   std::condition_variable changed_;
@@ -132,7 +151,9 @@ class Device {
   Status health_;
   bool idle_ = false, stopping_ = false;
 
-  Clock::duration last_paused_turn_{};  // The thread's alone.
+  // These are the thread's alone.
+  Clock::duration last_paused_turn_{};
+  std::deque<Launched> launched_;
 
   ReplyPool reply_pool_;
   std::jthread thread_;

@@ -25,7 +25,18 @@ class FakeBackend : public cpu::Backend {
   FakeBackend() : cpu::Backend({}) {}
   bool broken() const override { return is_broken; }
 
+  int64_t Mark() override { return ++marks; }
+  bool Reached(int64_t mark) override {
+    if (is_broken) Record(Fail(Code::kInternal, "it has fallen off the bus"));
+    return !ok() || mark <= reached;
+  }
+
   std::atomic<bool> is_broken = false;
+  std::atomic<int64_t> marks = 0, reached = 0;
+};
+
+struct FakeStagedCall : StagedCall {
+  Reply TakeReply() override { return {.states = "staged"}; }
 };
 
 class DeviceTest : public ::testing::Test {
@@ -39,6 +50,16 @@ class DeviceTest : public ::testing::Test {
     }
     Resumable Explain(const Call& /*call*/, int64_t /*streams*/, std::string& /*text*/) override {
       co_return;
+    }
+
+    void Stage(Call& call) override {
+      if (!call.stream_rows.empty()) call.staged = std::make_shared<FakeStagedCall>();
+    }
+    bool Launch(std::span<const Call* const> calls) override {
+      test_.windows_.emplace_back(calls.size(), 0);
+      test_.backend_->Record(std::exchange(test_.next_status_, {}));
+      test_.entered_.release();
+      return true;
     }
 
     Resumable Run(std::span<const Call* const> calls, std::span<Reply> /*replies*/) override {
@@ -81,6 +102,11 @@ class DeviceTest : public ::testing::Test {
                             .loaded = loaded_});
   }
 
+  std::future<Result<Outcome>> SubmitStaged() {
+    return testing::Submit(
+        {.call = {.lengths = {0}, .stream_rows = {StreamRow()}}, .loaded = loaded_});
+  }
+
   // Returns once the device is held inside that job's first window.
   std::future<Result<Outcome>> Hold(int64_t steps) {
     std::future<Result<Outcome>> future = Submit(steps);
@@ -90,6 +116,7 @@ class DeviceTest : public ::testing::Test {
 
   void Drain() {
     permits_.release(100);
+    backend_->reached = 100;
     loaded_.reset();
     device_.reset();
   }
@@ -112,6 +139,43 @@ TEST_F(DeviceTest, WorkThatArrivesDuringABatchFormsTheNext) {
   Drain();
   EXPECT_THAT(windows_, ElementsAre(Steps{2}, Steps{1, 7, 32}));
   EXPECT_EQ(last.get()->batch_size, 3);
+}
+
+TEST_F(DeviceTest, OneStagedBatchIsLaunchedBehindAnotherAndTheRestFormTheNext) {
+  auto first = SubmitStaged();
+  entered_.acquire();
+  auto second = SubmitStaged();
+  entered_.acquire();
+  SubmitStaged();
+  SubmitStaged();
+  EXPECT_EQ(first.wait_for(Seconds(0)), std::future_status::timeout);
+  backend_->reached = 1;
+  EXPECT_EQ(first.get()->states, "staged");
+  entered_.acquire();
+  EXPECT_EQ(second.wait_for(Seconds(0)), std::future_status::timeout);
+  Drain();
+  EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}));
+}
+
+TEST_F(DeviceTest, AStagedBatchThatFindsNoMemoryIsLaunchedAgainJobByJob) {
+  for (int batch = 0; batch < 2; ++batch) {
+    SubmitStaged();
+    entered_.acquire();
+  }
+  next_status_ = Fail(Code::kResourceExhausted, "no memory");
+  auto one = SubmitStaged(), other = SubmitStaged();
+  Drain();
+  EXPECT_TRUE(one.get() && other.get());
+  EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}, Steps{0}, Steps{0}));
+}
+
+TEST_F(DeviceTest, WhatADeviceHasLaunchedFailsWithIt) {
+  auto launched = SubmitStaged();
+  entered_.acquire();
+  backend_->is_broken = true;
+  EXPECT_EQ(launched.get().error().code, Code::kUnavailable);
+  EXPECT_FALSE(device_->health());
+  Drain();
 }
 
 TEST_F(DeviceTest, ACallThatWantsWeightGradientsRunsAlone) {

@@ -16,6 +16,10 @@
 namespace rondo {
 namespace {
 
+// Longer than a caller on this host takes to answer a reply with its next request.
+constexpr std::chrono::microseconds kSpinTime(300);
+constexpr int kLeastProcessorsToSpin = 8;
+
 constexpr double kGpuStuckSeconds = 30;
 
 struct Choice {
@@ -58,7 +62,9 @@ Result<std::unique_ptr<Device>> StartGpu(int ordinal, const DeviceOptions& optio
   Device::Options each = options.each;
   each.name = Format("cuda:{}", ordinal);
   each.stuck_limit = Seconds(options.stuck_seconds.value_or(kGpuStuckSeconds));
-  each.reply_threads = std::clamp(cpu::AvailableThreads() / 4, each.reply_threads, 8);
+  const int processors = cpu::AvailableThreads();
+  each.reply_threads = std::clamp(processors / 3, each.reply_threads, 8);
+  if (processors >= kLeastProcessorsToSpin) each.spin = kSpinTime;
   return Device::Start([&] { return cuda::Open(gpu); }, each).transform_error([&](Error error) {
     error.message = Format("{} does not open: {}", each.name, error.message);
     return error;

@@ -1,21 +1,35 @@
 #include "server/runtime/reply_pool.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "base/spin.h"
 
 namespace rondo {
 
-ReplyPool::ReplyPool(int threads) : threads_(threads) {
+ReplyPool::ReplyPool(int threads, std::chrono::microseconds spin) : spin_(spin), threads_(threads) {
   for (std::jthread& thread : threads_)
     thread = std::jthread(std::bind_front(&ReplyPool::Serve, this));
 }
 
-void ReplyPool::Post(std::move_only_function<void()> task) {
-  {
-    const std::scoped_lock lock(mutex_);
-    tasks_.push_back(std::move(task));
-    ++unfinished_;
-  }
-  posted_.notify_one();
+void ReplyPool::Post(Task task) {
+  std::vector<Task> tasks;
+  tasks.push_back(std::move(task));
+  Post(std::move(tasks));
+}
+
+void ReplyPool::Post(std::vector<Task> tasks) {
+  std::unique_lock lock(mutex_);
+  unfinished_ += tasks.size();
+  std::ranges::move(tasks, std::back_inserter(tasks_));
+  WakeIfNeeded(lock);
+}
+
+void ReplyPool::WakeIfNeeded(std::unique_lock<std::mutex>& lock) {
+  const bool needed = !tasks_.empty() && !spinning_;
+  has_tasks_ = !tasks_.empty();
+  lock.unlock();
+  if (needed) posted_.notify_one();
 }
 
 void ReplyPool::Flush() {
@@ -31,12 +45,17 @@ void ReplyPool::FlushUntil(std::chrono::steady_clock::time_point deadline) {
 void ReplyPool::Serve(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   while (posted_.wait(lock, stop, [&] { return !tasks_.empty(); })) {
-    std::move_only_function<void()> task = std::move(tasks_.front());
+    Task task = std::move(tasks_.front());
     tasks_.pop_front();
-    lock.unlock();
+    WakeIfNeeded(lock);
     std::exchange(task, nullptr)();
     lock.lock();
     if (--unfinished_ == 0) finished_.notify_all();
+    if (!tasks_.empty() || std::exchange(spinning_, true)) continue;
+    lock.unlock();
+    SpinUntil([&] { return has_tasks_.load(); }, spin_);
+    lock.lock();
+    spinning_ = false;
   }
 }
 

@@ -1,6 +1,7 @@
 // Threads that deliver replies, so that a device's own thread can begin its next batch.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -11,12 +12,16 @@
 
 namespace rondo {
 
-// Any thread may call it.
+// Whoever posts wakes one thread at most, and that wakes the next. Any thread may call it.
 class ReplyPool {
  public:
-  explicit ReplyPool(int threads);
+  using Task = std::move_only_function<void()>;
 
-  void Post(std::move_only_function<void()> task);
+  // One thread that has no task looks for the next for `spin`, before it sleeps.
+  explicit ReplyPool(int threads, std::chrono::microseconds spin = {});
+
+  void Post(Task task);
+  void Post(std::vector<Task> tasks);
   // Waits until every task so far has run and has been destroyed.
   void Flush();
   // The same, but no longer than that.
@@ -24,10 +29,15 @@ class ReplyPool {
 
  private:
   void Serve(const std::stop_token& stop);
+  // Unlocks.
+  void WakeIfNeeded(std::unique_lock<std::mutex>& lock);
 
-  std::mutex mutex_;  // Guards the two below.
-  std::deque<std::move_only_function<void()>> tasks_;
-  int unfinished_ = 0;
+  const std::chrono::microseconds spin_;
+  std::mutex mutex_;  // Guards the three below.
+  std::deque<Task> tasks_;
+  size_t unfinished_ = 0;
+  bool spinning_ = false;
+  std::atomic<bool> has_tasks_ = false;
   std::condition_variable_any posted_;
   std::condition_variable finished_;
   std::vector<std::jthread> threads_;

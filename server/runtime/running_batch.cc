@@ -27,7 +27,16 @@ RunningBatch::RunningBatch(std::vector<Job> jobs) : jobs_(std::move(jobs)), repl
     sequences_ += job.call.batch();
     work_ += WorkOf(job.call);
   }
+}
+
+bool RunningBatch::Launch(Backend& backend) try {
+  if (calls_[0]->staged && loaded().runner().Launch(calls_)) return true;
+  for (Job& job : jobs_) job.call.staged.reset();
   stepper_.emplace(loaded().runner().Run(calls_, replies_));
+  return false;
+} catch (const std::bad_alloc&) {
+  backend.Record(OutOfHostMemory());
+  return false;
 }
 
 bool RunningBatch::IsShort(int64_t window_work) const {

@@ -42,6 +42,9 @@ class RunningBatch {
   Seconds age() const { return Clock::now() - began_; }
   bool abandoned() const;
 
+  // Comes first. Returns whether it has issued the whole batch, whose calls are staged.
+  bool Launch(Backend& backend);
+  // Otherwise, as Stepper's.
   bool Step(Backend& backend) { return stepper_ && stepper_->Step(backend); }
 
   // Ends the run, and lets go of the device's memory. `status` is how the run went.

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/turn.h"
+
 namespace rondo {
 namespace {
 
@@ -19,6 +21,19 @@ DType SharedType(std::span<const Call* const> calls) {
     shared = call->reply_type;
   }
   return shared == DType::kF64 ? DType::kF32 : shared.value_or(DType::kF32);
+}
+
+// On their way from the device together, while the first is unpacked.
+constexpr int64_t kBytesAtOnce = 4 * Batch::kPieceBytes;
+
+// A device does not run far behind copies, so they need not pause within a turn.
+bool ShouldPause() { return !Turn::IsLimited() || Turn::IsOver(); }
+
+// Converts at once, and leaves plain copies to the back end.
+void Transfer(const void* from, DType from_type, void* to, DType to_type, int64_t count,
+              std::vector<HostCopy>& copies) {
+  if (from_type != to_type) return Convert(from, from_type, to, to_type, count);
+  copies.push_back({from, to, count * SizeOf(to_type)});
 }
 
 }  // namespace
@@ -41,17 +56,29 @@ Packing Batch::PackingOf(std::span<const Call* const> calls) {
 
 Resumable Batch::MakeReplies() const {
   for (size_t index = 0; index < calls_.size(); ++index) {
-    for (const auto& [name, shape] : calls_[index]->outputs) {
-      Tensor& tensor = replies_[index].tensors[name] = {calls_[index]->reply_type, shape};
+    const Call& call = *calls_[index];
+    const bool fills_y = call.pass == Pass::kForward && call.stream_rows.empty() &&
+                         call.tokens > 0 && call.tokens == call.steps * call.batch();
+    for (const auto& [name, shape] : call.outputs) {
+      Tensor& tensor = replies_[index].tensors[name] = {call.reply_type, shape};
       const int64_t bytes = Elements(shape) * SizeOf(tensor.type);
-      tensor.bytes.reserve(bytes);
-      for (int64_t size = kPieceBytes; size < bytes; size += kPieceBytes) {
-        tensor.bytes.resize(size);
-        co_yield {};
+      if (name != "y" || call.y_room.empty())
+        tensor.bytes.resize_and_overwrite(bytes, [&](char*, size_t) { return bytes; });
+      if (name == "y" && fills_y) continue;
+      char* place = PlaceOf(static_cast<int64_t>(index), name);
+      for (int64_t first = 0; first < bytes; first += kPieceBytes) {
+        if (first > 0) co_yield {};
+        std::memset(place + first, 0, std::min(kPieceBytes, bytes - first));
       }
-      tensor.bytes.resize(bytes);
     }
   }
+}
+
+char* Batch::PlaceOf(int64_t call, const std::string& name) const {
+  const auto found = replies_[call].tensors.find(name);
+  if (found == replies_[call].tensors.end()) return nullptr;
+  const std::span<char> room = calls_[call]->y_room;
+  return name == "y" && !room.empty() ? room.data() : found->second.bytes.data();
 }
 
 int64_t Batch::Count(Rows rows) const {
@@ -61,12 +88,6 @@ int64_t Batch::Count(Rows rows) const {
 
 Batch::Piece Batch::Whole(Rows rows) const {
   return {rows, 0, Count(rows), 0, rows == Rows::kTokens ? packing_.steps() : 0};
-}
-
-Batch::Piece Batch::AtStep(int64_t step, Rows rows) const {
-  const Window window = packing_.Windows(1, 0)[step];
-  const int64_t first = window.first_token(), count = window.batch();
-  return {rows, first, count, step, rows == Rows::kTokens ? 1 : 0};
 }
 
 std::vector<Batch::Piece> Batch::Cut(Rows rows, int64_t row_bytes) const {
@@ -142,40 +163,40 @@ Batch::Sources Batch::SourcesOf(std::string_view port) const {
 
 Staged Batch::Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const {
   Staged packed = backend_.Stage(type, {piece.count, width});
+  std::vector<HostCopy> copies;
   ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
     void* to = packed.Rows(row, 1).data;
     if (const TensorView* from = tensors[call]) {
-      Convert(&from->bytes[own * width * SizeOf(from->type)], from->type, to, type, count * width);
+      Transfer(&from->bytes[own * width * SizeOf(from->type)], from->type, to, type, count * width,
+               copies);
     } else {
       std::memset(to, 0, count * width * SizeOf(type));
     }
   });
+  backend_.CopyOnHost(copies);
   return packed;
 }
 
-Staged Batch::Download(const Matrix& from) const {
+Staged Batch::BeginDownload(const Matrix& from) const {
   Buffer converted;
   Staged staged = backend_.Stage(transfer_type_, {from.rows, from.columns});
-  backend_.Download(backend_.Dense(from, staged.type, converted), staged.data);
+  backend_.BeginDownload(backend_.Dense(from, staged.type, converted), staged.data);
   return staged;
 }
 
 void Batch::Unpack(const Matrix& staged, const Piece& piece, const std::string& name) const {
   if (!backend_.ok()) return;
-  // It allocates nothing, and so cannot fail after a fused step has written its slots.
+  std::vector<HostCopy> copies;
   int64_t last_call = -1;
-  Tensor* to = nullptr;
+  char* place = nullptr;
   ForEachRun(piece, [&](int64_t call, int64_t own, int64_t row, int64_t count) {
-    if (std::exchange(last_call, call) != call) {
-      const auto found = replies_[call].tensors.find(name);
-      to = found == replies_[call].tensors.end() ? nullptr : &found->second;
-    }
-    if (to != nullptr) {
-      Convert(staged.Rows(row, 1).data, staged.type,
-              &to->bytes[own * staged.columns * SizeOf(to->type)], to->type,
-              count * staged.columns);
-    }
+    if (std::exchange(last_call, call) != call) place = PlaceOf(call, name);
+    if (place == nullptr) return;
+    const DType type = calls_[call]->reply_type;
+    Transfer(staged.Rows(row, 1).data, staged.type, place + own * staged.columns * SizeOf(type),
+             type, count * staged.columns, copies);
   });
+  backend_.CopyOnHost(copies);
 }
 
 Resumable Batch::Fill(Sources tensors, Rows rows, Matrix to) const {
@@ -183,7 +204,7 @@ Resumable Batch::Fill(Sources tensors, Rows rows, Matrix to) const {
   const DType type = rows == Rows::kStates ? DType::kF32 : transfer_type_;
   const int64_t width = to.columns;
   for (const Piece& piece : Cut(rows, width * SizeOf(type))) {
-    if (piece.first > 0) co_yield {};
+    if (piece.first > 0 && ShouldPause()) co_yield {};
     if (!backend_.ok()) co_return;
     const Staged packed = Pack(tensors, piece, type, width);
     const Matrix part = to.Rows(piece.first, piece.count);
@@ -207,9 +228,23 @@ Resumable Batch::Gather(std::string_view port, Rows rows, int64_t width, Buffer&
 
 Resumable Batch::Scatter(Matrix from, Rows rows, std::string name) const {
   if (!Wants(name)) co_return;
-  for (const Piece& piece : Cut(rows, from.columns * SizeOf(transfer_type_))) {
-    if (piece.first > 0) co_yield {};
-    Unpack(Download(from.Rows(piece.first, piece.count)), piece, name);
+  const int64_t row_bytes = from.columns * SizeOf(transfer_type_);
+  const std::vector<Piece> pieces = Cut(rows, row_bytes);
+  for (size_t next = 0; next < pieces.size();) {
+    if (next > 0 && ShouldPause()) co_yield {};
+    std::vector<std::pair<Staged, int64_t>> coming;  // With their marks.
+    int64_t bytes = 0;
+    for (const Piece& piece : std::span(pieces).subspan(next)) {
+      if (!coming.empty() && bytes + piece.count * row_bytes > kBytesAtOnce) break;
+      bytes += piece.count * row_bytes;
+      Staged staged = BeginDownload(from.Rows(piece.first, piece.count));
+      coming.emplace_back(std::move(staged), backend_.Mark());
+    }
+    for (const auto& [staged, mark] : coming) {
+      while (!backend_.Reached(mark)) {
+      }
+      Unpack(staged, pieces[next++], name);
+    }
   }
 }
 
@@ -218,7 +253,8 @@ Resumable Batch::Take(Matrix from, Tensor& to) const {
   const int64_t rows = std::max<int64_t>(kPieceBytes / (from.columns * SizeOf(transfer_type_)), 1);
   for (int64_t first = 0; first < from.rows; first += rows) {
     co_yield {};
-    const Staged piece = Download(from.Rows(first, std::min(rows, from.rows - first)));
+    const Staged piece = BeginDownload(from.Rows(first, std::min(rows, from.rows - first)));
+    backend_.Wait();
     if (!backend_.ok()) co_return;
     Convert(piece.data, piece.type, &to.bytes[first * from.columns * SizeOf(to.type)], to.type,
             piece.size());
@@ -229,19 +265,17 @@ bool Batch::Wants(const std::string& name) const {
   return std::ranges::any_of(replies_, [&](auto& reply) { return reply.tensors.contains(name); });
 }
 
-Staged Batch::StageX(int64_t step, int64_t width) const {
-  const Piece piece = AtStep(step, Rows::kTokens);
-  return has_token_ids() ? backend_.Stage(Indices("x", piece))
-                         : Pack(SourcesOf("x"), piece, transfer_type_, width);
+Staged Batch::StageX(int64_t width) const {
+  return Pack(SourcesOf("x"), Whole(Rows::kTokens), transfer_type_, width);
 }
 
-Staged Batch::StageY(int64_t step, int64_t width) const {
-  return backend_.Stage(transfer_type_, {AtStep(step, Rows::kTokens).count, width});
+Staged Batch::StageY(int64_t width) const {
+  return backend_.Stage(transfer_type_, {packing_.batch(), width});
 }
 
-void Batch::TakeY(int64_t step, const Matrix& staged, Rows rows) const {
+void Batch::TakeY(const Matrix& staged, Rows rows) const {
   backend_.Wait();
-  Unpack(staged, AtStep(step, rows), "y");
+  Unpack(staged, Whole(rows), "y");
 }
 
 }  // namespace rondo

@@ -41,7 +41,7 @@ class Batch {
 
   const Packing& packing() const { return packing_; }
 
-  // Gives each reply its tensors, as zeros.
+  // Gives each reply its tensors, as zeros but for a y that has no padding.
   Resumable MakeReplies() const;
 
   bool has_token_ids() const { return calls_[0]->token_ids; }
@@ -61,10 +61,10 @@ class Batch {
   Resumable Take(Matrix from, Tensor& to) const;
   bool Wants(const std::string& name) const;
 
-  // For a fused step, which reads and writes staged memory: x or its token ids, and room for y.
-  Staged StageX(int64_t step, int64_t width) const;
-  Staged StageY(int64_t step, int64_t width) const;
-  void TakeY(int64_t step, const Matrix& staged, Rows rows) const;
+  // For a fused step, which reads and writes staged memory: x, and room for y.
+  Staged StageX(int64_t width) const;
+  Staged StageY(int64_t width) const;
+  void TakeY(const Matrix& staged, Rows rows) const;
 
  private:
   // Consecutive packed rows. Of tokens, they are those of some whole steps.
@@ -78,7 +78,6 @@ class Batch {
 
   int64_t Count(Rows rows) const;
   Piece Whole(Rows rows) const;
-  Piece AtStep(int64_t step, Rows rows) const;
   std::vector<Piece> Cut(Rows rows, int64_t row_bytes) const;
   // Calls visit(call's index, row in the call's tensor, row in the piece).
   void ForEachRow(const Piece& piece, const auto& visit) const;
@@ -87,7 +86,9 @@ class Batch {
   std::vector<int32_t> Indices(std::string_view port, const Piece& piece) const;
   Sources SourcesOf(std::string_view port) const;
   Staged Pack(const Sources& tensors, const Piece& piece, DType type, int64_t width) const;
-  Staged Download(const Matrix& from) const;
+  Staged BeginDownload(const Matrix& from) const;
+  // Where a call's reply has that tensor. Null where it has none.
+  char* PlaceOf(int64_t call, const std::string& name) const;
   void Unpack(const Matrix& staged, const Piece& piece, const std::string& name) const;
   Resumable Fill(Sources tensors, Rows rows, Matrix to) const;
 

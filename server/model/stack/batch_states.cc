@@ -32,7 +32,7 @@ engine::StateTable MakeStateTable(Backend& backend, const StackSpec& spec) {
 BatchStates::BatchStates(Backend& backend, engine::StateTable& table, const StackSpec& spec,
                          std::span<const Call* const> calls, std::span<Reply> replies,
                          const Packing& packing)
-    : backend_(backend), table_(table), spec_(spec), lease_(table), nonempty_(packing.nonempty()) {
+    : backend_(backend), table_(table), spec_(spec), lease_(table) {
   if (std::ranges::all_of(calls, [](const Call* call) { return call->stream_rows.empty(); }))
     return;
   first_.assign(packing.batch(), kNoRow);
@@ -100,20 +100,6 @@ std::vector<int32_t> BatchStates::RowsInBatch(std::span<const int32_t> rows) con
   return indices;
 }
 
-void BatchStates::BeginInTable() {
-  const auto running = static_cast<size_t>(nonempty_);
-  for (int32_t& row : std::span(last_).first(running)) row = row == kNoRow ? lease_.Spare() : row;
-  std::ranges::copy(std::span(first_).subspan(running), last_.begin() + nonempty_);
-  Prepare();
-}
-
-BatchStates::Rows BatchStates::InTable(int64_t step, int64_t ranks) {
-  // A fused step has no projection, so h and c have the same rows.
-  return {{Layers(0), Layers(1)},
-          backend_.Stage(RowsInLayers(0, std::span(step == 0 ? first_ : last_).first(ranks))),
-          backend_.Stage(RowsInLayers(0, std::span(last_).first(ranks)))};
-}
-
 void BatchStates::Move(const State& state, std::span<const int32_t> rows, bool to_table) {
   const size_t gaps = std::ranges::count(rows, kNoRow);
   if (gaps == rows.size() || !backend_.ok()) return;
@@ -143,11 +129,6 @@ void BatchStates::Load(const State& state) {
 }
 
 void BatchStates::Save(const State& state) { Move(state, last_, /*to_table=*/true); }
-
-bool BatchStates::exports_little() const {
-  constexpr int64_t kLittleWords = 1 << 18;
-  return exports_ * table_.rows().columns <= kLittleWords;
-}
 
 void BatchStates::Export() {
   if (exports_ == 0 || !backend_.ok()) return;

@@ -18,28 +18,16 @@ engine::StateTable MakeStateTable(Backend& backend, const StackSpec& spec);
 // Its arguments outlive it. No slot changes before Commit.
 class BatchStates {
  public:
-  // A state where it lies, and which of its rows a batch's are, if not the same.
-  struct Rows {
-    State state;
-    Staged from, to;
-  };
-
   BatchStates(Backend& backend, engine::StateTable& table, const StackSpec& spec,
               std::span<const Call* const> calls, std::span<Reply> replies, const Packing& packing);
 
   // Whether every row's first state is in the table.
   bool has_all() const { return !first_.empty() && gaps_ == 0; }
 
-  // For a fused step, which works on the table itself. It needs `has_all`. Once, before the steps:
-  void BeginInTable();
-  // And then for each, in order, with the count of the ranks that take it.
-  Rows InTable(int64_t step, int64_t ranks);
-  // For any other pass: these fill in the rows that the table has, and write those that it takes.
+  // These fill in the rows that the table has, and write those that it takes.
   void Load(const State& state);
   void Save(const State& state);
 
-  // Whether Export stages so little that a step's own staged tensors stay valid.
-  bool exports_little() const;
   // Gives the replies their exported states.
   void Export();
   // Waits for the back end, and moves the slots on unless that has failed.
@@ -70,7 +58,6 @@ class BatchStates {
   engine::StateTable& table_;
   const StackSpec& spec_;
   engine::StateTable::Lease lease_;
-  int64_t nonempty_;  // The ranks that have a step.
   // By rank: the table's row, or kNoRow. Both are empty where no row is a live sequence.
   std::vector<int32_t> first_, last_;
   int64_t gaps_ = 0;  // In `first_`.

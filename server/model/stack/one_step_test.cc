@@ -48,11 +48,15 @@ class OneStep : public BackendTest, public ::testing::WithParamInterface<Case> {
     return runner;
   }
 
-  static Reply Run(Backend& backend, ModelRunner& runner, const Call& call) {
+  // As a device does.
+  static Reply Run(Backend& backend, ModelRunner& runner, Call call) {
+    const std::array<const Call*, 1> calls = {&call};
+    runner.Stage(call);
+    const bool launched = call.staged && runner.Launch(calls);
     Reply reply;
-    RunToEnd(runner.Run(std::array{&call}, {&reply, 1}));
+    if (!launched) RunToEnd(runner.Run(calls, {&reply, 1}));
     EXPECT_TRUE(backend.Finish());
-    return reply;
+    return launched ? call.staged->TakeReply() : reply;
   }
 
   // Feeds x, which is [kSteps, batch, ...], a step at a time. Each step leaves a sequence's state
@@ -118,6 +122,34 @@ TEST_P(OneStep, StatesGoFromSlotToSlotInEveryBatchAndType) {
     ExpectStepsEqualOnePass(model, RandomX(model, batch));
   ExpectStepsEqualOnePass(model, RandomX(model, 5, precision()));
   ExpectStepsEqualOnePass(model, RandomX(model, 5, DType::kF64));
+}
+
+TEST_P(OneStep, ALargeBatchOfWideLayersMeetsTheBound) {
+  if (std::get<0>(GetParam()) != "cuda") GTEST_SKIP() << "it is for a GPU's large tiles";
+  const BareStack model = Bare(40, Gates(std::get<1>(GetParam())) == 1 ? 300 : 75, 2);
+  ExpectStepsEqualOnePass(model, RandomX(model, 3001, precision()));
+}
+
+TEST_P(OneStep, AForkKeepsItsStateWhileItsParentGoesOn) {
+  const Model model = ModelOf(Bare(20, 24, 2));
+  const std::unique_ptr<ModelRunner> runner = Load(backend(), model);
+  const Tensor x = RandomX(model.stack(), 1);
+  const auto run = [&](const std::vector<std::pair<StreamRow, int64_t>>& rows) {
+    Call call = ValueOf(Call::Check(model, {.x = x.view()}, {}));
+    std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
+    call.lengths.clear();
+    call.tokens = 0;
+    for (const auto& [row, length] : rows) call.AddRow(row, length);
+    return Run(backend(), *runner, call).states;
+  };
+  run({{{.to = 0}, 1}});
+  const std::string parent = run({{{.from = 0, .to = 0, .exported = true}, 1}});
+  run({{{.from = 0, .to = 0}, 2}, {{.from = 0, .to = 1}, 0}});
+  run({{{.from = 1, .to = 2}, 0}});
+  const std::string moved = run({{{.from = 2, .to = 2, .exported = true}, 2}});
+  EXPECT_EQ(run({{{.from = 1, .exported = true}, 0}}), parent);
+  EXPECT_EQ(run({{{.from = 0, .exported = true}, 0}}), moved);
+  EXPECT_NE(moved, parent);
 }
 
 TEST_P(OneStep, LiveSequencesAreExportedFromTheirSlotsWithNoMoreMemory) {
@@ -205,7 +237,9 @@ TEST_P(OneStep, RowsThatOpenOrHaveNoStepOrSeveralShareTheFusedKernel) {
       std::erase_if(call.outputs, [](auto& output) { return output.first != "y"; });
       EXPECT_NE(general->KernelFor(std::array<const Call*, 1>{&with_states}), "fused");
       if (stack.spec.cell != Cell::kGruResetBefore) {
-        EXPECT_EQ(runner->KernelFor(std::array<const Call*, 1>{&call}), "fused");
+        Call staged = call;
+        runner->Stage(staged);
+        EXPECT_EQ(runner->KernelFor(std::array<const Call*, 1>{&staged}), "fused");
       }
       const auto values = [](const Reply& reply) {
         const std::string bytes = reply.states + reply.tensors.at("y").bytes;

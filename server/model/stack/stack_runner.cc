@@ -4,19 +4,18 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <ranges>
 #include <utility>
 
 #include "server/model/stack/batch_states.h"
+#include "server/model/stack/live_steps.h"
 #include "server/model/stack/network.h"
 
 namespace rondo {
 namespace {
 
 using std::ranges::elements_of;
-
-// Up to so many, a launch for each step of live sequences takes less than the general pass does.
-constexpr int64_t kMostFusedSteps = 4;
 
 // The weight gradients that one call wants. A tensor that serves twice gets the sum.
 class WeightGradients {
@@ -67,10 +66,12 @@ class StackRunner : public ModelRunner {
   Resumable Load() override {
     co_yield elements_of(network_.Load());
     if (!backend_.ok()) co_return;
-    if (stack_.spec.directions == 1) {
+    // A fused step finds a token's row by 32 bits.
+    if (stack_.spec.directions == 1 && network_.embedding().size() <= UINT32_MAX) {
       co_yield {};
       step_ = backend_.MakeFusedStep(
           {ForOneStep(stack_.before), stack_.spec, stack_.weights, ForOneStep(stack_.after)});
+      if (step_) live_.emplace(backend_, model_, *step_, table_, network_.embedding());
     }
     // A lone step and each pass run once, so that no request loads their kernels.
     for (const auto& [pass, steps] :
@@ -90,13 +91,18 @@ class StackRunner : public ModelRunner {
     return network_.kernel(pass, batch, steps);
   }
   std::string_view KernelFor(std::span<const Call* const> calls) const override {
-    return Fuses(calls) ? "fused" : ModelRunner::KernelFor(calls);
+    return calls[0]->staged || Fuses(calls) ? "fused" : ModelRunner::KernelFor(calls);
   }
 
   Resumable Explain(const Call& /*call*/, int64_t streams, std::string& text) override {
     text = network_.Explain(streams, step_ && streams <= step_->max_batch());
     co_return;
   }
+
+  void Stage(Call& call) override {
+    if (live_) live_->Stage(call);
+  }
+  bool Launch(std::span<const Call* const> calls) override { return live_ && live_->Launch(calls); }
 
   Resumable Run(std::span<const Call* const> calls, std::span<Reply> replies) override {
     const Call& first = *calls[0];
@@ -111,7 +117,6 @@ class StackRunner : public ModelRunner {
     co_yield elements_of(batch.MakeReplies());
     BatchStates states(backend_, table_, stack_.spec, calls, replies, pass.packing);
     if (Fuses(calls)) {
-      if (StaysInTable(calls)) co_return StepInTable(batch, states);
       co_yield elements_of(Step(batch, states));
       co_return;
     }
@@ -128,25 +133,12 @@ class StackRunner : public ModelRunner {
   }
 
  private:
-  // Whether the first states are in the table, and the last ones need to go nowhere else.
-  static bool StaysInTable(std::span<const Call* const> calls) {
-    const auto has_own_state = [](const Call* call) {
-      return call->gives_state || call->outputs.contains("hn") || call->outputs.contains("cn");
-    };
-    return std::ranges::none_of(calls, has_own_state) &&
-           std::ranges::any_of(calls, [](const Call* call) { return !call->stream_rows.empty(); });
-  }
-
   bool Fuses(std::span<const Call* const> calls) const {
     const Call& first = *calls[0];
     if (!step_ || first.pass != Pass::kForward || first.kept != nullptr) return false;
-    const bool in_table = StaysInTable(calls);
-    const auto fits = [&](int64_t length) {
-      return in_table ? length <= kMostFusedSteps : length == 1;
-    };
     int64_t batch = 0;
     for (const Call* call : calls) {
-      if (!std::ranges::all_of(call->lengths, fits)) return false;
+      if (std::ranges::count(call->lengths, 1) != call->batch()) return false;
       batch += call->batch();
     }
     return batch > 0 && batch <= step_->max_batch();
@@ -170,35 +162,34 @@ class StackRunner : public ModelRunner {
     states.Commit();
   }
 
-  // Gives y.
-  Staged Launch(const Batch& batch, int64_t step, const BatchStates::Rows& rows) {
-    const Staged x = batch.StageX(step, stack_.input_size());
-    Staged y = batch.StageY(step, stack_.output_size());
-    StepArguments arguments{x, {}, rows.state.h, rows.state.c, rows.from, rows.to, y};
-    if (batch.has_token_ids()) arguments.x_rows = std::exchange(arguments.x, network_.embedding());
-    if (backend_.ok()) step_->Run(arguments);
-    return y;
-  }
-
-  // Each step takes only the rows that have it.
-  void StepInTable(const Batch& batch, BatchStates& states) {
-    states.BeginInTable();
-    const std::vector<Window> steps = batch.packing().Windows(1, 0);
-    const bool exports_early = !steps.empty() && states.exports_little();  // It saves a wait.
-    for (const auto& [step, window] : std::views::enumerate(steps)) {
-      const Staged y = Launch(batch, step, states.InTable(step, window.batch()));
-      if (exports_early && step + 1 == std::ssize(steps)) states.Export();
-      batch.TakeY(step, y, network_.y_rows());
+  // Gives y. Each row writes the state that it reads.
+  Staged StepInPlace(const Batch& batch, const State& state) {
+    const auto count = static_cast<int32_t>(batch.packing().batch());
+    const int64_t inputs = stack_.input_size(), outputs = stack_.output_size();
+    const std::vector<int32_t> ids =
+        batch.has_token_ids() ? batch.TokenIds() : std::vector<int32_t>();
+    const Staged x = ids.empty() ? batch.StageX(inputs) : Staged{network_.embedding()};
+    Staged y = batch.StageY(outputs);
+    const Staged rows = backend_.Stage(DType::kI32, {count, sizeof(StepRow) / sizeof(int32_t)});
+    for (int32_t row = 0; row < count; ++row) {
+      rows.row<StepRow>()[row] = {static_cast<uint32_t>((ids.empty() ? row : ids[row]) * inputs),
+                                  static_cast<uint32_t>(row * outputs), row, row};
     }
-    if (!exports_early) states.Export();
-    states.Commit();
+    step_->Run({rows.row<StepRow>(),
+                {count},
+                x,
+                y,
+                state.h.Rows(0, count),
+                state.c.Rows(0, count),
+                count * state.h.stride});
+    return y;
   }
 
   // Every row has one step.
   Resumable Step(const Batch& batch, BatchStates& states) {
     StateBuffers own;
     co_yield elements_of(LoadState(batch, states, own));
-    batch.TakeY(0, Launch(batch, 0, {own.state()}), network_.y_rows());
+    batch.TakeY(StepInPlace(batch, own.state()), network_.y_rows());
     if (backend_.ok()) co_yield elements_of(SaveState(batch, states, own));
   }
 
@@ -230,6 +221,7 @@ class StackRunner : public ModelRunner {
   Network network_;
   engine::StateTable table_;
   std::unique_ptr<FusedStep> step_;  // Or null.
+  std::optional<LiveSteps> live_;    // Where it has the step.
 };
 
 }  // namespace

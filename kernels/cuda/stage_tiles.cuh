@@ -1,0 +1,219 @@
+// The products of the fused step's kernel, a tile to a block.
+//
+// A small tile has few rows and sequences, so that a small batch keeps every block busy. Its warps
+// share out the depth and read straight from global memory. In a large tile each warp has its own
+// rows and sequences, and the factors pass through shared memory.
+#pragma once
+
+#include <cuda_pipeline.h>
+
+#include "kernels/cuda/cells.cuh"
+#include "kernels/cuda/geometry.h"
+#include "kernels/cuda/stages.h"
+
+namespace rondo::cuda::stages {
+
+constexpr int kWarps = Stages::kThreads / kWarp;
+constexpr int kQuads = Stage::kGrain / 4;  // Four neighbouring rows are a gated unit's slots.
+constexpr int kGroups = Stages::kTileSequences / 8;
+static_assert(kQuads * Stages::kTileSequences == Stages::kThreads);
+
+constexpr int kLarge = 128;  // A large tile's rows, and its sequences.
+constexpr int kSlices = 3;   // Of kGrain along the depth, that are on their way at once.
+
+// The spare quads spread a warp's stores over the banks.
+union TileMemory {
+  Four parts[kWarps][Stages::kTileSequences][kQuads + 1];  // Each warp's sums for a small tile.
+  struct {
+    uint4 weights[kLarge][4], operand[kLarge][4];
+  } slices[kSlices];
+  Four half[kLarge / 2][kLarge / 4 + 1];  // The sums of half of a large tile's sequences.
+};
+
+__device__ inline int Lane() { return threadIdx.x % kWarp; }
+
+struct Tile {
+  int row, first_sequence, sequences;
+};
+
+// A lane's sums are those of one quad, for two neighbouring sequences in each group of 8. They lie
+// as the tensor cores give them.
+struct Sums {
+  __device__ static int quad() { return Lane() / 4; }
+  __device__ static int SequenceOf(int group, int side) {
+    return group * 8 + Lane() % 4 * 2 + side;
+  }
+  __device__ float& at(int group, int side, int row) {
+    return d[group][row / 2][row % 2 * 2 + side];
+  }
+
+  float d[kGroups][2][4] = {};
+};
+
+// Sequences past the tile's last repeat that one.
+template <typename T>
+__device__ const T* OperandOf(const Stage& stage, const Tile& tile, int sequence) {
+  return stage.operand.row<T>(tile.first_sequence + min(sequence, tile.sequences - 1));
+}
+
+// `w` has 8 neighbours along the depth of each row of a lane's quad, and `v` the same of one
+// sequence in each group.
+template <typename Element>
+__device__ void AddProducts(const uint4 (&w)[4], const uint4 (&v)[kGroups], Sums& sums) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+#pragma unroll
+    for (int m = 0; m < 2; ++m) {
+      const uint4 &upper = w[2 * m], &lower = w[2 * m + 1], &b = v[group];
+      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+    }
+  }
+}
+
+// These two add the products over kGrain of the depth, from `depth` on.
+//
+// The order along the depth is free where both factors share it. So a lane loads 8 neighbours of
+// each row that it needs, and neither factor has a special layout.
+template <typename Element>
+__device__ void AddNarrow(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
+  depth += Lane() % 4 * 8;
+  uint4 w[4], v[kGroups];
+#pragma unroll
+  for (int r = 0; r < 4; ++r) {
+    w[r] = __ldg(reinterpret_cast<const uint4*>(
+        stage.weights.row<Element>(tile.row + Sums::quad() * 4 + r) + depth));
+  }
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    v[group] = *reinterpret_cast<const uint4*>(
+        OperandOf<Element>(stage, tile, group * 8 + Lane() / 4) + depth);
+  }
+  AddProducts<Element>(w, v, sums);
+}
+
+__device__ inline void AddWide(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    if (group * 8 >= tile.sequences) break;
+#pragma unroll 4
+    for (int k = depth; k < depth + Stage::kGrain; k += 4) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const float4 w = __ldg(reinterpret_cast<const float4*>(
+            stage.weights.row(tile.row + Sums::quad() * 4 + r) + k));
+#pragma unroll
+        for (int side = 0; side < 2; ++side) {
+          const float4 v = *reinterpret_cast<const float4*>(
+              OperandOf<float>(stage, tile, Sums::SequenceOf(group, side)) + k);
+          float& sum = sums.at(group, side, r);
+          sum = fmaf(w.w, v.w, fmaf(w.z, v.z, fmaf(w.y, v.y, fmaf(w.x, v.x, sum))));
+        }
+      }
+    }
+  }
+}
+
+// The whole block calls it. Thread t gets quad t % kQuads of sequence t / kQuads, with its bias.
+template <typename Element>
+__device__ Four Multiply(const Stage& stage, const Tile& tile, TileMemory& memory) {
+  auto& parts = memory.parts;
+  const int warp = threadIdx.x / kWarp;
+  Four total = reinterpret_cast<const Four*>(stage.bias + tile.row)[threadIdx.x % kQuads];
+  Sums sums;
+  for (int depth = warp * Stage::kGrain; depth < stage.weights.columns;
+       depth += kWarps * Stage::kGrain) {
+    if constexpr (sizeof(Element) == 2) {
+      if (stage.layer != Stage::kLinear) {
+        AddNarrow<Element>(stage, tile, depth, sums);
+        continue;
+      }
+    }
+    AddWide(stage, tile, depth, sums);
+  }
+  __syncthreads();  // The last tile's memory has been read.
+#pragma unroll
+  for (int i = 0; i < 2 * kGroups; ++i) {
+    const auto at = [&](int row) { return sums.at(i / 2, i % 2, row); };
+    parts[warp][Sums::SequenceOf(i / 2, i % 2)][Sums::quad()] = {at(0), at(1), at(2), at(3)};
+  }
+  __syncthreads();
+#pragma unroll
+  for (const auto& part : parts) total += part[threadIdx.x / kQuads][threadIdx.x % kQuads];
+  return total;
+}
+
+// The whole block calls its functions. A warp has half of the rows, and a quarter of the sequences.
+template <typename Element>
+class LargeTile {
+ public:
+  __device__ LargeTile(const Stage& stage, const Tile& tile, TileMemory& memory) : memory_(memory) {
+    const int slices = stage.weights.columns / Stage::kGrain;
+    __syncthreads();  // The last tile's memory has been read.
+    for (int slice = 0; slice < kSlices - 1; ++slice) Fetch(stage, tile, slice, slice < slices);
+    for (int slice = 0; slice < slices; ++slice) {
+      __pipeline_wait_prior(kSlices - 2);
+      __syncthreads();  // This slice has come, and the one before has been read.
+      Fetch(stage, tile, slice + kSlices - 1, slice + kSlices - 1 < slices);
+      Add(slice);
+    }
+  }
+
+  // Puts the sums of that half of the sequences into `TileMemory::half`.
+  __device__ void Publish(int half) {
+    __syncthreads();  // What was there has been read.
+    if (first_sequence() / (kLarge / 2) == half) {
+#pragma unroll
+      for (int i = 0; i < 4 * kGroups; ++i) {
+        const int part = i / (2 * kGroups), group = i / 2 % kGroups, side = i % 2;
+        const auto at = [&](int row) { return sums_[part].at(group, side, row); };
+        memory_.half[first_sequence() % (kLarge / 2) + Sums::SequenceOf(group, side)]
+                    [first_row() / 4 + part * kQuads + Sums::quad()] = {at(0), at(1), at(2), at(3)};
+      }
+    }
+    __syncthreads();
+  }
+
+ private:
+  __device__ static int first_row() { return threadIdx.x / kWarp % 2 * (kLarge / 2); }
+  __device__ static int first_sequence() { return threadIdx.x / (2 * kWarp) * (kLarge / 4); }
+
+  // Within each kGrain of the weights' rows, those that a warp reads together lie together. Rows
+  // past the stage's last repeat that one.
+  __device__ void Fetch(const Stage& stage, const Tile& tile, int slice, bool exists) {
+    auto& to = memory_.slices[slice % kSlices];
+    const int piece = threadIdx.x % 4, depth = slice * Stage::kGrain + piece * 8;
+#pragma unroll
+    for (int at = threadIdx.x / 4; exists && at < kLarge; at += Stages::kThreads / 4) {
+      const int row = at / Stage::kGrain * Stage::kGrain + at % kQuads * 4 + at / kQuads % 4;
+      __pipeline_memcpy_async(
+          &to.weights[at][piece],
+          stage.weights.row<Element>(min(tile.row + row, int(stage.weights.rows) - 1)) + depth, 16);
+      __pipeline_memcpy_async(&to.operand[at][piece], OperandOf<Element>(stage, tile, at) + depth,
+                              16);
+    }
+    __pipeline_commit();
+  }
+
+  __device__ void Add(int slice) {
+    const auto& from = memory_.slices[slice % kSlices];
+    uint4 w[4], v[kGroups];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group)
+      v[group] = from.operand[first_sequence() + group * 8 + Lane() / 4][Lane() % 4];
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        w[r] = from.weights[first_row() + part * Stage::kGrain + r * kQuads + Sums::quad()]
+                           [Lane() % 4];
+      }
+      AddProducts<Element>(w, v, sums_[part]);
+    }
+  }
+
+  TileMemory& memory_;
+  Sums sums_[2];
+};
+
+}  // namespace rondo::cuda::stages

@@ -65,6 +65,8 @@ class Client {
     std::optional<std::chrono::duration<double>> timeout;  // Of each call but a stream.
     int streams_per_connection = 16;  // At most. Each connection chooses its replica anew.
     Access access;
+    // Whether to use shared memory where the server is on this host and allows it.
+    bool shared_memory = true;
   };
 
   // HOST:PORT, or several with commas between them. A host's name may stand for many replicas.

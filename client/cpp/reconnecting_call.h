@@ -33,6 +33,7 @@ class ReconnectingCall {
   void Wait();
   void Cancel();
   int64_t resumptions() const { return resumptions_; }
+  bool uses_shared_memory() const { return uses_shared_memory_; }
 
  private:
   class Reactor;
@@ -69,6 +70,7 @@ class ReconnectingCall {
   const std::string model_;
   const std::chrono::duration<double> resume_timeout_;
   std::atomic<int64_t> resumptions_ = 0;
+  std::atomic<bool> uses_shared_memory_ = false;
 
   std::mutex mutex_;  // Guards all below, and the call's own state.
   std::condition_variable changed_;

@@ -109,4 +109,6 @@ void Stream::Cancel() { call_->Cancel(); }
 
 int64_t Stream::resumptions() const { return call_->resumptions(); }
 
+bool Stream::uses_shared_memory() const { return call_->uses_shared_memory(); }
+
 }  // namespace rondo

@@ -100,6 +100,8 @@ class Stream {
 
   // How often its sequences have moved to another call.
   int64_t resumptions() const;
+  // Whether its current call goes through shared memory.
+  bool uses_shared_memory() const;
 
  private:
   friend class Client;

@@ -18,10 +18,13 @@
 #include "server/runtime/streams/streams.h"
 #include "server/runtime/tapes.h"
 #include "server/runtime/training/trainers.h"
+#include "server/shared_memory/blocks.h"
 #include "server/shared_memory/regions.h"
 #include "server/telemetry/metrics.h"
 
 namespace rondo {
+
+class Links;
 
 // What touches the server's files. Each blocks.
 struct Storage {
@@ -54,7 +57,10 @@ struct ServerContext {
   // The requests, but for those of Rondo's streams, whose replies have not been sent yet.
   std::atomic<int64_t> calls = 0;
 
-  Regions* regions = nullptr;  // Null unless shared memory is allowed.
+  // Null unless shared memory is allowed.
+  Regions* regions = nullptr;
+  Blocks* blocks = nullptr;
+  Links* links = nullptr;
 };
 
 }  // namespace rondo

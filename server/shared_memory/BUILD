@@ -2,11 +2,13 @@ cc_library(
     name = "shared_memory",
     srcs = [
         "added_pages.cc",
+        "blocks.cc",
         "regions.cc",
         "shared_object.cc",
     ],
     hdrs = [
         "added_pages.h",
+        "blocks.h",
         "regions.h",
         "shared_object.h",
     ],

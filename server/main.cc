@@ -154,15 +154,25 @@ void AddTraining(CLI::App& app, ServerOptions& options) {
 }
 
 void AddSharedMemory(CLI::App& app, ServerOptions& options) {
+  const CLI::AsSizeValue size(false);
   app.option_defaults()->group("Shared memory");
   app.add_flag("--allow-shared-memory", options.allow_shared_memory,
-               "Let clients on this host pass tensors in their own POSIX shared memory");
+               "Let clients on this host pass streams and tensors in shared memory");
   app.add_option("--max-regions", options.regions.max_regions,
-                 "Regions that are registered at once")
+                 "Regions that are registered at once, and as many links and blocks")
       ->check(CLI::Range(1, 65536));
   app.add_option("--max-caller-regions", options.regions.max_per_owner,
-                 "Regions of one caller and user; 0 for no limit of its own")
+                 "The same for one caller; 0 for no limit of its own")
       ->check(CLI::Range(0, 65536));
+  app.add_option("--max-shared-bytes", options.blocks.max_bytes,
+                 "Clients' memory that the server maps")
+      ->transform(size)
+      ->check(CLI::PositiveNumber)
+      ->option_text("SIZE [64GiB]");
+  app.add_option("--max-caller-shared-bytes", options.blocks.max_caller_bytes,
+                 "The same for one caller; 0 for no limit of its own")
+      ->transform(size)
+      ->option_text("SIZE");
 }
 
 void AddAccess(CLI::App& app, ServerOptions& options) {

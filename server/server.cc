@@ -14,6 +14,7 @@
 #include "base/version.h"
 #include "server/loader/repository.h"
 #include "server/reloader.h"
+#include "server/rpc/link/links.h"
 #include "server/rpc/open_files.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/watchdog.h"
@@ -108,6 +109,17 @@ Regions::Options FitToFiles(const ServerOptions& options) {
   return fitted;
 }
 
+Blocks::Options BlockLimits(const ServerOptions& options) {
+  Blocks::Options limits = options.blocks;
+  limits.max_blocks = options.regions.max_regions;
+  limits.max_caller_blocks = options.regions.max_per_owner;
+  return limits;
+}
+
+Links::Options LinkLimits(const ServerOptions& options) {
+  return {std::min(options.regions.max_regions, MostLinks()), options.regions.max_per_owner};
+}
+
 }  // namespace
 
 Status RunServer(ServerOptions options) {
@@ -121,6 +133,7 @@ Status RunServer(ServerOptions options) {
 
   Metrics metrics;
   Regions regions(FitToFiles(options));
+  Blocks blocks(BlockLimits(options));
   Quotas quotas(options.max_caller_sequences);
   options.devices.each.on_batch = [&](const Device& device, const Model& model, int64_t sequences) {
     metrics.RecordBatch(model.name, device.name(), sequences);
@@ -168,7 +181,13 @@ Status RunServer(ServerOptions options) {
                         options.allow_training,
                         std::move(storage),
                         std::make_shared<Intake>(IntakeLimit(options))};
-  if (options.allow_shared_memory) context.regions = &regions;
+  std::unique_ptr<Links> links;
+  if (options.allow_shared_memory) {
+    context.regions = &regions;
+    context.blocks = &blocks;
+    RONDO_ASSIGN(links, Links::Start(LinkLimits(options), context));
+    context.links = links.get();
+  }
 
   RONDO_ASSIGN(const auto exposer,
                metrics.Expose(options.metrics_listen, [&] { return ReadLevels(context); }));

@@ -9,6 +9,7 @@
 #include "server/rpc/listener.h"
 #include "server/runtime/devices.h"
 #include "server/runtime/streams/stream.h"
+#include "server/shared_memory/blocks.h"
 #include "server/shared_memory/regions.h"
 
 namespace rondo {
@@ -37,6 +38,7 @@ struct ServerOptions {
 
   bool allow_shared_memory = false;
   Regions::Options regions;
+  Blocks::Options blocks;  // Their numbers are bounded as those of regions are.
 };
 
 // Loads the models, serves until SIGTERM or SIGINT, and drains. No other thread exists yet. It

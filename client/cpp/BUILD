@@ -1,9 +1,13 @@
 cc_library(
     name = "client",
     srcs = [
+        "await.h",
+        "call_transport.h",
         "client.cc",
         "connections.cc",
         "connections.h",
+        "grpc_transport.cc",
+        "grpc_transport.h",
         "journal.cc",
         "journal.h",
         "reconnecting_call.cc",
@@ -22,9 +26,13 @@ cc_library(
         "snapshot_fetch.cc",
         "snapshot_fetch.h",
         "stream.cc",
+        "tensor_call.cc",
+        "tensor_call.h",
         "trainer.cc",
+        "transports.cc",
+        "transports.h",
         "unary_call.h",
-    ],
+    ] + glob(["link/*"]),
     hdrs = [
         "access.h",
         "client.h",
@@ -39,6 +47,7 @@ cc_library(
         "//proto:rondo",
         "//proto:training",
         "//proto:translate",
+        "//proto/link",
     ],
 )
 

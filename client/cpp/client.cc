@@ -8,6 +8,7 @@
 #include "client/cpp/reconnecting_call.h"
 #include "client/cpp/requests.h"
 #include "client/cpp/sequence_batcher.h"
+#include "client/cpp/tensor_call.h"
 #include "client/cpp/unary_call.h"
 #include "rondo/v1/training.grpc.pb.h"
 
@@ -38,6 +39,10 @@ Result<BackwardReply> ReadBackward(v1::BackwardResponse response) {
   return reply;
 }
 
+auto ConnectionFor(const auto& request) {
+  return request.keep_tape() ? &Connections::ForTape : &Connections::ForCall;
+}
+
 v1::Optimizer MessageOf(const Optimizer& optimizer) {
   v1::Optimizer message;
   message.set_kind(optimizer.kind);
@@ -56,7 +61,7 @@ v1::Optimizer MessageOf(const Optimizer& optimizer) {
 Client::Client(std::string_view addresses, const Options& options)
     : options_(options),
       connections_(
-          std::make_shared<Connections>(addresses, options.streams_per_connection, options.access)),
+          std::make_shared<Connections>(addresses, options.streams_per_connection, options.access, options.shared_memory)),
       batchers_(std::make_shared<SequenceBatchers>()) {}
 
 Client::Client(std::string_view addresses) : Client(addresses, {}) {}
@@ -65,12 +70,6 @@ auto Client::Call(auto method, const auto& request) const {
   return CallAny(*connections_, &Connections::ForCall, method, request,
                  DeadlineAfter(options_.timeout))
       .transform([](auto answer) { return std::move(answer.first); });
-}
-
-// For a request that may keep a tape. Also returns the connection that answered.
-auto Client::CallKeeping(auto method, const auto& request) const {
-  return CallAny(*connections_, request.keep_tape() ? &Connections::ForTape : &Connections::ForCall,
-                 method, request, DeadlineAfter(options_.timeout));
 }
 
 Result<NamedTensors> Client::Infer(std::string_view model, const NamedTensors& inputs) const {
@@ -82,11 +81,12 @@ Result<NamedTensors> Client::Infer(std::string_view model, const NamedTensors& i
 
 Result<InferReply> Client::Infer(std::string_view model, const NamedViews& inputs,
                                  const InferOptions& options) const {
-  auto request = RequestWith<v1::InferRequest>(inputs);
+  TensorCall call(*connections_, DeadlineAfter(options_.timeout));
+  auto request = RequestWith<v1::InferRequest>(inputs, call);
   request.set_model(model);
   request.set_keep_tape(options.keep_tape);
   request.set_next_states(options.next_states);
-  RONDO_ASSIGN(auto answer, CallKeeping(&v1::RondoService::Stub::Infer, request));
+  RONDO_ASSIGN(auto answer, call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Infer, request));
   auto& [response, connection] = answer;
   RONDO_ASSIGN(NamedTensors outputs, TakeTensors("the reply's", *response.mutable_outputs()));
   return InferReply{std::move(outputs), response.execution(),
@@ -95,61 +95,66 @@ Result<InferReply> Client::Infer(std::string_view model, const NamedViews& input
 
 Result<ForwardReply> Client::Forward(std::string_view model, const Inputs& inputs,
                                      const ForwardOptions& options) const {
-  auto request = RequestWith<v1::ForwardRequest>(inputs);
+  TensorCall call(*connections_, DeadlineAfter(options_.timeout));
+  auto request = RequestWith<v1::ForwardRequest>(inputs, call);
   request.set_model(model);
   request.set_keep_tape(options.keep_tape);
-  RONDO_ASSIGN(auto answer, CallKeeping(&v1::RondoService::Stub::Forward, request));
+  RONDO_ASSIGN(auto answer, call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Forward, request));
   auto& [response, connection] = answer;
   RONDO_ASSIGN(ForwardReply reply, ReadForward(response));
   reply.tape = TapeOf(model, response.tape(), connection);
   return reply;
 }
 
+Result<BackwardReply> Client::SendBackward(std::string_view model, const auto& inputs,
+                                           const auto& gradients,
+                                           const std::vector<std::string>& wanted) const {
+  TensorCall call(*connections_, DeadlineAfter(options_.timeout));
+  auto request = WithGradients(RequestWith<v1::BackwardRequest>(inputs, call), gradients, call);
+  request.set_model(model);
+  request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
+  RONDO_ASSIGN(auto answer, call.MakeAny(&Connections::ForCall, &v1::RondoService::Stub::Backward, request));
+  return ReadBackward(std::move(answer.first));
+}
+
+Result<BackwardReply> Client::SpendTape(const Tape& tape, const auto& gradients,
+                                        const std::vector<std::string>& wanted) const {
+  if (!tape.connection)
+    return Invalid("the tape is empty; take one from Forward's or Infer's reply");
+  TensorCall call(*connections_, DeadlineAfter(options_.timeout));
+  auto request = WithGradients(v1::BackwardRequest(), gradients, call);
+  request.set_model(tape.model);
+  request.set_tape(tape.handle);
+  request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
+  auto answer = call.MakeOn(tape.connection, &v1::RondoService::Stub::Backward, request);
+  if (answer) return ReadBackward(std::move(answer->first));
+  if (!IsAbsent(answer.error())) return std::unexpected(answer.error());
+  connections_->Avoid(*tape.connection);
+  return Fail(Code::kNotFound, "the tape is gone with its replica, so send the inputs again ({})",
+              answer.error().message);
+}
+
 Result<BackwardReply> Client::Backward(std::string_view model, const Inputs& inputs,
                                        const OutputGradients& gradients,
                                        const std::vector<std::string>& wanted) const {
-  return SendBackward(model, WithGradients(RequestWith<v1::BackwardRequest>(inputs), gradients),
-                      wanted);
+  return SendBackward(model, inputs, gradients, wanted);
 }
 
 Result<BackwardReply> Client::Backward(std::string_view model, const NamedViews& inputs,
                                        const NamedViews& output_gradients,
                                        const std::vector<std::string>& wanted) const {
   return SendBackward(
-      model, WithGradients(RequestWith<v1::BackwardRequest>(inputs), output_gradients), wanted);
+      model, inputs, output_gradients, wanted);
 }
 
 Result<BackwardReply> Client::Backward(const Tape& tape, const OutputGradients& gradients,
                                        const std::vector<std::string>& wanted) const {
-  return SpendTape(tape, WithGradients(v1::BackwardRequest(), gradients), wanted);
+  return SpendTape(tape, gradients, wanted);
 }
 
 Result<BackwardReply> Client::Backward(const Tape& tape, const NamedViews& output_gradients,
                                        const std::vector<std::string>& wanted) const {
-  return SpendTape(tape, WithGradients(v1::BackwardRequest(), output_gradients), wanted);
-}
-
-Result<BackwardReply> Client::SendBackward(std::string_view model, v1::BackwardRequest request,
-                                           const std::vector<std::string>& wanted) const {
-  request.set_model(model);
-  request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
-  return Call(&v1::RondoService::Stub::Backward, request).and_then(ReadBackward);
-}
-
-Result<BackwardReply> Client::SpendTape(const Tape& tape, v1::BackwardRequest request,
-                                        const std::vector<std::string>& wanted) const {
-  if (!tape.connection)
-    return Invalid("the tape is empty; take one from Forward's or Infer's reply");
-  request.set_model(tape.model);
-  request.set_tape(tape.handle);
-  request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
-  Result<v1::BackwardResponse> response =
-      CallOn(*tape.connection, &v1::RondoService::Stub::Backward, request,
-             DeadlineAfter(options_.timeout));
-  if (response || !IsAbsent(response.error())) return std::move(response).and_then(ReadBackward);
-  connections_->Avoid(*tape.connection);
-  return Fail(Code::kNotFound, "the tape is gone with its replica, so send the inputs again ({})",
-              response.error().message);
+  return SpendTape(tape, output_gradients, wanted);
 }
 
 Result<Trainer> Client::CreateTrainer(std::string_view model, const Optimizer& optimizer,

@@ -120,10 +120,10 @@ class Client {
 
  private:
   auto Call(auto method, const auto& request) const;
-  auto CallKeeping(auto method, const auto& request) const;
-  Result<BackwardReply> SendBackward(std::string_view model, v1::BackwardRequest request,
+  Result<BackwardReply> SendBackward(std::string_view model, const auto& inputs,
+                                     const auto& gradients,
                                      const std::vector<std::string>& wanted) const;
-  Result<BackwardReply> SpendTape(const Tape& tape, v1::BackwardRequest request,
+  Result<BackwardReply> SpendTape(const Tape& tape, const auto& gradients,
                                   const std::vector<std::string>& wanted) const;
   Result<Trainer> StartTrainer(const v1::CreateTrainerRequest& request) const;
 

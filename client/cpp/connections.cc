@@ -8,6 +8,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
+#include "client/cpp/link/links.h"
 
 namespace rondo {
 namespace {
@@ -39,21 +40,23 @@ Error Connection::ErrorOf(const grpc::Status& status) const {
 }
 
 void Connection::Sign(grpc::ClientContext& context) const {
+  if (!token.empty()) context.AddMetadata("authorization", "Bearer " + BearerToken());
+}
+
+std::string Connection::BearerToken() const {
   // gRPC would end the process on other characters, and no server knows a token that has any.
-  const auto printable = [](char c) { return c > ' ' && c <= '~'; };
-  if (!token.empty())
-    context.AddMetadata("authorization",
-                        "Bearer " + (std::ranges::all_of(token, printable) ? token : "?"));
+  return std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; }) ? token : "?";
 }
 
 Connections::Connections(std::string_view addresses, int streams_per_connection,
-                         const Access& access)
+                         const Access& access, bool shared_memory)
     : addresses_(absl::StrSplit(addresses, ',')),
       streams_per_connection_(streams_per_connection),
       token_(access.token),
       credentials_(access.tls ? grpc::SslCredentials({access.tls->authority, access.tls->key,
                                                       access.tls->certificate})
                               : grpc::InsecureChannelCredentials()),
+      links_(std::make_shared<Links>(shared_memory)),
       turn_(std::random_device()()) {}
 
 std::shared_ptr<const Connection> Connections::Connect(const std::string& address,

@@ -15,11 +15,15 @@
 
 namespace rondo {
 
+class Links;
+
 struct Connection {
   // What a user needs to know of a call on it that failed.
   Error ErrorOf(const grpc::Status& status) const;
   // Gives a call the token, if there is one.
   void Sign(grpc::ClientContext& context) const;
+  // As it is sent.
+  std::string BearerToken() const;
 
   std::string address, token;
   std::shared_ptr<grpc::Channel> channel;
@@ -33,9 +37,11 @@ bool IsTooLarge(const grpc::Status& status);
 class Connections {
  public:
   // `addresses` has commas between them.
-  Connections(std::string_view addresses, int streams_per_connection, const Access& access);
+  Connections(std::string_view addresses, int streams_per_connection, const Access& access,
+              bool shared_memory);
 
   const std::vector<std::string>& addresses() const { return addresses_; }
+  Links& links() const { return *links_; }
 
   // Its calls take turns among the hosts of one address.
   std::shared_ptr<const Connection> ForCall();
@@ -58,6 +64,7 @@ class Connections {
   const int streams_per_connection_;
   const std::string token_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const std::shared_ptr<Links> links_;
   std::mutex mutex_;  // Guards all below.
   size_t turn_;
   std::shared_ptr<const Connection> for_calls_, for_streams_, for_tapes_;

@@ -8,6 +8,7 @@
 
 #include "client/cpp/server_errors.h"
 #include "client/cpp/snapshot_fetch.h"
+#include "client/cpp/transports.h"
 
 namespace rondo {
 namespace {
@@ -36,64 +37,23 @@ Error Cancelled() { return {Code::kCancelled, "the stream was cancelled"}; }
 
 }  // namespace
 
-// gRPC runs no reaction on the thread that starts an operation, so these start under the lock.
-class ReconnectingCall::Reactor final
-    : public grpc::ClientBidiReactor<v1::StreamRequest, v1::StreamResponse> {
- public:
-  explicit Reactor(ReconnectingCall& owner)
-      : connection(owner.connections_->ForStream()), owner_(owner) {
-    connection->Sign(context);
-    connection->rondo->async()->Stream(&context, this);
-    AddHold();  // For the writes, which other threads start.
-    StartRead(&response_);
-    StartCall();
-  }
-
-  void Send(std::shared_ptr<const v1::StreamRequest> request) {
-    writing = std::move(request);
-    StartWrite(writing.get());
-  }
-
+struct ReconnectingCall::Call {
   // For a call that has gone past what the log can make again. Nothing more of it is read.
   void Abandon() {
     abandoned = true;
     writable = false;
-    context.TryCancel();
+    transport->Cancel();
   }
 
-  const std::shared_ptr<const Connection> connection;
-  grpc::ClientContext context;
+  std::shared_ptr<const Connection> connection;
+  std::unique_ptr<CallTransport> transport;
   std::deque<v1::StreamRequest> own;  // The stream's own messages, which go first.
   size_t restoring = 0;               // Messages that have no response.
   std::map<SequenceId, Error> unrestored;
-  std::optional<Error> refusal;  // Of a whole message of the stream's own.
-  size_t written = 0;            // Of the pending requests.
-  std::shared_ptr<const v1::StreamRequest> writing;
+  std::optional<Error> refusal;        // Of a whole message of the stream's own.
+  size_t written = 0;                  // Of the pending requests.
   std::optional<SnapshotFetch> fetch;  // For the first pending request.
   bool writable = true, restored = false, abandoned = false;
-
- private:
-  void OnWriteDone(bool ok) override {
-    const std::scoped_lock lock(owner_.mutex_);
-    writing.reset();
-    writable &= ok;
-    owner_.Write();
-  }
-
-  void OnReadDone(bool ok) override {
-    if (ok) {
-      owner_.Received(response_);
-      return StartRead(&response_);
-    }
-    const std::scoped_lock lock(owner_.mutex_);
-    writable = false;
-    RemoveHold();
-  }
-
-  void OnDone(const grpc::Status& status) override { owner_.Ended(status); }
-
-  ReconnectingCall& owner_;
-  v1::StreamResponse response_;
 };
 
 void ReconnectingCall::Pending::KeepExports(v1::StreamRequest planned, int64_t count) {
@@ -141,13 +101,14 @@ void ReconnectingCall::Wait() {
 void ReconnectingCall::Cancel() {
   const std::scoped_lock lock(mutex_);
   cancelled_ = true;
-  if (call_) call_->context.TryCancel();
+  if (call_) call_->transport->Cancel();
 }
 
 void ReconnectingCall::Connect() {
   idle_ = false;
-  call_ = std::make_unique<Reactor>(*this);
-  if (cancelled_) return call_->context.TryCancel();
+  call_ = std::make_unique<Call>(connections_->ForStream());
+  call_->transport = StartCall(connections_->links(), *call_->connection, *this);
+  if (cancelled_) return call_->transport->Cancel();
   std::ranges::move(log_.Restoration(restoration_bytes_), std::back_inserter(call_->own));
   call_->restoring = call_->own.size();
   call_->restored = call_->own.empty();
@@ -155,27 +116,37 @@ void ReconnectingCall::Connect() {
 }
 
 void ReconnectingCall::Write() {
-  if (!call_ || !call_->writable || call_->writing || cancelled_) return;
-  Reactor& call = *call_;
+  if (!call_ || cancelled_) return;
+  while (call_->writable && call_->transport->ready() && WriteOne())
+    uses_shared_memory_.store(call_->transport->uses_shared_memory(), std::memory_order_relaxed);
+}
+
+bool ReconnectingCall::WriteOne() {
+  Call& call = *call_;
   const auto send = [&](v1::StreamRequest own) {
     own.set_model(model_);
-    call.Send(std::make_shared<v1::StreamRequest>(std::move(own)));
+    call.transport->Send(std::make_shared<v1::StreamRequest>(std::move(own)));
   };
   if (!call.own.empty()) {
     send(std::move(call.own.front()));
     call.own.pop_front();
-  } else if (call.restored && call.written < pending_.size()) {
-    if (call.written > 0 && !pending_[call.written - 1].postponed.empty()) return;
-    const Pending& next = pending_[call.written++];
-    next.refusal ? send({}) : call.Send(next.request);
-  } else if (closing_) {
-    call.writable = false;
-    call.StartWritesDone();
+    return true;
   }
+  if (call.restored && call.written < pending_.size()) {
+    if (call.written > 0 && !pending_[call.written - 1].postponed.empty()) return false;
+    const Pending& next = pending_[call.written++];
+    next.refusal ? send({}) : call.transport->Send(next.request);
+    return true;
+  }
+  if (closing_) {
+    call.writable = false;
+    call.transport->EndInput();
+  }
+  return false;
 }
 
 void ReconnectingCall::NoteRestored(const v1::StreamResponse& response) {
-  Reactor& call = *call_;
+  Call& call = *call_;
   if (response.has_refusal()) call.refusal = FromProto(response.refusal());
   for (const v1::SequenceError& failed : response.errors()) {
     call.unrestored.emplace(failed.id(), FromProto(failed.error()));
@@ -198,7 +169,7 @@ bool ReconnectingCall::RetriesWithoutExports(const Error& refusal) {
 }
 
 bool ReconnectingCall::Complete(v1::StreamResponse& response) {
-  Reactor& call = *call_;
+  Call& call = *call_;
   const Pending& first = pending_.front();
   log_.Measure(response);
   if (!call.fetch) {
@@ -235,7 +206,7 @@ void ReconnectingCall::Received(v1::StreamResponse& response) {
   if (call_->abandoned || (response.handover() && call_->fetch)) return;
   if (response.handover()) return log_.TakeHandover(response);
   if (call_->restoring > 0) return NoteRestored(response);
-  if (call_->written == 0) return call_->context.TryCancel();  // It answers nothing.
+  if (call_->written == 0) return call_->transport->Cancel();  // It answers nothing.
   if (!Complete(response)) return Write();
   --call_->written;
   Pending answered = Pop();
@@ -253,7 +224,7 @@ void ReconnectingCall::Received(v1::StreamResponse& response) {
 }
 
 // Where a message was past a limit of the server, and can be smaller.
-bool ReconnectingCall::ShrinkRestoration(const Reactor& call, const Error& error) {
+bool ReconnectingCall::ShrinkRestoration(const Call& call, const Error& error) {
   const bool past_limit = IsPastLimit(call.refusal.value_or(error)) ||
                           std::ranges::any_of(call.unrestored | std::views::values, IsPastLimit);
   if (restoration_bytes_ == 1 || !past_limit) return false;
@@ -268,7 +239,7 @@ bool ReconnectingCall::IsPatient() const {
 }
 
 // Also makes `error` the real cause, and gives up what stands in the way of the next call.
-bool ReconnectingCall::MayRetry(const grpc::Status& status, const Reactor& call, Error& error) {
+bool ReconnectingCall::MayRetry(const grpc::Status& status, const Call& call, Error& error) {
   if (cancelled_) {
     error = Cancelled();
     return false;
@@ -299,7 +270,7 @@ bool ReconnectingCall::MayRetry(const grpc::Status& status, const Reactor& call,
 
 void ReconnectingCall::Ended(const grpc::Status& status) {
   std::unique_lock lock(mutex_);
-  std::unique_ptr<Reactor> call = std::move(call_);
+  std::unique_ptr<Call> call = std::move(call_);
   if (!status.ok()) connections_->Avoid(*call->connection);
   Error error = call->connection->ErrorOf(
       status.ok() ? grpc::Status(grpc::UNAVAILABLE, "it ended the stream") : status);

@@ -1,4 +1,4 @@
-// Carries one stream's requests over as many gRPC calls as it takes.
+// Carries one stream's requests over as many calls as it takes.
 #pragma once
 
 #include <grpcpp/alarm.h>
@@ -15,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "client/cpp/call_transport.h"
 #include "client/cpp/connections.h"
 #include "client/cpp/replay_log.h"
 
@@ -23,7 +24,7 @@ namespace rondo {
 // Any thread may call it. A call begins when a request needs one. It first restores the sequences,
 // and only once that has succeeded carries the requests that have no reply. A request counts as
 // answered once the snapshots that are due after it have come too.
-class ReconnectingCall {
+class ReconnectingCall final : private CallTransport::Owner {
  public:
   ReconnectingCall(std::shared_ptr<Connections> connections, std::string model,
                    const StreamOptions& options);
@@ -36,7 +37,7 @@ class ReconnectingCall {
   bool uses_shared_memory() const { return uses_shared_memory_; }
 
  private:
-  class Reactor;
+  struct Call;
 
   struct Pending {
     // Makes that its request, and postpones the stream's own exports but for so many.
@@ -53,18 +54,21 @@ class ReconnectingCall {
 
   // These are called with the lock held.
   void Connect();
-  void Write();
+  void Write() override;
+  // Returns whether it has sent a message.
+  bool WriteOne();
   void NoteRestored(const v1::StreamResponse& response);
   // Returns whether `response` is now the whole answer to the first request.
   bool Complete(v1::StreamResponse& response);
   bool RetriesWithoutExports(const Error& refusal);
   Pending Pop();
-  bool ShrinkRestoration(const Reactor& call, const Error& error);
+  bool ShrinkRestoration(const Call& call, const Error& error);
   bool IsPatient() const;
-  bool MayRetry(const grpc::Status& status, const Reactor& call, Error& error);
+  bool MayRetry(const grpc::Status& status, const Call& call, Error& error);
 
-  void Received(v1::StreamResponse& response);
-  void Ended(const grpc::Status& status);
+  void Received(v1::StreamResponse& response) override;
+  void Ended(const grpc::Status& status) override;
+  std::mutex& mutex() override { return mutex_; }
 
   const std::shared_ptr<Connections> connections_;
   const std::string model_;
@@ -77,7 +81,7 @@ class ReconnectingCall {
   ReplayLog log_;
   std::deque<Pending> pending_;
   size_t pending_bytes_ = 0;
-  std::unique_ptr<Reactor> call_;
+  std::unique_ptr<Call> call_;
   std::unique_ptr<grpc::Alarm> pause_;
   bool idle_ = true;  // With no call, and none to come.
   bool delivering_ = false, closing_ = false, cancelled_ = false;

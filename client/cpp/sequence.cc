@@ -1,9 +1,9 @@
 #include "client/cpp/sequence.h"
 
-#include <future>
 #include <thread>
 #include <utility>
 
+#include "client/cpp/await.h"
 #include "client/cpp/sequence_batcher.h"
 
 namespace rondo {
@@ -11,24 +11,13 @@ namespace {
 
 using Action = SequenceRequest::Action;
 
-// Calls `start` with a callback, and waits for that.
-template <typename T>
-Result<T> Await(auto start) {
-  std::promise<Result<T>> promise;
-  std::future<Result<T>> result = promise.get_future();
-  start([promise = std::move(promise)](Result<T> given) mutable {
-    promise.set_value(std::move(given));
-  });
-  return result.get();
-}
-
 // It holds the batcher, since the request's callback may destroy the sequence meanwhile.
 void Submit(const std::shared_ptr<SequenceBatcher>& batcher, SequenceRequest request) {
   std::shared_ptr<SequenceBatcher>{batcher}->Submit(std::move(request));
 }
 
 Result<v1::Snapshot> AwaitSnapshot(SequenceBatcher& batcher, SequenceRequest request) {
-  return Await<SequenceReply>([&](auto done) {
+  return Await<SequenceReply>(batcher.uses_shared_memory(), [&](auto done) {
            request.done = std::move(done);
            batcher.Submit(std::move(request));
          })
@@ -85,11 +74,11 @@ void Sequence::Feed(const NamedViews& inputs, const FeedOptions& options,
 }
 
 Result<Tensor> Sequence::Feed(const TensorView& x, const FeedOptions& options) {
-  return Await<Tensor>([&](Callback<Tensor> done) { Feed(x, options, std::move(done)); });
+  return Await<Tensor>(batcher_->uses_shared_memory(), [&](Callback<Tensor> done) { Feed(x, options, std::move(done)); });
 }
 
 Result<NamedTensors> Sequence::Feed(const NamedViews& inputs, const FeedOptions& options) {
-  return Await<NamedTensors>(
+  return Await<NamedTensors>(batcher_->uses_shared_memory(), 
       [&](Callback<NamedTensors> done) { Feed(inputs, options, std::move(done)); });
 }
 

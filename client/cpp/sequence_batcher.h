@@ -28,6 +28,7 @@ class SequenceBatcher {
 
   static bool InCallback();
 
+  bool uses_shared_memory() const { return stream_.uses_shared_memory(); }
   SequenceId NextId() { return ++last_id_; }
   void Submit(SequenceRequest request);
   void RefuseMore(SequenceRecord& record);

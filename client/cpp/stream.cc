@@ -1,8 +1,8 @@
 #include "client/cpp/stream.h"
 
-#include <future>
 #include <utility>
 
+#include "client/cpp/await.h"
 #include "client/cpp/reconnecting_call.h"
 #include "proto/translate.h"
 
@@ -59,12 +59,7 @@ void Stream::Send(const StreamRequest& request, Callback done) {
 }
 
 Result<StreamReply> Stream::Send(const StreamRequest& request) {
-  std::promise<Result<StreamReply>> promise;
-  std::future<Result<StreamReply>> reply = promise.get_future();
-  Send(request, [promise = std::move(promise)](Result<StreamReply> given) mutable {
-    promise.set_value(std::move(given));
-  });
-  return reply.get();
+  return Await<StreamReply>(uses_shared_memory(), [&](Callback done) { Send(request, std::move(done)); });
 }
 
 Result<StreamReply> Stream::SendForOne(const StreamRequest& request) {

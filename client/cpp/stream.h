@@ -72,7 +72,8 @@ struct StreamReply {
 // nothing, and the stream stays usable.
 class Stream {
  public:
-  // It runs on one of gRPC's threads, so it may call Send, but must not wait for a stream.
+  // It runs on a thread that other streams share. So it may call Send, but must not wait for a
+  // stream, and should be quick.
   using Callback = std::move_only_function<void(Result<StreamReply>)>;
 
   Stream(Stream&&) noexcept;

@@ -4,6 +4,7 @@ cc_library(
         "calls.cc",
         "guarded_service.cc",
         "intake.cc",
+        "stream_transport.cc",
         "unary_call.cc",
         "wire.cc",
     ],
@@ -12,6 +13,7 @@ cc_library(
         "guarded_service.h",
         "intake.h",
         "server_context.h",
+        "stream_transport.h",
         "unary_call.h",
         "wire.h",
     ],
@@ -71,6 +73,7 @@ cc_library(
         "//proto:health",
         "//proto:reflection",
         "//server/rpc/inference",
+        "//server/rpc/link",
     ],
 )
 

@@ -60,6 +60,8 @@ class Intake {
     ~Reader();
 
     void NoteMessage(int64_t bytes);
+    // In place of that, for a link, which knows just what it holds.
+    void NoteFreed(int64_t bytes) { intake_.TakeOff(*peer_, bytes); }
 
    private:
     friend class Intake;

@@ -210,6 +210,9 @@ void Listener::Drain(std::chrono::seconds patience) {
       grpc_server_cancel_all_calls(server_->c_server());
   }
   graceful_close_.Await(deadline);
+  // The streams of links are no calls of gRPC's.
+  while (calls() > 0 && std::chrono::system_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
 }
 
 }  // namespace rondo

@@ -34,4 +34,6 @@ int MostProbeConnections() { return ReservedFiles(FileLimit()) / 4; }
 
 int64_t MostRegions() { return ReservedFiles(FileLimit()) / 4; }
 
+int64_t MostLinks() { return ReservedFiles(FileLimit()) / 16; }
+
 }  // namespace rondo

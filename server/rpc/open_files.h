@@ -13,5 +13,7 @@ int64_t MostConnections();
 int MostProbeConnections();
 // Each region of shared memory is an open file too.
 int64_t MostRegions();
+// Each link is two, and one more for a moment.
+int64_t MostLinks();
 
 }  // namespace rondo

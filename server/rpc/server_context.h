@@ -54,7 +54,8 @@ struct ServerContext {
   std::shared_ptr<Intake> intake;  // A connection that outlives the server has it too.
 
   std::atomic<bool> serving = true;  // As the health checks say.
-  // The requests, but for those of Rondo's streams, whose replies have not been sent yet.
+  // The requests, but for those of Rondo's streams, whose replies have not been sent yet, and the
+  // streams of links until their last frames are.
   std::atomic<int64_t> calls = 0;
 
   // Null unless shared memory is allowed.

@@ -7,6 +7,7 @@
 #include "server/model/gradients/graph_pass.h"
 #include "server/rpc/guarded_service.h"
 #include "server/rpc/input_types.h"
+#include "server/rpc/link/links.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/model_info.h"
 #include "server/rpc/stream_reactor.h"
@@ -57,6 +58,7 @@ class RondoService final : public GuardedService {
     Add("Backward", &RondoService::Backward, Right::kGradients, Method::kBackward);
     Add("Infer", &RondoService::Infer, Right::kInfer, Method::kInfer);
     Add("ListModels", &RondoService::ListModels, Right::kAny);
+    Add("ShareMemory", &RondoService::ShareMemory, Right::kInfer);
     AddStream("Stream", [&server](auto* context) { return StartStreamReactor(server, *context); });
   }
 
@@ -145,6 +147,17 @@ class RondoService final : public GuardedService {
   Status ListModels(UnaryCall& call, const v1::ListModelsRequest& /*request*/,
                     v1::ListModelsResponse& response) {
     DescribeModels(server().runtime, *response.mutable_models());
+    call.End(Status());
+    return {};
+  }
+
+  Status ShareMemory(UnaryCall& call, const v1::ShareMemoryRequest& /*request*/,
+                     v1::ShareMemoryResponse& response) {
+    if (server().links == nullptr) {
+      return Fail(Code::kFailedPrecondition,
+                  "shared memory is not allowed here (--allow-shared-memory); use gRPC");
+    }
+    server().links->Invite(call.caller(), response);
     call.End(Status());
     return {};
   }

@@ -1,29 +1,24 @@
 #include "server/rpc/stream_reactor.h"
 
-#include <spdlog/spdlog.h>
-
 #include <memory>
 #include <optional>
 #include <utility>
 
-#include "base/text.h"
 #include "server/rpc/calls.h"
 #include "server/rpc/messages.h"
+#include "server/rpc/stream_transport.h"
 
 namespace rondo {
 namespace {
 
 // gRPC runs no reaction on the thread that starts an operation, as a transport must not.
-class StreamReactor final : public RawReactor, private Stream::Transport {
+class StreamReactor final : public RawReactor, private StreamTransport {
  public:
   StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
-      : context_(context),
-        streams_(server.streams),
-        metrics_(server.metrics),
-        limits_(server.limits) {
+      : StreamTransport(server), context_(context), streams_(server.streams), limits_(server.limits) {
     const Result<std::string> caller = Admit(server, context, Right::kInfer);
     if (!caller) {
-      Finish("", std::unexpected(caller.error()));
+      StreamTransport::Finish("", std::unexpected(caller.error()));
       return;
     }
     stream_ = streams_.Open(*this, server.quotas.Of(*caller));
@@ -71,13 +66,7 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
     if (stream_) stream_->Cancel();
   }
 
-  void CountExpiries(std::string_view model, int64_t count) override {
-    metrics_.RecordExpiries(model, count);
-  }
-
-  void Finish(std::string_view model, const Status& status) override {
-    // A handover is no failure.
-    if (!status && status.error().code != Code::kUnavailable) CountFailure(model, status.error());
+  void End(const Status& status) override {
     ServerBidiReactor::Finish(status ? grpc::Status::OK : ToStatus(status.error()));
   }
 
@@ -87,31 +76,8 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
     delete this;
   }
 
-  void CountFailure(std::string_view model, const Error& error) {
-    NoteFailure(metrics_, model, Method::kStream, error);
-  }
-
-  void Count(std::string_view model, const StreamReply& reply) {
-    if (!reply.accepted) CountFailure(model, reply.accepted.error());
-    for (const auto& [id, error] : reply.errors) metrics_.RecordSequenceError(model, error.code);
-    if (!reply.errors.empty()) {
-      const Error& first = reply.errors[0].second;
-      spdlog::log(first.code == Code::kInternal ? spdlog::level::err : spdlog::level::debug,
-                  "{} sequences of {} have an error, the first: {}", reply.errors.size(),
-                  Quoted(model), first.message);
-    }
-    Metrics::MessageStats stats{
-        {reply.duration.count(), 0, 0}, reply.chunks, reply.opened, reply.imported, reply.forked};
-    if (reply.outcome != nullptr) {
-      stats.latency.queue = reply.outcome->queue_time.count();
-      stats.latency.compute = reply.outcome->compute_time.count();
-    }
-    metrics_.RecordStreamMessage(model, stats);
-  }
-
   const grpc::ServerContextBase& context_;
   Streams& streams_;
-  Metrics& metrics_;
   const CallLimits& limits_;
   std::optional<Intake::Reader> reader_;
   grpc::ByteBuffer incoming_, outgoing_;

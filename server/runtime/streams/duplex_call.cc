@@ -42,10 +42,14 @@ void DuplexCall::Abort(Error error) {
 
 void DuplexCall::Advance() {
   BeginWork();
-  while (aborted_ && !writing_ && HasReply()) PopReply();
-  if (!writing_ && HasReply()) {
-    writing_ = true;
-    WriteReply();
+  while (!writing_ && HasReply()) {
+    if (!aborted_) {
+      writing_ = true;
+      WriteReply();
+      if (writing_) break;
+    }
+    PopReply();
+    if (!aborted_) BeginWork();
   }
   const auto [messages, bytes] = held();
   if (open_) {

@@ -24,6 +24,8 @@ class DuplexCall {
   void Start();
   void EndInput();
   void Written();
+  // In place of that, from within the write itself.
+  void WrittenAtOnce() { writing_ = false; }
   // The client has gone: what has not run yet is dropped.
   void Cancel();
   // Reads no more, and ends with that error after the replies to what it has read.

@@ -39,7 +39,7 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
 
     // Asks for one call of Received or of EndInput.
     virtual void Read() = 0;
-    // Asks for one call of Written. It may take what the reply holds.
+    // Asks for one call of Written or WrittenAtOnce. It may take what the reply holds, until then.
     virtual void Write(std::string_view model, StreamReply& reply) = 0;
     virtual void CountExpiries(std::string_view model, int64_t count) = 0;
     // The last call, with no write pending. The sequences are gone by then.

@@ -1,0 +1,126 @@
+#include "proto/link/poller.h"
+
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "proto/link/spinners.h"
+
+namespace rondo::link {
+namespace {
+
+using std::chrono::milliseconds;
+using std::chrono::steady_clock;
+
+// Longer than a lone step, so that neither side sleeps between one and the next.
+constexpr std::chrono::microseconds kSpin(100);
+// A busy thread needs no doorbell, but a socket's end also comes that way.
+constexpr milliseconds kTendPeriod(50), kLongestSleep(1000);
+constexpr int kMostThreads = 16;
+
+Spinners spinners;
+
+// By edges, so an eventfd is never read. Its client could make a read wait.
+bool Watch(const Descriptor& events, int file, LinkEnd* link) {
+  epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.ptr = link}};
+  return epoll_ctl(events.get(), EPOLL_CTL_ADD, file, &event) == 0;
+}
+
+}  // namespace
+
+Poller& Poller::LeastBusy() {
+  static auto& all = *new std::vector<Poller>(std::clamp(Processors() / 2, 1, kMostThreads));
+  return *std::ranges::min_element(all, {}, [](const Poller& one) { return one.load_.load(); });
+}
+
+bool Poller::OpenFiles() {
+  if (events_) return true;
+  Descriptor events(epoll_create1(EPOLL_CLOEXEC)), alarm(eventfd(0, EFD_CLOEXEC));
+  if (!Watch(events, alarm.get(), nullptr)) return false;
+  events_ = std::move(events);
+  alarm_ = std::move(alarm);
+  return true;
+}
+
+bool Poller::StartThread() {
+  try {
+    if (!running_) std::thread(&Poller::Run, this).detach();
+    running_ = true;
+  } catch (const std::system_error&) {
+    return false;
+  }
+  return true;
+}
+
+bool Poller::Add(std::shared_ptr<LinkEnd> link) {
+  const std::scoped_lock lock(mutex_);
+  if (!OpenFiles() || !StartThread() || !Watch(events_, link->doorbell_, link.get())) return false;
+  added_.push_back(std::move(link));
+  ++load_;
+  has_added_ = true;
+  Wake();
+  return true;
+}
+
+void Poller::Wake() {
+  if (asleep_ && asleep_.exchange(false)) eventfd_write(alarm_.get(), 1);
+}
+
+bool Poller::UpdateLinks() {
+  std::erase_if(links_, [&](const std::shared_ptr<LinkEnd>& link) {
+    if (!link->closed() || link->HasStreams()) return false;
+    epoll_ctl(events_.get(), EPOLL_CTL_DEL, link->doorbell_, nullptr);
+    --load_;
+    return true;
+  });
+  if (!links_.empty() && !has_added_) return true;
+  const std::scoped_lock lock(mutex_);
+  std::ranges::move(std::exchange(added_, {}), std::back_inserter(links_));
+  has_added_ = false;
+  return running_ = !links_.empty();
+}
+
+bool Poller::HasWork() const { return has_added_ || std::ranges::any_of(links_, &LinkEnd::HasWork); }
+
+void Poller::AnswerDoorbells(milliseconds patience) {
+  std::array<epoll_event, 64> events;
+  const int count =
+      epoll_wait(events_.get(), events.data(), events.size(), static_cast<int>(patience.count()));
+  for (const epoll_event& event : std::span(events).first(std::max(count, 0))) {
+    if (event.data.ptr != nullptr) static_cast<LinkEnd*>(event.data.ptr)->OnDoorbell();
+  }
+}
+
+void Poller::Sleep() {
+  asleep_ = true;
+  for (const auto& link : links_) link->rings_.SetAsleep(true);
+  if (!HasWork()) AnswerDoorbells(kLongestSleep);
+  asleep_ = false;
+  for (const auto& link : links_) link->rings_.SetAsleep(false);
+}
+
+void Poller::Run() {
+  for (steady_clock::time_point tended; UpdateLinks();) {
+    bool worked = false;
+    for (const auto& link : links_) {
+      if (!link->HasWork()) continue;
+      link->Work();
+      worked = true;
+    }
+    if (const auto now = steady_clock::now(); now - tended > kTendPeriod) {
+      tended = now;
+      AnswerDoorbells({});
+      for (const auto& link : links_) link->Tend(now);
+    } else if (!worked && !spinners.SpinUntil([&] { return HasWork(); }, kSpin)) {
+      Sleep();
+    }
+  }
+}
+
+}  // namespace rondo::link

@@ -1,0 +1,40 @@
+#include "server/rpc/stream_transport.h"
+
+#include <spdlog/spdlog.h>
+
+#include "base/text.h"
+#include "server/rpc/calls.h"
+
+namespace rondo {
+
+void StreamTransport::Count(std::string_view model, const StreamReply& reply) {
+  Metrics& metrics = server_.metrics;
+  if (!reply.accepted) NoteFailure(metrics, model, Method::kStream, reply.accepted.error());
+  for (const auto& [id, error] : reply.errors) metrics.RecordSequenceError(model, error.code);
+  if (!reply.errors.empty()) {
+    const Error& first = reply.errors[0].second;
+    spdlog::log(first.code == Code::kInternal ? spdlog::level::err : spdlog::level::debug,
+                "{} sequences of {} have an error, the first: {}", reply.errors.size(),
+                Quoted(model), first.message);
+  }
+  Metrics::MessageStats stats{
+      {reply.duration.count(), 0, 0}, reply.chunks, reply.opened, reply.imported, reply.forked};
+  if (reply.outcome != nullptr) {
+    stats.latency.queue = reply.outcome->queue_time.count();
+    stats.latency.compute = reply.outcome->compute_time.count();
+  }
+  metrics.RecordStreamMessage(model, stats);
+}
+
+void StreamTransport::CountExpiries(std::string_view model, int64_t count) {
+  server_.metrics.RecordExpiries(model, count);
+}
+
+void StreamTransport::Finish(std::string_view model, const Status& status) {
+  // A handover is no failure.
+  if (!status && status.error().code != Code::kUnavailable)
+    NoteFailure(server_.metrics, model, Method::kStream, status.error());
+  End(status);
+}
+
+}  // namespace rondo

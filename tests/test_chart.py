@@ -7,6 +7,7 @@ import pytest
 import torch
 from deployment import CHART, MONITORING, in_source_tree, output, parse_yaml, read_yaml
 from harness import FREE_PORTS, ROOT, Server, run
+from links import OPEN, Rings, frame, invite
 from regions import SharedFile, connect, shared_input
 
 import rondo
@@ -136,6 +137,9 @@ def test_a_client_in_the_pod_shares_memory_over_the_socket(render, small_models,
         memory.register(local).write(x)
         y = local.infer("lstm", [shared_input("x", x, memory.key)]).as_numpy("y")
         assert np.array_equal(y, running.call("forward", "lstm", {"x": x})["y"])
+        with Rings(invite(here(client["env"][0]["value"]))) as link:
+            link.write(frame(1, OPEN))
+            assert np.allclose(link.feed(1, "lstm", 0, x[:, 0]), y[:, 0], rtol=1e-5, atol=1e-7)
 
 
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):

@@ -106,6 +106,7 @@ void ReconnectingCall::Cancel() {
 
 void ReconnectingCall::Connect() {
   idle_ = false;
+  uses_shared_memory_ = false;
   call_ = std::make_unique<Call>(connections_->ForStream());
   call_->transport = StartCall(connections_->links(), *call_->connection, *this);
   if (cancelled_) return call_->transport->Cancel();

@@ -195,7 +195,7 @@ void StreamLink::OnClosed() {
   refuses_ = true;
   const auto calls = std::exchange(calls_, {});
   lock.unlock();
-  for (const auto [number, call] : calls) {
+  for (const auto& [number, call] : calls) {
     if (call != nullptr) call->End({grpc::UNAVAILABLE, cause_});
   }
 }

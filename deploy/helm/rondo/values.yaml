@@ -63,8 +63,9 @@ access:
 clients:
   # Containers (name, image, command and so on). Each finds the server's Unix socket in RONDO_SERVER.
   containers: []
-  # The size of a /dev/shm that they share with the server, such as 256Mi. It lets them pass tensors
-  # there. They need to run as the server's user, as they do by default.
+  # The size of a /dev/shm that they share with the server, such as 256Mi. It lets Triton's clients
+  # pass tensors there, as the server's user, which is the default. With any size, Rondo's own clients
+  # share memory by themselves.
   sharedMemory: ""
 
 # Unused by the cpu variant.

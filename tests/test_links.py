@@ -79,6 +79,10 @@ def guarded(models, tmp_path_factory):
         yield running
 
 
+def assert_y(got, want):
+    assert_close({"y": got["y"]}, {"y": want})
+
+
 def assert_row(got, want):
     assert_close({"y": torch.from_numpy(got)}, {"y": want[: len(got), 0]})
 
@@ -116,7 +120,7 @@ def call_by_wire(server, monkeypatch, *arguments):
 @pytest.mark.parametrize("flags", [["--chunk=1", "--streams=20"], ["--chunk=96"]])
 def test_the_cpp_clients_streams_go_through_rings(server, want, monkeypatch, flags):
     got, by_grpc = call_by_wire(server, monkeypatch, "stream", "lstm", {"x": X}, *flags)
-    assert_close(got, {"y": want})
+    assert_y(got, want)
     assert by_grpc < MIB // 16
 
 
@@ -137,7 +141,7 @@ def test_grpc_takes_over_without_the_flag_and_past_a_limit(models, want, monkeyp
     with Server(models, *flags) as own:
         for method in ("stream", "forward"):
             got, by_grpc = call_by_wire(own, monkeypatch, method, "lstm", {"x": X})
-            assert_close({"y": got["y"]}, {"y": want})
+            assert_y(got, want)
             assert by_grpc > MIB
 
 
@@ -150,7 +154,7 @@ def test_the_cpp_clients_streams_resume_on_the_next_server(models, want, stop):
         assert mapped_blocks(first) > 0
         stop(first)
         with Server(models, *FLAGS, f"--listen={first.address}"):
-            assert_close(played.result(), {"y": want})
+            assert_y(played.result(), want)
         assert re.search(r"[1-9]\d* resumptions", first.summary)
 
 
@@ -291,7 +295,7 @@ def test_a_client_that_reads_late_gets_every_reply(server, link, want):
     link.write(frame(2, OPEN))
     for at in range(256):
         link.write(frame(2, MESSAGE, chunk("lstm", at * len(ROW), ROW)))
-    assert_close(server.call("stream", "lstm", {"x": X}), {"y": want})
+    assert_y(server.call("stream", "lstm", {"x": X}), want)
     replies = [y_of(link.read()[2]) for _ in range(256)]
     assert_row(replies[0], want)
 

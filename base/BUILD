@@ -35,7 +35,10 @@ cc_library(
     name = "host_memory",
     srcs = ["host_memory.cc"],
     hdrs = ["host_memory.h"],
-    implementation_deps = [":kept_blocks"],
+    implementation_deps = [
+        ":kept_blocks",
+        ":shard",
+    ],
     deps = [":result"],
 )
 
@@ -51,6 +54,11 @@ cc_library(
     hdrs = ["library.h"],
     linkopts = ["-ldl"],
     deps = [":result"],
+)
+
+cc_library(
+    name = "prefetch",
+    hdrs = ["prefetch.h"],
 )
 
 cc_library(
@@ -77,6 +85,11 @@ cc_library(
         ":result",
         ":text",
     ],
+)
+
+cc_library(
+    name = "shard",
+    hdrs = ["shard.h"],
 )
 
 cc_library(

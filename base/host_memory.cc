@@ -15,6 +15,7 @@
 #include <mutex>
 
 #include "base/kept_blocks.h"
+#include "base/shard.h"
 
 namespace rondo {
 namespace {
@@ -26,15 +27,19 @@ constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max();
 constexpr int64_t kLeastSmallBytes = 4 << 10;
 constexpr std::chrono::milliseconds kTrimPeriod(100);
 
-// Each thread counts in one of these, so that few share a cache line.
-struct alignas(64) Counter {
-  std::atomic<int64_t> bytes;
-};
-constinit std::array<Counter, 32> counters{};
-constinit std::atomic<size_t> counting_threads = 0;
-constinit thread_local Counter* own_counter = nullptr;
+// Large requests leave so much of the limit to small ones.
+constexpr int64_t kSmallShare = 8;
+// While all that is free, each shard may take so much of the limit without a look.
+constexpr int64_t kCreditShare = 64 * kShards;
 
-constinit std::atomic<int64_t> limit_bytes = kNoLimit, uncounted = 0, reserved = 0;
+// Each thread counts in one of these, so that few share a cache line.
+struct alignas(64) Shard {
+  std::atomic<int64_t> counted, reserved, credit;
+};
+constinit std::array<Shard, kShards> shards{};
+
+constinit std::atomic<int64_t> limit_bytes = kNoLimit, uncounted = 0;
+alignas(64) constinit std::atomic<int64_t> large_reserved = 0;
 constinit std::atomic<int64_t> small_credit = 0;  // What small requests may take without a look.
 constinit std::atomic<bool> shortage = false;
 constinit std::atomic<Clock::time_point> next_trim{};
@@ -42,11 +47,27 @@ constinit std::atomic<Clock::time_point> next_trim{};
 // The rest is for the system's own pages of the process, and for what is allocated unasked.
 int64_t Ceiling(bool large) {
   const int64_t limit = limit_bytes;
-  return limit - limit / 16 - (large ? limit / 8 : 0);
+  return limit - limit / 16 - (large ? limit / kSmallShare : 0);
+}
+
+int64_t SumOf(std::atomic<int64_t> Shard::* figure) {
+  int64_t total = 0;
+  for (const Shard& shard : shards) total += (shard.*figure).load(std::memory_order_relaxed);
+  return total;
+}
+
+// A sum over the shards is not of one moment, so it is no place for a large one.
+std::atomic<int64_t>& ReservedFor(int64_t bytes) {
+  return bytes >= HostMemory::kLargeBytes ? large_reserved : shards[OwnShard()].reserved;
+}
+
+void EndCredit() {
+  for (Shard& shard : shards) shard.credit = 0;
 }
 
 int64_t RoomBelow(int64_t ceiling, int64_t wanted) {
-  const int64_t left = ceiling - reserved, by_count = left - uncounted - HostMemory::counted();
+  const int64_t left = ceiling - large_reserved - SumOf(&Shard::reserved);
+  const int64_t by_count = left - uncounted - HostMemory::counted();
   int64_t by_system = left - ResidentBytes();
   // The difference may be memory that was freed, and that malloc keeps.
   if (by_system < std::min(by_count, wanted) && Clock::now() >= next_trim.load()) {
@@ -61,6 +82,7 @@ bool HasRoomBelow(int64_t ceiling, int64_t bytes) {
   if (RoomBelow(ceiling, bytes) >= bytes) return true;
   if (KeptBlocks::FreeAll() && RoomBelow(ceiling, bytes) >= bytes) return true;
   shortage = true;
+  EndCredit();
   return false;
 }
 
@@ -87,28 +109,28 @@ int64_t ResidentBytes(int process) noexcept {
 void HostMemory::SetLimit(int64_t bytes) {
   uncounted = std::max<int64_t>(ResidentBytes() - counted(), 0);
   small_credit = 0;
+  EndCredit();
   limit_bytes = bytes;
 }
 
 int64_t HostMemory::limit() { return limit_bytes; }
 
 void HostMemory::Count(int64_t bytes) noexcept {
-  if (own_counter == nullptr) own_counter = &counters[counting_threads++ % counters.size()];
-  own_counter->bytes.fetch_add(bytes, std::memory_order_relaxed);
+  shards[OwnShard()].counted.fetch_add(bytes, std::memory_order_relaxed);
 }
 
-int64_t HostMemory::counted() {
-  int64_t total = 0;
-  for (const Counter& counter : counters) total += counter.bytes.load(std::memory_order_relaxed);
-  return total;
-}
+int64_t HostMemory::counted() { return SumOf(&Shard::counted); }
 
 bool HostMemory::HasRoom(int64_t bytes) noexcept {
   if (limit_bytes == kNoLimit) return true;
   if (bytes >= kLargeBytes) return HasRoomBelow(Ceiling(/*large=*/true), bytes);
-  const int64_t credit = small_credit -= std::max(bytes, kLeastSmallBytes);
-  if (credit >= 0) return true;
-  if (!HasRoomBelow(Ceiling(/*large=*/false), kLargeBytes + bytes)) return false;
+  const int64_t taken = std::max(bytes, kLeastSmallBytes);
+  std::atomic<int64_t>& own_credit = shards[OwnShard()].credit;
+  if ((own_credit -= taken) >= 0 || (small_credit -= taken) >= 0) return true;
+  const int64_t ceiling = Ceiling(/*large=*/false), wanted = kLargeBytes + bytes;
+  const int64_t room = RoomBelow(ceiling, wanted), limit = limit_bytes;
+  if (room < wanted && !HasRoomBelow(ceiling, wanted)) return false;
+  if (room >= limit / kSmallShare) own_credit = limit / kCreditShare;
   small_credit = kLargeBytes;
   return true;
 }
@@ -144,12 +166,12 @@ Result<Reservation> Reservation::Take(int64_t bytes) {
 
 Reservation Reservation::Force(int64_t bytes) {
   Reservation made;
-  reserved += made.bytes_ = bytes;
+  ReservedFor(bytes) += made.bytes_ = bytes;
   return made;
 }
 
 Reservation::~Reservation() {
-  if (bytes_ != 0) reserved -= bytes_;
+  if (bytes_ != 0) ReservedFor(bytes_) -= bytes_;
 }
 
 bool Meter::Add(int64_t bytes) noexcept {

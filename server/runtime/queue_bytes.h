@@ -1,6 +1,7 @@
 // The bytes of a device's requests and replies, from admission until the reply is written.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -46,12 +47,18 @@ class QueueBytes {
     explicit Account(int64_t most) : limit(most) {}
 
     bool IsLarge(int64_t bytes) const;
-    bool Admits(int64_t bytes, int64_t unwritten, bool idle) const;
-    void Add(int64_t bytes, int sign);
+    // Whether it fits beside `held` bytes, in the part that large ones may have.
+    bool FitsFreely(int64_t held, int64_t bytes) const { return held + bytes <= limit - limit / 8; }
+    // The lock is held.
+    bool Admits(int64_t held, int64_t bytes, int64_t unwritten, bool idle) const;
+    bool Add(int64_t bytes, int64_t unwritten, bool idle);
+    void Remove(int64_t bytes);
 
+    std::atomic<int64_t> total =
+        0;  // A small job that fits freely changes only this, with no lock.
     const int64_t limit;
     std::mutex mutex;  // Guards all below.
-    int64_t small_bytes = 0, large_bytes = 0, large_count = 0;
+    int64_t large_bytes = 0, large_count = 0;
   };
 
   std::shared_ptr<Account> account_;

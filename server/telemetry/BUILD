@@ -24,6 +24,7 @@ cc_library(
     ],
     deps = [
         "//base:result",
+        "//base:shard",
         "//base:text",
         "//base:version",
         "@env//:prometheus",

@@ -3,6 +3,7 @@
 #include <prometheus/gauge.h>
 #include <prometheus/metric_family.h>
 
+#include <algorithm>
 #include <exception>
 #include <mutex>
 #include <ranges>
@@ -74,10 +75,10 @@ class Metrics::Models : public prometheus::Collectable {
     metrics_.ForgetGoneModels();
     Families families;
     metrics_.unserved_->Collect("", families);
-    const std::shared_lock lock(metrics_.mutex_);
+    const std::scoped_lock lock(metrics_.mutex_);
     for (const auto& [model, own] : metrics_.models_) {
       own.series->Collect(model, families);
-      own.series->errors.Collect(model, families);
+      metrics_.Sum(*own.series).Collect(model, families);
     }
     return families | std::views::values | std::views::as_rvalue | std::ranges::to<std::vector>();
   }
@@ -108,6 +109,7 @@ Metrics::~Metrics() = default;
 void Metrics::AddModel(const std::string& model, const std::vector<std::string>& devices,
                        std::weak_ptr<const void> version) {
   const std::scoped_lock lock(mutex_);
+  const auto locks = LockShards();
   PerModel& own = models_[model];
   if (!own.series) own.series = std::make_unique<ModelSeries>();
   for (const std::string& device : devices) own.series->AddDevice(device);
@@ -118,14 +120,41 @@ void Metrics::ForgetGoneModels() {
   const std::scoped_lock lock(mutex_);
   for (PerModel& own : models_ | std::views::values)
     std::erase_if(own.versions, [](const auto& version) { return version.expired(); });
-  std::erase_if(models_, [](const auto& at) { return at.second.versions.empty(); });
+  const auto is_gone = [](const auto& at) { return at.second.versions.empty(); };
+  if (std::ranges::none_of(models_, is_gone)) return;
+  const auto locks = LockShards();
+  std::erase_if(models_, is_gone);
 }
 
 bool Metrics::With(std::string_view model, const auto& record) const {
-  const std::shared_lock lock(mutex_);
+  const std::scoped_lock lock(shards_[OwnShard()].mutex);
   const auto found = models_.find(model);
   if (found != models_.end()) record(*found->second.series);
   return found != models_.end();
+}
+
+void Metrics::Count(std::string_view model, const auto& record) const {
+  With(model, [&](ModelSeries& series) {
+    std::unique_ptr<RequestCounts>& own = series.shards[OwnShard()];
+    if (!own) own = std::make_unique<RequestCounts>();
+    record(*own);
+  });
+}
+
+RequestCounts Metrics::Sum(const ModelSeries& series) const {
+  RequestCounts sum;
+  for (auto [shard, counts] : std::views::zip(shards_, series.shards)) {
+    const std::scoped_lock lock(shard.mutex);
+    if (counts) sum.Add(*counts);
+  }
+  return sum;
+}
+
+std::vector<std::unique_lock<std::mutex>> Metrics::LockShards() {
+  std::vector<std::unique_lock<std::mutex>> locks;
+  locks.reserve(kShards);
+  for (Shard& shard : shards_) locks.emplace_back(shard.mutex);
+  return locks;
 }
 
 void Metrics::RecordLoad(bool served) {
@@ -133,28 +162,22 @@ void Metrics::RecordLoad(bool served) {
 }
 
 void Metrics::RecordReply(std::string_view model, Method method, const Latency& latency) {
-  With(model, [&](ModelSeries& own) {
-    ModelSeries::Durations& durations = own.methods[std::to_underlying(method)];
-    durations.request.Observe(latency.request);
-    durations.queue.Observe(latency.queue);
-    durations.compute.Observe(latency.compute);
-  });
+  Count(model,
+        [&](RequestCounts& own) { own.methods[std::to_underlying(method)].Observe(latency); });
 }
 
 void Metrics::RecordStreamMessage(std::string_view model, const MessageStats& stats) {
-  if (stats.chunks > 0) RecordReply(model, Method::kStream, stats.latency);
-  With(model, [&](ModelSeries& own) {
-    for (const auto& [counter, count] : {std::pair(&own.chunks, stats.chunks),
-                                         {&own.opened, stats.opened},
-                                         {&own.imported, stats.imported},
-                                         {&own.forked, stats.forked}}) {
-      if (count > 0) counter->Increment(static_cast<double>(count));
-    }
+  Count(model, [&](RequestCounts& own) {
+    if (stats.chunks > 0) own.methods[std::to_underlying(Method::kStream)].Observe(stats.latency);
+    own.chunks += stats.chunks;
+    own.opened += stats.opened;
+    own.imported += stats.imported;
+    own.forked += stats.forked;
   });
 }
 
 void Metrics::RecordExpiries(std::string_view model, int64_t count) {
-  With(model, [&](ModelSeries& own) { own.expired.Increment(static_cast<double>(count)); });
+  Count(model, [&](RequestCounts& own) { own.expired += count; });
 }
 
 void Metrics::RecordError(std::string_view model, Method method, Code code) {
@@ -175,21 +198,20 @@ void Metrics::RecordBatch(std::string_view model, std::string_view device, int64
 }
 
 void Metrics::RecordInferBatch(std::string_view model) {
-  With(model, [](ModelSeries& own) { ++own.infer_batches; });
+  Count(model, [](RequestCounts& own) { ++own.infer_batches; });
 }
 
 Metrics::Totals Metrics::TotalsOf(std::string_view model) const {
-  Totals totals;
-  With(model, [&](const ModelSeries& own) {
-    const ModelSeries::Durations& durations = own.methods[std::to_underlying(Method::kInfer)];
-    totals.batches = own.infer_batches;  // Before the replies, so that it is never ahead of them.
-    const auto requests = durations.request.Collect().histogram;
-    totals.replies = requests.sample_count;
-    totals.errors = own.errors.CallsOf(Method::kInfer);
-    totals.seconds = {requests.sample_sum, durations.queue.Collect().histogram.sample_sum,
-                      durations.compute.Collect().histogram.sample_sum};
-  });
-  return totals;
+  const std::scoped_lock lock(mutex_);
+  const auto found = models_.find(model);
+  if (found == models_.end()) return {};
+  // A thread counts a batch after a reply, in one shard. So batches are never ahead of replies.
+  const RequestCounts sum = Sum(*found->second.series);
+  const auto& [request, queue, compute] = sum.methods[std::to_underlying(Method::kInfer)];
+  return {request.count(),
+          found->second.series->errors.CallsOf(Method::kInfer),
+          sum.infer_batches,
+          {request.sum(), queue.sum(), compute.sum()}};
 }
 
 Result<std::unique_ptr<prometheus::Exposer>> Metrics::Expose(const std::string& address,

@@ -6,16 +6,18 @@
 #include <prometheus/family.h>
 #include <prometheus/registry.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
-#include <shared_mutex>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/result.h"
+#include "base/shard.h"
 
 namespace rondo {
 
@@ -23,6 +25,7 @@ enum class Method : uint8_t { kForward, kBackward, kStream, kStep, kInfer };
 
 class ErrorSeries;
 struct ModelSeries;
+struct RequestCounts;
 
 // Any thread may call it. Labels take only what was added, so that no client can invent one.
 class Metrics {
@@ -86,18 +89,28 @@ class Metrics {
     std::unique_ptr<ModelSeries> series;
     std::vector<std::weak_ptr<const void>> versions;
   };
+  struct alignas(64) Shard {
+    std::mutex mutex;
+  };
   class Gauges;
   class Models;
 
   // Calls `record` with the model's series, and returns whether it has any.
   bool With(std::string_view model, const auto& record) const;
+  // The same with the counts of this thread's shard.
+  void Count(std::string_view model, const auto& record) const;
+  // For these two, `mutex_` is held.
+  RequestCounts Sum(const ModelSeries& series) const;
+  std::vector<std::unique_lock<std::mutex>> LockShards();
 
   std::shared_ptr<prometheus::Registry> registry_;
   std::shared_ptr<Gauges> gauges_;
   std::shared_ptr<Models> collector_;
   prometheus::Family<prometheus::Counter>& loads_;
   std::unique_ptr<ErrorSeries> unserved_;
-  mutable std::shared_mutex mutex_;  // Guards the one below.
+  // Any one of these locks is enough to read the models, and a change needs all.
+  mutable std::mutex mutex_;
+  mutable std::array<Shard, kShards> shards_;
   std::map<std::string, PerModel, std::less<>> models_;
 };
 

@@ -1,5 +1,8 @@
 #include "server/telemetry/model_series.h"
 
+#include <algorithm>
+#include <limits>
+#include <ranges>
 #include <vector>
 
 namespace rondo {
@@ -39,17 +42,12 @@ constexpr Description kOpened{"rondo_sequences_opened_total",
 constexpr Description kExpired{"rondo_sequences_expired_total",
                                "Sequences that were idle for too long."};
 
-Buckets LatencyBuckets() {
-  return {10e-6, 25e-6, 50e-6, 100e-6, 175e-6, 250e-6, 375e-6, 500e-6, 750e-6, 1e-3, 1.5e-3, 2.5e-3,
-          5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,    1,      2.5,    5,    10,     30};
-}
-
 std::string NameOf(Method method) {
   return std::array{"Forward", "Backward", "Stream", "Step", "Infer"}[std::to_underlying(method)];
 }
 
-void Add(Families& families, const Description& to, Labels labels,
-         prometheus::ClientMetric metric) {
+void AddTo(Families& families, const Description& to, Labels labels,
+           prometheus::ClientMetric metric) {
   prometheus::MetricFamily& family = families[to.name];
   if (family.name.empty()) family = {to.name, to.help, to.type};
   metric.label = std::move(labels);
@@ -83,42 +81,86 @@ void ErrorSeries::Collect(const std::string& model, Families& families) const {
   const std::scoped_lock lock(mutex_);
   for (const auto& [kind, count] : calls_) {
     const auto [method, code] = kind;
-    Add(families, kErrors,
-        {{"code", std::string(Name(code))}, {"method", NameOf(method)}, {"model", model}},
-        CounterOf(count));
+    AddTo(families, kErrors,
+          {{"code", std::string(Name(code))}, {"method", NameOf(method)}, {"model", model}},
+          CounterOf(count));
   }
   for (const auto& [code, count] : sequences_) {
-    Add(families, kSequenceErrors, {{"code", std::string(Name(code))}, {"model", model}},
-        CounterOf(count));
+    AddTo(families, kSequenceErrors, {{"code", std::string(Name(code))}, {"model", model}},
+          CounterOf(count));
   }
 }
 
-ModelSeries::Durations::Durations()
-    : request(LatencyBuckets()), queue(LatencyBuckets()), compute(LatencyBuckets()) {}
-
-void ModelSeries::AddDevice(const std::string& device) {
-  batch_sizes.try_emplace(device, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096});
+void Latencies::Observe(double seconds) {
+  sum_ += seconds;
+  ++counts_[std::ranges::lower_bound(kBounds, seconds) - kBounds.begin()];
 }
 
-void ModelSeries::Collect(const std::string& model, Families& families) const {
+void Latencies::Add(const Latencies& other) {
+  sum_ += other.sum_;
+  for (auto [own, added] : std::views::zip(counts_, other.counts_)) own += added;
+}
+
+uint64_t Latencies::count() const {
+  return std::ranges::fold_left(counts_, uint64_t{0}, std::plus());
+}
+
+prometheus::ClientMetric Latencies::Collect() const {
+  prometheus::ClientMetric metric{.histogram = {.sample_sum = sum_}};
+  for (size_t index = 0; index < counts_.size(); ++index) {
+    metric.histogram.bucket.push_back(
+        {metric.histogram.sample_count += counts_[index],
+         index < kBounds.size() ? kBounds[index] : std::numeric_limits<double>::infinity()});
+  }
+  return metric;
+}
+
+void RequestCounts::Durations::Observe(const Metrics::Latency& latency) {
+  request.Observe(latency.request);
+  queue.Observe(latency.queue);
+  compute.Observe(latency.compute);
+}
+
+void RequestCounts::Add(const RequestCounts& other) {
+  using Of = RequestCounts;
+  for (const auto count :
+       {&Of::chunks, &Of::opened, &Of::imported, &Of::forked, &Of::expired, &Of::infer_batches}) {
+    this->*count += other.*count;
+  }
+  for (auto [own, added] : std::views::zip(methods, other.methods)) {
+    own.request.Add(added.request);
+    own.queue.Add(added.queue);
+    own.compute.Add(added.compute);
+  }
+}
+
+void RequestCounts::Collect(const std::string& model, Families& families) const {
   const Labels of_model = {{"model", model}};
   for (const Method method :
        {Method::kForward, Method::kBackward, Method::kStream, Method::kStep, Method::kInfer}) {
     const Durations& durations = methods[std::to_underlying(method)];
     const Labels labels = {{"method", NameOf(method)}, {"model", model}};
     const bool streams = method == Method::kStream;
-    Add(families, streams ? kChunk : kRequest, streams ? of_model : labels,
-        durations.request.Collect());
-    Add(families, kQueue, labels, durations.queue.Collect());
-    Add(families, kCompute, labels, durations.compute.Collect());
+    AddTo(families, streams ? kChunk : kRequest, streams ? of_model : labels,
+          durations.request.Collect());
+    AddTo(families, kQueue, labels, durations.queue.Collect());
+    AddTo(families, kCompute, labels, durations.compute.Collect());
   }
-  Add(families, kChunks, of_model, chunks.Collect());
-  Add(families, kOpened, {{"model", model}, {"origin", "new"}}, opened.Collect());
-  Add(families, kOpened, {{"model", model}, {"origin", "snapshot"}}, imported.Collect());
-  Add(families, kOpened, {{"model", model}, {"origin", "fork"}}, forked.Collect());
-  Add(families, kExpired, of_model, expired.Collect());
+  AddTo(families, kChunks, of_model, CounterOf(chunks));
+  AddTo(families, kOpened, {{"model", model}, {"origin", "new"}}, CounterOf(opened));
+  AddTo(families, kOpened, {{"model", model}, {"origin", "snapshot"}}, CounterOf(imported));
+  AddTo(families, kOpened, {{"model", model}, {"origin", "fork"}}, CounterOf(forked));
+  AddTo(families, kExpired, of_model, CounterOf(expired));
+}
+
+void ModelSeries::AddDevice(const std::string& device) {
+  batch_sizes.try_emplace(device, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096});
+}
+
+void ModelSeries::Collect(const std::string& model, Families& families) const {
+  errors.Collect(model, families);
   for (const auto& [device, sizes] : batch_sizes)
-    Add(families, kBatchSize, {{"device", device}, {"model", model}}, sizes.Collect());
+    AddTo(families, kBatchSize, {{"device", device}, {"model", model}}, sizes.Collect());
 }
 
 }  // namespace rondo

@@ -1,19 +1,19 @@
 // The counters and histograms that have one model's name as a label.
 #pragma once
 
-#include <prometheus/counter.h>
 #include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
 
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "base/shard.h"
 #include "server/telemetry/metrics.h"
 
 namespace rondo {
@@ -36,22 +36,49 @@ class ErrorSeries {
   std::map<Code, uint64_t> sequences_;
 };
 
-// Any thread may use it, but no other while one adds a device.
-struct ModelSeries {
-  struct Durations {
-    Durations();
+// A histogram of seconds. Not thread-safe.
+class Latencies {
+ public:
+  void Observe(double seconds);
+  void Add(const Latencies& other);
 
-    prometheus::Histogram request, queue, compute;
+  uint64_t count() const;
+  double sum() const { return sum_; }
+  prometheus::ClientMetric Collect() const;
+
+ private:
+  static constexpr std::array kBounds = {
+      10e-6, 25e-6, 50e-6, 100e-6, 175e-6, 250e-6, 375e-6, 500e-6, 750e-6, 1e-3, 1.5e-3, 2.5e-3,
+      5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,    1.0,    2.5,    5.0,  10.0,   30.0};
+
+  double sum_ = 0;
+  std::array<uint64_t, kBounds.size() + 1> counts_{};
+};
+
+// What each request adds to. Not thread-safe.
+struct RequestCounts {
+  struct Durations {
+    void Observe(const Metrics::Latency& latency);
+
+    Latencies request, queue, compute;
   };
 
-  void AddDevice(const std::string& device);
-  // Without the errors.
+  void Add(const RequestCounts& other);
   void Collect(const std::string& model, Families& families) const;
 
+  uint64_t chunks = 0, opened = 0, imported = 0, forked = 0, expired = 0, infer_batches = 0;
   std::array<Durations, 5> methods;
-  prometheus::Counter chunks, opened, imported, forked, expired;
+};
+
+// Any thread may use it, but no other while one adds a device.
+struct ModelSeries {
+  void AddDevice(const std::string& device);
+  // Without the shards.
+  void Collect(const std::string& model, Families& families) const;
+
+  // Each is made on its first use, and is guarded by the lock that Metrics has for its shard.
+  std::array<std::unique_ptr<RequestCounts>, kShards> shards;
   std::map<std::string, prometheus::Histogram, std::less<>> batch_sizes;  // By device.
-  std::atomic<uint64_t> infer_batches = 0;
   ErrorSeries errors;
 };
 

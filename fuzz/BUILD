@@ -16,6 +16,7 @@ cc_library(
         "//proto:onnx",
         "//server/loader:repository",
         "//server/rpc:messages",
+        "//server/rpc:stream_wire",
         "//server/rpc/inference",
     ],
 )

@@ -2,7 +2,9 @@
 #include <semaphore>
 
 #include "fuzz/harness.h"
-#include "server/rpc/messages.h"
+#include "rondo/v1/rondo.pb.h"
+#include "server/rpc/plain_request.h"
+#include "server/rpc/stream_wire.h"
 
 namespace rondo::fuzz {
 namespace {
@@ -19,8 +21,8 @@ class Caller : private Stream::Transport {
   // Empty where the stream has ended.
   v1::StreamResponse Ask(const v1::StreamRequest& request) {
     if (finished_) return {};
-    stream_->Received(
-        ReadStreamMessage(std::make_shared<v1::StreamRequest>(request), Server().limits.batch));
+    const auto bytes = std::make_shared<std::string>(request.SerializeAsString());
+    stream_->Received(ReadStreamMessage(*bytes, bytes, Server().limits));
     answered_.acquire();
     stream_->Written();
     return std::exchange(response_, {});
@@ -32,7 +34,9 @@ class Caller : private Stream::Transport {
   void Write(std::string_view /*model*/, StreamReply& reply) override {
     if (!reply.accepted) ExpectClear(reply.accepted.error());
     for (const auto& [id, error] : reply.errors) ExpectClear(error);
-    WriteResponse(reply, response_);
+    std::string bytes(ResponseSize(reply), '\0');
+    WriteResponse(reply, bytes.data());
+    Expect(response_.ParseFromString(bytes), "Protobuf reads each response");
     answered_.release();
   }
   void Finish(std::string_view /*model*/, const Status& /*status*/) override {
@@ -78,7 +82,11 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t roo
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const Device& device = *Server().runtime.devices()[0];
-  if (v1::StreamRequest request; request.ParseFromString({data, size})) Try(std::move(request));
+  if (v1::StreamRequest request; request.ParseFromString({data, size})) {
+    Try(std::move(request));
+  } else {
+    Expect(!ReadPlainRequest({data, size}, nullptr), "what Protobuf refuses is no plain request");
+  }
   Expect(device.sequences() == 0, "sequences end with their stream");
   return 0;
 }

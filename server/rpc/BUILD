@@ -67,6 +67,7 @@ cc_library(
     deps = [
         ":common",
         ":messages",
+        ":stream_wire",
         "//files:descriptor",
         "//proto:health",
         "//proto:reflection",
@@ -88,7 +89,36 @@ cc_library(
     deps = [
         "//proto:training",
         "//proto:translate",
-        "//server/runtime/streams",
         "//server/runtime/training",
+    ],
+)
+
+cc_library(
+    name = "stream_wire",
+    srcs = [
+        "plain_request.cc",
+        "stream_buffers.cc",
+        "stream_request.cc",
+        "stream_response.cc",
+    ],
+    hdrs = [
+        "plain_request.h",
+        "stream_buffers.h",
+        "stream_wire.h",
+    ],
+    visibility = ["//fuzz:__pkg__"],
+    deps = [
+        ":common",
+        "//proto:translate",
+        "//server/runtime/streams",
+    ],
+)
+
+cc_test(
+    name = "stream_wire_test",
+    srcs = ["stream_wire_test.cc"],
+    deps = [
+        ":stream_wire",
+        "@env//:gtest",
     ],
 )

@@ -96,49 +96,6 @@ Result<std::optional<LossSettings>> ReadLoss(const v1::StepRequest& message) {
   return loss;
 }
 
-Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
-  RONDO_ASSIGN(read.h0, ReadIf(message.opens().has_h0(), "h0", message.opens().h0()));
-  RONDO_ASSIGN(read.c0, ReadIf(message.opens().has_c0(), "c0", message.opens().c0()));
-  RONDO_ASSIGN(read.x, ReadIf(message.chunks().has_x(), "x", message.chunks().x()));
-  RONDO_ASSIGN(read.first_inputs, ViewsOf("input", message.opens().inputs()));
-  if (message.chunks().has_named()) {
-    RONDO_ASSIGN(read.inputs, ViewsOf("input", message.chunks().named().inputs()));
-  }
-  return {};
-}
-
-Result<Snapshot> ReadSnapshot(const v1::Snapshot& message) {
-  Snapshot snapshot{message.format(), message.model(), message.model_version(),
-                    message.model_hash(), message.position()};
-  if (message.has_config()) snapshot.config = message.config();
-  snapshot.frame = message.frame();
-  RONDO_ASSIGN(snapshot.remainder,
-               ReadIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
-  RONDO_TRY(snapshot.Check());
-  for (const v1::Tensor& tensor : message.state()) {
-    RONDO_ASSIGN(snapshot.state.emplace_back(), ViewOf("the snapshot's state", tensor));
-  }
-  return snapshot;
-}
-
-void WriteSnapshot(const Snapshot& snapshot, v1::Snapshot& message) {
-  message.set_format(snapshot.format);
-  message.set_model(snapshot.model);
-  message.set_model_version(snapshot.model_version);
-  message.set_model_hash(snapshot.model_hash);
-  message.set_position(snapshot.position);
-  for (const TensorView& tensor : snapshot.state) *message.add_state() = CopyToProto(tensor);
-  if (snapshot.remainder) *message.mutable_remainder() = CopyToProto(*snapshot.remainder);
-  if (!snapshot.config) return;
-  message.set_config(*snapshot.config);
-  message.set_frame(snapshot.frame);
-}
-
-void WriteError(const Error& error, v1::Error& message) {
-  message.set_code(std::to_underlying(error.code));
-  message.set_message(error.message);
-}
-
 }  // namespace
 
 void WriteExecution(const Model& model, const Outcome& outcome, v1::Execution& message) {
@@ -219,47 +176,6 @@ void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
   }
   WriteExecution(model, outcome, *message.mutable_execution());
   message.mutable_execution()->set_model_hash(model.identity.hash);
-}
-
-StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message,
-                                int64_t most_imports) {
-  StreamMessage read{.bytes = static_cast<int64_t>(message->ByteSizeLong()),
-                     .model = message->model(),
-                     .opens = message->opens().ids(),
-                     .forks = message->forks().ids(),
-                     .parents = message->forks().parents(),
-                     .resets = message->resets(),
-                     .chunks = message->chunks().ids(),
-                     .positions = message->chunks().positions(),
-                     .lengths = message->chunks().lengths(),
-                     .exports = message->exports(),
-                     .closes = message->closes()};
-  read.readable = ReadTensors(*message, read);
-  // One more than the limit is enough to be refused.
-  for (const auto& given : message->imports() | std::views::take(most_imports + 1)) {
-    read.imports.emplace_back(given.id(), ReadSnapshot(given.snapshot()));
-  }
-  read.owner = std::move(message);
-  return read;
-}
-
-void WriteResponse(StreamReply& reply, v1::StreamResponse& message) {
-  if (!reply.accepted) WriteError(reply.accepted.error(), *message.mutable_refusal());
-  if (reply.y) *message.mutable_y() = ToProto(*std::move(reply.y));
-  if (!reply.outputs.empty()) ToProto(std::move(reply.outputs), *message.mutable_outputs());
-  message.mutable_frames()->Assign(reply.frames.begin(), reply.frames.end());
-  for (const auto& [id, snapshot] : reply.snapshots) {
-    v1::SequenceSnapshot& written = *message.add_snapshots();
-    written.set_id(id);
-    WriteSnapshot(snapshot, *written.mutable_snapshot());
-  }
-  for (const auto& [id, error] : reply.errors) {
-    v1::SequenceError& written = *message.add_errors();
-    written.set_id(id);
-    WriteError(error, *written.mutable_error());
-  }
-  message.set_handover(reply.handover);
-  if (reply.outcome) WriteExecution(*reply.model, *reply.outcome, *message.mutable_execution());
 }
 
 }  // namespace rondo

@@ -1,14 +1,10 @@
 // Between the service's messages and the runtime's structs.
 #pragma once
 
-#include <cstdint>
-#include <memory>
-
 #include "proto/translate.h"
 #include "rondo/v1/training.pb.h"
 #include "server/model/call.h"
 #include "server/runtime/job.h"
-#include "server/runtime/streams/message.h"
 #include "server/runtime/training/trainer.h"
 
 namespace rondo {
@@ -29,11 +25,5 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& me
 void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& message);
 void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
                    v1::InferResponse& message);
-
-// The result owns the message.
-StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message,
-                                int64_t most_imports);
-// Takes the reply's y.
-void WriteResponse(StreamReply& reply, v1::StreamResponse& message);
 
 }  // namespace rondo

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 #include "server/rpc/calls.h"
-#include "server/rpc/messages.h"
+#include "server/rpc/stream_buffers.h"
 
 namespace rondo {
 namespace {
@@ -39,11 +39,7 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
 
   void Receive() {
     if (reader_) reader_->NoteMessage(static_cast<int64_t>(incoming_.Length()));
-    auto request = std::make_shared<v1::StreamRequest>();
-    const Status parsed = Parse(incoming_, *request);
-    if (!parsed) request.reset();
-    stream_->Received(parsed ? ReadStreamMessage(std::move(request), limits_.batch)
-                             : StreamMessage{.readable = parsed});
+    stream_->Received(ReadStreamMessage(incoming_, limits_));
   }
 
   void OnReadDone(bool ok) override {
@@ -55,9 +51,7 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
 
   void Write(std::string_view model, StreamReply& reply) override {
     Count(model, reply);
-    const auto response = std::make_shared<v1::StreamResponse>();
-    WriteResponse(reply, *response);
-    outgoing_ = Serialize(response);
+    outgoing_ = Serialize(reply);
     StartWrite(&outgoing_);
   }
 

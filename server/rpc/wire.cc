@@ -54,20 +54,34 @@ class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
   int64_t bytes_ = 0;
 };
 
+Status ParseWithinLimits(int64_t bytes, const google::protobuf::MessageLite& message,
+                         const auto& parse) {
+  return Metered(kMostGrowth * bytes + HostMemory::kLargeBytes,
+                 "the most for a message of its size", [&]() -> Status {
+                   if (!HasRoomToRead(bytes, bytes)) return OutOfHostMemory();
+                   if (parse()) return {};
+                   return Invalid("the message is no {}", message.GetTypeName());
+                 });
+}
+
 }  // namespace
 
+bool HasRoomToRead(int64_t message_bytes, int64_t needed) {
+  return message_bytes <= kAlwaysReadBytes || HostMemory::HasRoom(needed);
+}
+
 Status Parse(grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
-  const auto bytes = static_cast<int64_t>(buffer.Length());
-  const Status parsed = Metered(kMostGrowth * bytes + HostMemory::kLargeBytes,
-                                "the most for a message of its size", [&]() -> Status {
-                                  if (bytes > kAlwaysReadBytes && !HostMemory::HasRoom(bytes))
-                                    return OutOfHostMemory();
-                                  grpc::ProtoBufferReader reader(&buffer);
-                                  if (message.ParseFromZeroCopyStream(&reader)) return {};
-                                  return Invalid("the message is no {}", message.GetTypeName());
-                                });
+  const Status parsed = ParseWithinLimits(static_cast<int64_t>(buffer.Length()), message, [&] {
+    grpc::ProtoBufferReader reader(&buffer);
+    return message.ParseFromZeroCopyStream(&reader);
+  });
   buffer.Clear();
   return parsed;
+}
+
+Status Parse(std::string_view bytes, google::protobuf::MessageLite& message) {
+  return ParseWithinLimits(std::ssize(bytes), message,
+                           [&] { return message.ParseFromString(bytes); });
 }
 
 grpc::ByteBuffer Serialize(const google::protobuf::MessageLite& message) {

@@ -57,6 +57,7 @@ cc_library(
         "stages.cc",
         "stages.h",
     ],
+    hdrs = ["faults.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":back_ends",

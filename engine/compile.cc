@@ -4,6 +4,7 @@
 #include "base/format.h"
 #include "engine/back_ends.h"
 #include "engine/compiled.h"
+#include "engine/faults.h"
 
 namespace rondo::engine {
 namespace {
@@ -124,6 +125,8 @@ std::string List(const Schedule& schedule) {
 }  // namespace
 
 int64_t BytesOf(const Compiled& compiled) { return compiled.bytes + std::ssize(compiled.listing); }
+
+bool HasFaults(const Compiled& compiled) { return !compiled.faults.empty(); }
 
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options) {

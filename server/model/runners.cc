@@ -24,4 +24,10 @@ std::unique_ptr<ModelRunner> MakeRunner(Backend& backend, const Model& model) {
                               : std::move(runner);
 }
 
+bool CanRowFail(const Model& model, ModelRunner& runner, const Call& call) {
+  if (model.is_stack()) return false;
+  Call ready = call;
+  return !runner.Ready(ready).value_or(false) || !IsCompiledWithoutFaults(ready);
+}
+
 }  // namespace rondo

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "engine/faults.h"
 #include "server/model/fallback/fallback_runner.h"
 #include "server/model/graph/shape_cache.h"
 #include "server/model/step_outputs.h"
@@ -223,6 +224,11 @@ class GraphRunner final : public ModelRunner {
 
 std::unique_ptr<ModelRunner> MakeGraphRunner(Backend& backend, const Model& model) {
   return std::make_unique<GraphRunner>(backend, model);
+}
+
+bool IsCompiledWithoutFaults(const Call& call) {
+  const auto* step = dynamic_cast<const CompiledStep*>(call.preparation.get());
+  return step != nullptr && !engine::HasFaults(*step->compiled);
 }
 
 }  // namespace rondo

@@ -12,4 +12,7 @@ namespace rondo {
 // another, and those with equal shapes share a batch. Both arguments outlive the runner.
 std::unique_ptr<ModelRunner> MakeGraphRunner(Backend& backend, const Model& model);
 
+// Whether a call that is ready runs on the engine, in a graph that no value can make fail.
+bool IsCompiledWithoutFaults(const Call& call);
+
 }  // namespace rondo

@@ -1,9 +1,12 @@
 cc_library(
     name = "streams",
     srcs = [
+        "device_choice.cc",
+        "device_choice.h",
         "duplex_call.cc",
         "frames.cc",
         "imported_versions.cc",
+        "joined_calls.cc",
         "joined_tensors.cc",
         "message.cc",
         "pending_message.cc",
@@ -16,6 +19,7 @@ cc_library(
         "duplex_call.h",
         "frames.h",
         "imported_versions.h",
+        "joined_calls.h",
         "joined_tensors.h",
         "message.h",
         "pending_message.h",
@@ -29,7 +33,9 @@ cc_library(
         "//server/rpc:__subpackages__",
     ],
     deps = [
+        "//base:prefetch",
         "//base:text",
+        "//server/model:runners",
         "//server/runtime",
     ],
 )

@@ -28,6 +28,11 @@ struct StreamMessage {
   // Of all its chunks, once it is checked.
   int64_t steps() const { return std::ranges::fold_left(lengths, int64_t{0}, std::plus()); }
 
+  // Whether it has chunks, and no part that takes effect before them.
+  bool StartsWithChunks() const {
+    return !chunks.empty() && opens.empty() && imports.empty() && forks.empty() && resets.empty();
+  }
+
   // Calls `visit` with every id in the message, until it returns true.
   bool AnyId(const auto& visit) const {
     for (const auto& [id, snapshot] : imports) {

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <ranges>
 #include <tuple>
 
+#include "base/prefetch.h"
 #include "base/text.h"
 #include "server/model/first_states.h"
+#include "server/runtime/streams/device_choice.h"
 #include "server/runtime/streams/joined_tensors.h"
 
 namespace rondo {
@@ -15,10 +18,9 @@ namespace {
 // What a reply needs for a snapshot or an error, besides the state and the model's name, at most.
 constexpr int64_t kItemBytes = 256;
 
-Result<std::shared_ptr<LoadedModel>> LeastLoaded(const Result<std::shared_ptr<const Version>>& at) {
-  RONDO_TRY(at);
-  RONDO_TRY(CheckHasSequences(*(*at)->model));
-  return (*at)->Least(&Device::sequences);
+Result<Slot> SlotOn(const ImportedVersions::Found& version, const PendingMessage::Context& of) {
+  RONDO_TRY(version);
+  return TakeSlot(**version, of.sequences.latest_device(), of.quota);
 }
 
 // Whether two versions of a model are known to give outputs that one reply can hold.
@@ -52,26 +54,48 @@ int64_t PendingMessage::SnapshotBytes(const Model& model) {
          std::ssize(model.name) + std::ssize(model.config) + kItemBytes;
 }
 
-bool PendingMessage::MustWait() const {
-  return message_.AnyId([&](SequenceId id) { return context_.sequences.IsBusy(id); });
+auto PendingMessage::RowsOf(const Group& group) {
+  return entries_ | std::views::filter([index = &group - groups_.data()](const Entry& entry) {
+           return entry.has_row && entry.group == index;
+         });
+}
+
+PendingMessage::Extra& PendingMessage::ExtraOf(Entry& entry) {
+  if (entry.extra == kNone) {
+    entry.extra = static_cast<int32_t>(extras_.size());
+    extras_.push_back({.remainder = DetailsOf(entry).remainder});
+  }
+  return extras_[entry.extra];
+}
+
+const Remainder& PendingMessage::RemainderOf(const Entry& entry) const {
+  return entry.extra == kNone ? DetailsOf(entry).remainder : extras_[entry.extra].remainder;
 }
 
 void PendingMessage::Refuse(SequenceId id, Error error) {
   if (!failed_.insert(id).second) return;
-  Sequence* sequence = context_.sequences.Find(id, began_);
-  if (sequence != nullptr) EntryOf(id, *sequence).failed = true;
+  if (Sequence* sequence = context_.sequences.Find(id, began_)) EntryOf(*sequence).failed = true;
   reply_.errors.emplace_back(id, std::move(error));
 }
 
-PendingMessage::Entry& PendingMessage::EntryOf(SequenceId id, Sequence& sequence) {
-  if (sequence.entry == Sequence::kIdle) {
-    sequence.entry = static_cast<int32_t>(entries_.size());
-    entries_.push_back({.id = id,
-                        .sequence = &sequence,
-                        .row = {.from = sequence.slot.index()},
-                        .remainder = sequence.remainder});
+int32_t PendingMessage::GroupOf(const LoadedModel* loaded) {
+  int32_t index = 0;
+  for (const Group& group : groups_) {
+    if (group.address == loaded) return index;
+    ++index;
   }
-  return entries_[sequence.entry];
+  groups_.emplace_back(loaded);
+  return index;
+}
+
+inline PendingMessage::Entry& PendingMessage::EntryOf(Sequence& sequence) {
+  if (sequence.entry != Sequence::kIdle) return entries_[sequence.entry];
+  sequence.entry = static_cast<int32_t>(entries_.size());
+  Entry& entry = entries_.emplace_back();
+  entry.from = sequence.slot;
+  entry.sequence = context_.sequences.IndexOf(sequence);
+  entry.group = GroupOf(sequence.loaded);
+  return entry;
 }
 
 PendingMessage::Entry* PendingMessage::Find(SequenceId id) {
@@ -80,31 +104,30 @@ PendingMessage::Entry* PendingMessage::Find(SequenceId id) {
     Refuse(id, context_.sequences.Missing(id));
     return nullptr;
   }
-  Entry& entry = EntryOf(id, *sequence);
+  Entry& entry = EntryOf(*sequence);
   return entry.failed ? nullptr : &entry;
 }
 
-PendingMessage::Entry* PendingMessage::Create(SequenceId id, int64_t StreamReply::* origin,
-                                              const auto& loaded) {
+PendingMessage::Entry* PendingMessage::Create(SequenceId id, Origin origin, const auto& take_slot) {
   if (failed_.contains(id)) return nullptr;
   Result<Slot> slot = context_.sequences.Find(id, began_) == nullptr
-                          ? loaded().and_then(std::bind_back(Slot::Take, context_.quota))
+                          ? take_slot()
                           : Fail(Code::kAlreadyExists, "sequence {} is open already", id);
   if (!slot) {
     Refuse(id, slot.error());
     return nullptr;
   }
-  Entry& entry = EntryOf(id, context_.sequences.Add(id, *std::move(slot)));
+  Entry& entry = EntryOf(context_.sequences.Add(id, *std::move(slot)));
   entry.origin = origin;
-  entry.row.from = StreamRow::kNoSlot;
+  entry.from = StreamRow::kNoSlot;
   return &entry;
 }
 
 void PendingMessage::Give(std::string_view state, Entry& entry) {
-  entry.row.given = state;
-  std::string after_reset = StateAfterReset(entry.sequence->slot.model().signature, state);
+  if (!state.empty()) ExtraOf(entry).given = state;
+  std::string after_reset = StateAfterReset(SequenceOf(entry).model().signature, state);
   if (after_reset.empty()) return;
-  entry.sequence->after_reset = std::make_shared<const std::string>(std::move(after_reset));
+  DetailsOf(entry).after_reset = std::make_shared<const std::string>(std::move(after_reset));
 }
 
 Status PendingMessage::Open() {
@@ -123,26 +146,26 @@ Status PendingMessage::Open() {
   }
   const size_t bytes = states.size() / count;
   for (const auto [row, id] : std::views::enumerate(message_.opens)) {
-    Entry* entry = Create(id, &StreamReply::opened, [&] { return LeastLoaded(version); });
+    Entry* entry = Create(id, Origin::kOpened, [&] { return SlotOn(version, context_); });
     if (entry != nullptr) Give(std::string_view(states).substr(row * bytes, bytes), *entry);
   }
   return {};
 }
 
-void PendingMessage::Import() {
+void PendingMessage::Import(const ImportedVersions& versions) {
   for (const auto& [id, snapshot] : message_.imports) {
-    Entry* entry = Create(id, &StreamReply::imported, [&] {
-      return LeastLoaded(
-          snapshot.and_then([&](const Snapshot& read) { return versions_.Of(read); }));
+    Entry* entry = Create(id, Origin::kImported, [&] {
+      return SlotOn(snapshot.and_then([&](const Snapshot& read) { return versions.Of(read); }),
+                    context_);
     });
     if (entry == nullptr) continue;
-    if (Result<std::string> state =
-            Metered([&] { return snapshot->StateFor(entry->sequence->slot.model()); })) {
+    Sequence& sequence = SequenceOf(*entry);
+    if (Result<std::string> state = Metered([&] { return snapshot->StateFor(sequence.model()); })) {
       Give(given_.emplace_front(*std::move(state)), *entry);
-      entry->sequence->position = snapshot->position;
-      if (!snapshot->config) entry->sequence->position_without_config = snapshot->position;
+      sequence.position = snapshot->position;
+      if (!snapshot->config) DetailsOf(*entry).position_without_config = snapshot->position;
       if (const std::optional<TensorView>& remainder = snapshot->remainder)
-        entry->remainder = std::make_shared<const std::string>(remainder->bytes);
+        ExtraOf(*entry).remainder = std::make_shared<const std::string>(remainder->bytes);
     } else {
       Refuse(id, state.error());
     }
@@ -151,19 +174,21 @@ void PendingMessage::Import() {
 
 void PendingMessage::Fork() {
   for (const auto [id, parent_id] : std::views::zip(message_.forks, message_.parents)) {
-    const Entry* parent = nullptr;
-    Entry* entry = Create(id, &StreamReply::forked, [&]() -> Result<std::shared_ptr<LoadedModel>> {
+    Entry* parent = nullptr;
+    Entry* entry = Create(id, Origin::kForked, [&]() -> Result<Slot> {
       Sequence* found = context_.sequences.Find(parent_id, began_);
       if (found == nullptr) return std::unexpected(context_.sequences.Missing(parent_id));
-      parent = &EntryOf(parent_id, *found);
-      if (!parent->failed) return found->slot.loaded();
+      parent = &EntryOf(*found);
+      if (!parent->failed)
+        return Slot::Take(context_.sequences.Share(found->loaded), context_.quota);
       return Fail(Code::kFailedPrecondition, "the parent, {}, has an error", parent_id);
     });
     if (entry == nullptr) continue;
-    entry->row = parent->row;
-    entry->remainder = parent->remainder;
-    entry->sequence->position = parent->sequence->position;
-    entry->sequence->after_reset = parent->sequence->after_reset;
+    entry->from = parent->from;
+    Extra extra = ExtraOf(*parent);
+    ExtraOf(*entry) = std::move(extra);
+    SequenceOf(*entry).position = SequenceOf(*parent).position;
+    DetailsOf(*entry).after_reset = DetailsOf(*parent).after_reset;
   }
 }
 
@@ -171,10 +196,10 @@ void PendingMessage::Reset() {
   for (const SequenceId id : message_.resets) {
     Entry* entry = Find(id);
     if (entry == nullptr) continue;
-    const std::shared_ptr<const std::string>& state = entry->sequence->after_reset;
+    const std::shared_ptr<const std::string>& state = DetailsOf(*entry).after_reset;
     entry->resets = true;
-    entry->remainder = nullptr;
-    entry->row = {.given = state ? std::string_view(*state) : std::string_view()};
+    entry->from = StreamRow::kNoSlot;
+    ExtraOf(*entry) = {.given = state ? std::string_view(*state) : std::string_view()};
   }
 }
 
@@ -188,12 +213,13 @@ Result<Call> PendingMessage::CheckChunks(const Model& model) const {
     return call;
   }
   NamedViews inputs = message_.inputs.value_or(NamedViews());
-  if (!frames_) return CheckJoinedChunks(model, inputs, message_.steps(), count, limits);
+  const int64_t steps = std::ranges::fold_left(lengths_, int64_t{0}, std::plus());
+  if (!frames_) return CheckJoinedChunks(model, inputs, steps, count, limits);
   inputs.begin()->second = frames_->view();
-  return Call::CheckChunks(model, inputs, message_.steps(), count, limits);
+  return Call::CheckChunks(model, inputs, steps, count, limits);
 }
 
-const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
+Result<Call>& PendingMessage::ChunksFor(const Model& model) {
   const auto found = std::ranges::find(chunks_, &model, &Chunks::model);
   if (found != chunks_.end()) return found->call;
   Chunks& chunks = chunks_.emplace_front(&model, Metered([&] { return CheckChunks(model); }));
@@ -208,49 +234,62 @@ const Result<Call>& PendingMessage::ChunksFor(const Model& model) {
   return chunks.call;
 }
 
-Result<PendingMessage::Entry*> PendingMessage::Claim(size_t chunk) {
+Error PendingMessage::WhyUnclaimed(size_t chunk, const Sequence* sequence, bool twice) const {
   const SequenceId id = message_.chunks[chunk];
-  Sequence* sequence = context_.sequences.Find(id, began_);
-  if (sequence == nullptr) return std::unexpected(context_.sequences.Missing(id));
-  Entry& entry = EntryOf(id, *sequence);
-  if (std::exchange(entry.fed, true))
-    return Invalid("sequence {} has two chunks in one message; join them", id);
-  if (const int64_t at = sequence->position; message_.positions[chunk] != at) {
-    return Fail(Code::kFailedPrecondition,
-                "sequence {} is at position {}, so a chunk at {} is a {}", id, at,
-                message_.positions[chunk], message_.positions[chunk] > at ? "gap" : "repeat");
+  if (sequence == nullptr) return context_.sequences.Missing(id);
+  if (twice) return Invalid("sequence {} has two chunks in one message; join them", id).error();
+  const int64_t at = sequence->position, given = message_.positions[chunk];
+  return {Code::kFailedPrecondition,
+          Format("sequence {} is at position {}, so a chunk at {} is a {}", id, at, given,
+                 given > at ? "gap" : "repeat")};
+}
+
+std::vector<PendingMessage::Entry*> PendingMessage::Claim(ChunkErrors& errors) {
+  std::vector<Entry*> fed(message_.chunks.size());
+  for (size_t chunk = 0; chunk < fed.size(); ++chunk) {
+    Sequence* sequence = context_.sequences.Find(message_.chunks[chunk], began_);
+    Entry* entry = sequence != nullptr ? &EntryOf(*sequence) : nullptr;
+    const bool twice = entry != nullptr && entry->fed;
+    if (entry == nullptr || twice || message_.positions[chunk] != sequence->position) {
+      errors.emplace_back(chunk, WhyUnclaimed(chunk, sequence, twice));
+    } else if (!entry->failed) {
+      fed[chunk] = entry;
+    }
+    if (entry != nullptr) entry->fed = true;
   }
-  entry.sent = message_.lengths[chunk];
-  return entry.failed ? nullptr : &entry;
+  return fed;
 }
 
 void PendingMessage::RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame,
                                        const Result<int64_t>& width) {
   for (const Entry* entry : fed) {
     if (entry == nullptr) continue;
-    const int64_t own = entry->sequence->slot.model().signature.frame;
+    const Sequence& sequence = SequenceOf(*entry);
+    const int64_t own = sequence.model().signature.frame;
     if (!width) {
-      if (own > 0) Refuse(entry->id, width.error());
+      if (own > 0) Refuse(sequence.id, width.error());
     } else if ((own > 0 ? own : *width) != frame) {
-      Refuse(entry->id, {Code::kInvalidArgument,
-                         "the sequence is on a version of the model whose frame differs from "
-                         "another chunk's; send it in a message of its own"});
+      Refuse(sequence.id, {Code::kInvalidArgument,
+                           "the sequence is on a version of the model whose frame differs from "
+                           "another chunk's; send it in a message of its own"});
     }
   }
 }
 
 Status PendingMessage::CutFrames(std::span<Entry* const> fed) {
-  const auto framed = std::ranges::find_if(fed, [](const Entry* entry) {
-    return entry != nullptr && entry->sequence->slot.model().signature.frame > 0;
+  const auto has_frame = [](const Group& of) { return of.address->model().signature.frame > 0; };
+  if (std::ranges::none_of(groups_, has_frame)) return {};
+  const auto framed = std::ranges::find_if(fed, [&](const Entry* entry) {
+    return entry != nullptr && has_frame(groups_[entry->group]);
   });
   if (framed == fed.end()) return {};
-  const Model& model = (*framed)->sequence->slot.model();
+  const Model& model = SequenceOf(**framed).model();
   const Result<int64_t> width = RowWidth(model, message_);
   RefuseOtherFrames(fed, model.signature.frame, width);
   if (!width) return {};
   std::vector<Remainder> remainders(fed.size());
   for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
-    if (entry != nullptr) remainder = entry->remainder;
+    if (entry != nullptr) remainder = RemainderOf(*entry);
   }
   // Whole frames need no copy.
   if (*width == model.signature.frame && *width > 1 &&
@@ -261,131 +300,184 @@ Status PendingMessage::CutFrames(std::span<Entry* const> fed) {
   RONDO_ASSIGN(Frames frames,
                Metered([&] { return CutChunks(model, message_, remainders, context_.limits); }));
   for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
-    if (entry != nullptr) entry->remainder = std::move(remainder);
+    if (entry != nullptr) ExtraOf(*entry).remainder = std::move(remainder);
   }
   frames_ = std::move(frames.values);
   reply_.frames = std::move(frames.counts);
-  message_.lengths = reply_.frames;
+  lengths_ = reply_.frames;
   return {};
 }
 
-Status PendingMessage::CheckChunk(const Entry& entry, size_t chunk, int64_t first) {
-  const Model& model = entry.sequence->slot.model();
-  const Result<Call>& call = ChunksFor(model);
-  if (!call) return std::unexpected(call.error());
-  return call->CheckTokenIds(model, static_cast<int64_t>(chunk), first, 1, message_.lengths[chunk]);
+void PendingMessage::CheckChunk(Entry& entry) {
+  const Model& model = SequenceOf(entry).model();
+  const Result<Call>*& chunks = groups_[entry.group].chunks;
+  if (chunks == nullptr) chunks = &ChunksFor(model);
+  if (!*chunks) return Refuse(SequenceOf(entry).id, chunks->error());
+  const Status sound = (*chunks)->CheckTokenIds(model, entry.chunk, entry.first, 1, Length(entry));
+  if (!sound) Refuse(SequenceOf(entry).id, sound.error());
 }
 
-Status PendingMessage::Feed() {
-  std::vector<Entry*> fed(message_.chunks.size());
-  std::vector<Status> claimed(fed.size());  // So that errors come in the order of the chunks.
-  for (size_t chunk = 0; chunk < fed.size(); ++chunk)
-    claimed[chunk] = Claim(chunk).transform([&](Entry* entry) { fed[chunk] = entry; });
+void PendingMessage::CountRows() {
+  for (Entry& entry : entries_) {
+    if (entry.failed || !(entry.fed || entry.exported || Changes(entry))) continue;
+    entry.has_row = true;
+    Group& group = groups_[entry.group];
+    ++group.rows;
+    group.fed |= entry.fed;
+    if (entry.exported) reply_bytes_ += SnapshotBytes(group.address->model());
+  }
+}
+
+Status PendingMessage::PlanRest(std::span<Entry* const> fed,
+                                std::span<const ChunkErrors::value_type> errors) {
   RONDO_TRY(CutFrames(fed));
   int64_t first = 0;
-  for (size_t chunk = 0; chunk < fed.size(); first += message_.lengths[chunk++]) {
-    if (!claimed[chunk]) Refuse(message_.chunks[chunk], claimed[chunk].error());
+  for (size_t chunk = 0; chunk < fed.size(); first += lengths_[chunk++]) {
+    if (!errors.empty() && errors.front().first == chunk) {
+      Refuse(message_.chunks[chunk], errors.front().second);
+      errors = errors.subspan(1);
+    }
     Entry* entry = fed[chunk];
     if (entry == nullptr || entry->failed) continue;
-    if (const Status sound = CheckChunk(*entry, chunk, first); !sound) {
-      Refuse(entry->id, sound.error());
-      continue;
-    }
-    entry->length = message_.lengths[chunk];
-    entry->row.chunk = static_cast<int64_t>(chunk);
-    entry->row.first = first;
+    entry->chunk = static_cast<int32_t>(chunk);
+    entry->first = first;
+    // Only token ids differ from chunk to chunk.
+    const Result<Call>* checked = groups_[entry->group].chunks;
+    if (checked == nullptr || !*checked || (*checked)->token_ids) CheckChunk(*entry);
   }
-  return {};
-}
-
-void PendingMessage::MakeGroups() {
-  for (Entry& entry : entries_) {
-    const bool changes =
-        !entry.closes && (entry.origin != nullptr || entry.resets || entry.length > 0);
-    if (entry.failed || !(changes || entry.fed || entry.row.exported)) continue;
-    if (changes) entry.row.to = entry.sequence->slot.index();
-    const std::shared_ptr<LoadedModel>& loaded = entry.sequence->slot.loaded();
-    const auto group = std::ranges::find(groups_, loaded, &Group::loaded);
-    (group == groups_.end() ? groups_.emplace_back(loaded) : *group).entries.push_back(&entry);
-    if (entry.row.exported) reply_bytes_ += SnapshotBytes(loaded->model());
-  }
-}
-
-Status PendingMessage::Plan() {
-  if (!message_.model.empty() && message_.model != context_.model) {
-    return Invalid("the message is for model {}, and this stream for {}; open another stream",
-                   Quoted(message_.model), Quoted(context_.model));
-  }
-  RONDO_TRY(message_.Check(context_.limits));
-  entries_.reserve(message_.opens.size() + message_.imports.size() + 2 * message_.forks.size() +
-                   message_.resets.size() + message_.chunks.size() + message_.exports.size() +
-                   message_.closes.size());
-  RONDO_TRY(Open());
-  Import();
-  Fork();
-  Reset();
-  RONDO_TRY(Feed());
   for (const SequenceId id : message_.exports) {
-    if (Entry* entry = Find(id)) entry->row.exported = true;
+    if (Entry* entry = Find(id)) entry->exported = true;
   }
   for (const SequenceId id : message_.closes) {
     if (Entry* entry = Find(id)) entry->closes = true;
   }
-  MakeGroups();
+  CountRows();
   if (fed_ != nullptr) reply_bytes_ += fed_->call->ReplyBytes();
   return CheckReplyBytes(reply_bytes_, context_.limits);
 }
 
-Job PendingMessage::MakeJob(const Group& group) {
-  const Model& model = group.loaded->model();
-  const bool fed = std::ranges::any_of(group.entries, &Entry::fed);
-  Job job{.call = fed ? *ChunksFor(model) : Call::WithoutSteps(model, context_.limits),
-          .loaded = group.loaded};
-  Call& call = job.call;
-  call.lengths.reserve(group.entries.size());
-  call.stream_rows.reserve(group.entries.size());
-  for (const Entry* entry : group.entries) call.AddRow(entry->row, entry->length);
-  call.bytes = message_.bytes + (frames_ ? std::ssize(frames_->bytes) : 0) + reply_bytes_;
-  return job;
+Status PendingMessage::Check() const {
+  if (message_.model.empty() || message_.model == context_.model)
+    return message_.Check(context_.limits);
+  return Invalid("the message is for model {}, and this stream for {}; open another stream",
+                 Quoted(message_.model), Quoted(context_.model));
 }
 
-std::vector<Job> PendingMessage::Begin(Clock::time_point now) {
-  began_ = now;
-  reply_.accepted = Plan();
-  versions_.Release();
+Status PendingMessage::Plan(const ImportedVersions& versions) {
+  context_.sequences.Prefetch(message_.chunks.size());
+  RONDO_TRY(Check());
+  entries_.reserve(message_.opens.size() + message_.imports.size() + 2 * message_.forks.size() +
+                   message_.resets.size() + message_.chunks.size() + message_.exports.size() +
+                   message_.closes.size());
+  RONDO_TRY(Open());
+  Import(versions);
+  Fork();
+  Reset();
+  ChunkErrors errors;
+  const std::vector<Entry*> fed = Claim(errors);
+  return PlanRest(fed, errors);
+}
+
+Call PendingMessage::MakeCall(const Group& group) {
+  const Model& model = group.address->model();
+  // Other jobs may need the checked call, and outputs by name do.
+  const bool last_use = groups_.size() == 1 && !message_.inputs;
+  Call call = !group.fed ? Call::WithoutSteps(model, context_.limits)
+              : last_use ? *std::move(ChunksFor(model))
+                         : Call(*ChunksFor(model));
+  call.lengths.reserve(group.rows);
+  call.stream_rows.reserve(group.rows);
+  for (const Entry& entry : RowsOf(group)) {
+    call.AddRow({entry.from, entry.extra == kNone ? std::string_view() : extras_[entry.extra].given,
+                 Changes(entry) ? SequenceOf(entry).slot : StreamRow::kNoSlot, entry.exported,
+                 entry.chunk, entry.first},
+                Length(entry));
+  }
+  call.bytes = message_.bytes + (frames_ ? std::ssize(frames_->bytes) : 0) + reply_bytes_;
+  return call;
+}
+
+std::vector<Job> PendingMessage::Begin(const ImportedVersions& versions) {
+  reply_.accepted = Plan(versions);
   if (!reply_.accepted) {
     for (Entry& entry : entries_) entry.failed = true;
     reply_.errors.clear();
     groups_.clear();
     reply_bytes_ = 0;
   }
-  std::vector<Job> jobs(groups_.size());
-  std::ranges::transform(groups_, jobs.begin(), [&](const Group& at) { return MakeJob(at); });
+  std::vector<Job> jobs;
+  for (Group& group : groups_) {
+    if (group.rows == 0) continue;
+    group.loaded = context_.sequences.Share(group.address);
+    jobs.push_back({.call = MakeCall(group), .loaded = group.loaded});
+  }
   unrecorded_ = jobs.size();
   reply_bytes_ += std::ssize(reply_.errors) * kItemBytes;
   return jobs;
 }
 
+bool PendingMessage::CanBeFollowed() const {
+  return message_.StartsWithChunks() && message_.exports.empty() && message_.closes.empty() &&
+         groups_.size() == 1 && reply_.errors.empty() &&
+         !groups_[0].address->model().signature.last_step;
+}
+
+std::optional<Call> PendingMessage::Follow(const PendingMessage& earlier) {
+  const StreamMessage& before = earlier.message_;
+  if (!message_.StartsWithChunks() || !std::ranges::equal(message_.chunks, before.chunks) ||
+      !Check()) {
+    return std::nullopt;
+  }
+  for (const auto [position, last, length] :
+       std::views::zip(message_.positions, before.positions, before.lengths)) {
+    if (position != last + length) return std::nullopt;
+  }
+  // Each sequence stays busy, with its chunk's entry in the same place.
+  entries_ = earlier.entries_;
+  extras_ = earlier.extras_;
+  const auto is_fed = [&](SequenceId id) {
+    const Sequence* sequence = context_.sequences.Find(id, began_);
+    return sequence != nullptr && static_cast<size_t>(sequence->entry) < entries_.size() &&
+           message_.chunks[sequence->entry] == id;
+  };
+  if (!std::ranges::all_of(message_.exports, is_fed) ||
+      !std::ranges::all_of(message_.closes, is_fed)) {
+    return std::nullopt;
+  }
+  const Group& group = groups_.emplace_back(earlier.groups_[0].address, earlier.groups_[0].loaded);
+  std::vector<Entry*> fed(entries_.size());
+  std::iota(fed.begin(), fed.end(), entries_.data());
+  if (!PlanRest(fed, {}) || !reply_.errors.empty()) return std::nullopt;
+  unrecorded_ = 1;
+  return MakeCall(group);
+}
+
 void PendingMessage::Record(size_t job, Result<Outcome> outcome) {
-  groups_[job].outcome = std::move(outcome);
+  auto running = groups_ | std::views::filter([](const Group& group) { return group.rows > 0; });
+  std::ranges::next(running.begin(), static_cast<ptrdiff_t>(job))->outcome = std::move(outcome);
   --unrecorded_;
 }
 
 void PendingMessage::Collect(Group& group) {
   if (!group.outcome) {
-    for (const Entry* entry : group.entries) Refuse(entry->id, group.outcome.error());
+    for (const Entry& entry : RowsOf(group)) Refuse(SequenceOf(entry).id, group.outcome.error());
     return;
   }
-  for (auto& [row, error] : group.outcome->failed_rows) {
-    Refuse(group.entries[row]->id, std::move(error));
+  std::span failed = group.outcome->failed_rows;
+  for (int64_t row = 0; const Entry& entry : RowsOf(group)) {
+    if (failed.empty()) break;
+    if (failed.front().first != row++) continue;
+    Refuse(SequenceOf(entry).id, std::move(failed.front().second));
+    failed = failed.subspan(1);
   }
   NoteExecution(group);
   if (CollectOutputs(group)) return CollectSnapshots(group);
   // Two graphs, of which one declared its outputs wrongly. These sequences have moved on.
-  for (Entry* entry : group.entries) {
-    Refuse(entry->id, {Code::kFailedPrecondition,
-                       "its version's y differs from another chunk's, and the sequence is closed"});
-    entry->lost = true;
+  for (Entry& entry : RowsOf(group)) {
+    Refuse(SequenceOf(entry).id,
+           {Code::kFailedPrecondition,
+            "its version's y differs from another chunk's, and the sequence is closed"});
+    entry.lost = true;
   }
 }
 
@@ -412,26 +504,32 @@ bool PendingMessage::CollectOutputs(Group& group) {
   if (!HaveEqualLayouts(outputs, reply_.outputs)) return false;
   const bool last_step = model.signature.last_step;
   for (auto [from, to] : std::views::zip(outputs, reply_.outputs)) {
-    for (const Entry* entry : group.entries) {
-      if (!entry->fed) continue;
-      CopyRows(from.second, last_step ? entry->row.chunk : entry->row.first,
-               last_step ? 1 : entry->length, to.second);
+    for (const Entry& entry : RowsOf(group)) {
+      if (!entry.fed) continue;
+      CopyRows(from.second, last_step ? entry.chunk : entry.first, last_step ? 1 : Length(entry),
+               to.second);
     }
   }
   return true;
 }
 
 void PendingMessage::CollectSnapshots(const Group& group) {
+  if (message_.exports.empty()) return;
   const Model& model = group.loaded->model();
   std::string_view states = group.outcome->states;
   const size_t bytes = states.empty() ? 0 : model.state_bytes();
-  for (const Entry* entry : group.entries) {
-    if (!entry->row.exported) continue;
-    if (!entry->failed) {
-      const int64_t position = entry->sequence->position + entry->sent;
-      const std::string_view remainder = entry->remainder ? *entry->remainder : std::string_view();
-      reply_.snapshots.emplace_back(entry->id, Snapshot::Of(model, position, states, remainder));
-      if (position == entry->sequence->position_without_config)
+  reply_.snapshots.reserve(message_.exports.size());
+  for (Entry& entry : RowsOf(group)) {
+    if (!entry.exported) continue;
+    if (!entry.failed) {
+      const Sequence& sequence = SequenceOf(entry);
+      const int64_t position = sequence.position + Sent(entry);
+      // The snapshot views it, and a later message may replace the sequence's own.
+      const Remainder& remainder = ExtraOf(entry).remainder;
+      reply_.snapshots.emplace_back(
+          sequence.id,
+          Snapshot::Of(model, position, states, remainder ? *remainder : std::string_view()));
+      if (position == DetailsOf(entry).position_without_config)
         reply_.snapshots.back().second.config.reset();
     }
     states.remove_prefix(bytes);
@@ -444,23 +542,31 @@ void PendingMessage::ShapeOutputs() {
   reply_.y = std::move(reply_.outputs.extract("y").mapped());
 }
 
-void PendingMessage::SettleEntry(const Entry& entry, Clock::time_point now) {
-  entry.sequence->Release(now);
+inline void PendingMessage::SettleEntry(const Entry& entry, Clock::time_point now) {
+  Sequence& sequence = SequenceOf(entry);
+  sequence.Release(now);
+  const bool is_new = entry.origin != Origin::kEarlier;
   if (!entry.failed) {
-    entry.sequence->position += entry.sent;
-    entry.sequence->remainder = entry.remainder;
+    sequence.position += Sent(entry);
+    if (entry.extra != kNone) DetailsOf(entry).remainder = extras_[entry.extra].remainder;
     reply_.chunks += entry.fed;
-    if (entry.origin != nullptr) ++(reply_.*entry.origin);
+    if (is_new) {
+      reply_.opened += entry.origin == Origin::kOpened;
+      reply_.imported += entry.origin == Origin::kImported;
+      reply_.forked += entry.origin == Origin::kForked;
+    }
   }
-  if (entry.failed ? entry.origin != nullptr || entry.lost : entry.closes)
-    context_.sequences.Remove(entry.id);
+  if (entry.failed ? is_new || entry.lost : entry.closes) context_.sequences.Remove(sequence.id);
 }
 
 void PendingMessage::Settle(Clock::time_point now) {
-  for (Group& group : groups_) Collect(group);
+  PrefetchAll(std::span(entries_));
+  context_.sequences.Prefetch(entries_.size());
+  for (Group& group : groups_) {
+    if (group.rows > 0) Collect(group);
+  }
   ShapeOutputs();
   for (const Entry& entry : entries_) SettleEntry(entry, now);
-  reply_.duration = now - arrived_;
 }
 
 }  // namespace rondo

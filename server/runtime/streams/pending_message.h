@@ -1,4 +1,4 @@
-// One message of a stream, from its arrival to its reply.
+// One message of a stream, from its beginning to its reply.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,8 @@
 namespace rondo {
 
 // All that the message does to a sequence is one row of a job, so a sequence with an error is left
-// as it was. Begin comes once, then Record for each of its jobs, then Settle. Not thread-safe.
+// as it was. Begin or Follow comes once, then Record for each of its jobs, then Settle. Not
+// thread-safe.
 class PendingMessage {
  public:
   // They outlive the message.
@@ -33,21 +34,23 @@ class PendingMessage {
     Quota* quota = nullptr;
   };
 
-  PendingMessage(const Context& context, StreamMessage message, Clock::time_point arrived)
-      : context_(context), message_(std::move(message)), arrived_(arrived) {}
+  // The message outlives it too.
+  PendingMessage(const Context& context, const StreamMessage& message, Clock::time_point now)
+      : context_(context), message_(message), began_(now), lengths_(message.lengths) {}
 
   // In a reply, at most.
   static int64_t SnapshotBytes(const Model& model);
 
-  // Whether an earlier message still runs on one of its sequences.
-  bool MustWait() const;
-
-  // Of its snapshots, until it begins.
-  ImportedVersions& versions() { return versions_; }
-
   // Marks its sequences busy, and returns a job for each loaded model that has some of them. The
   // caller adds the jobs' functions.
-  std::vector<Job> Begin(Clock::time_point now);
+  std::vector<Job> Begin(const ImportedVersions& versions);
+
+  // Whether it has one job, which does nothing but give outputs for the steps of all its chunks.
+  bool CanBeFollowed() const;
+  // The call that Begin would make once `earlier` had succeeded, if that is for the next chunks of
+  // the same sequences, and has no error. It changes no sequence, so the message may be dropped
+  // and begun anew. Otherwise it settles right after `earlier`.
+  std::optional<Call> Follow(const PendingMessage& earlier);
 
   void Record(size_t job, Result<Outcome> outcome);
   bool running() const { return unrecorded_ > 0; }
@@ -57,26 +60,38 @@ class PendingMessage {
 
   // It views the message.
   StreamReply& reply() { return reply_; }
-  int64_t request_bytes() const { return message_.bytes; }
-  // At most, once it has begun.
+  // At most.
   int64_t reply_bytes() const { return reply_bytes_; }
 
  private:
-  // What the message does to one sequence.
+  static constexpr int32_t kNone = -1;
+
+  enum class Origin : uint8_t { kEarlier, kOpened, kImported, kForked };
+
+  // What the message does to one sequence. It is small, since another thread settles it.
   struct Entry {
-    SequenceId id = 0;
-    Sequence* sequence = nullptr;
-    int64_t StreamReply::* origin = nullptr;  // Where the message made it: the count it adds to.
-    StreamRow row;
-    Remainder remainder;           // As the message leaves it.
-    int64_t sent = 0, length = 0;  // Its chunk's rows, and the steps that those make.
-    bool resets = false, fed = false, closes = false, failed = false, lost = false;
+    int64_t first = 0;  // These three are as in StreamRow.
+    int32_t chunk = 0;
+    int32_t from = StreamRow::kNoSlot;
+    int32_t sequence = 0, group = 0, extra = kNone;  // Indices.
+    Origin origin = Origin::kEarlier;
+    bool resets : 1 = false, fed : 1 = false, exported : 1 = false, closes : 1 = false;
+    bool has_row : 1 = false, failed : 1 = false, lost : 1 = false;
   };
 
-  // The entries of one job.
+  // What few entries need.
+  struct Extra {
+    std::string_view given;  // As in StreamRow.
+    Remainder remainder;     // As the message leaves it.
+  };
+
+  // The entries on one loaded model. They have a job where any has a row.
   struct Group {
-    std::shared_ptr<LoadedModel> loaded;
-    std::vector<Entry*> entries;
+    const LoadedModel* address = nullptr;
+    std::shared_ptr<LoadedModel> loaded;  // Only where they have a job.
+    const Result<Call>* chunks = nullptr;
+    size_t rows = 0;
+    bool fed = false;  // Whether any row is.
     Result<Outcome> outcome;
   };
 
@@ -86,23 +101,27 @@ class PendingMessage {
     Result<Call> call;
   };
 
-  Status Plan();
+  using ChunkErrors = std::vector<std::pair<size_t, Error>>;
+
+  Status Check() const;
+  Status Plan(const ImportedVersions& versions);
   Status Open();
-  void Import();
+  void Import(const ImportedVersions& versions);
   void Fork();
   void Reset();
-  Status Feed();
-  // The entry that a chunk is for, or null where that has an error already.
-  Result<Entry*> Claim(size_t chunk);
-  // Where the model has a frame, makes the message's chunks those of whole frames. `fed` has each
-  // chunk's entry, or null.
+  // Gives each chunk's entry, or null where that has an error. It adds those that are new.
+  std::vector<Entry*> Claim(ChunkErrors& errors);
+  Error WhyUnclaimed(size_t chunk, const Sequence* sequence, bool twice) const;
+  // With what Claim gave, it plans the chunks and all that comes after them.
+  Status PlanRest(std::span<Entry* const> fed, std::span<const ChunkErrors::value_type> errors);
+  // Where the model has a frame, makes the message's chunks those of whole frames.
   Status CutFrames(std::span<Entry* const> fed);
   void RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame, const Result<int64_t>& width);
-  void MakeGroups();
-  Status CheckChunk(const Entry& entry, size_t chunk, int64_t first);
-  const Result<Call>& ChunksFor(const Model& model);
+  void CheckChunk(Entry& entry);
+  Result<Call>& ChunksFor(const Model& model);
   Result<Call> CheckChunks(const Model& model) const;
-  Job MakeJob(const Group& group);
+  void CountRows();
+  Call MakeCall(const Group& group);
 
   void Collect(Group& group);
   void NoteExecution(const Group& group);
@@ -114,25 +133,42 @@ class PendingMessage {
 
   // These give null after an error for that sequence.
   Entry* Find(SequenceId id);
-  Entry* Create(SequenceId id, int64_t StreamReply::* origin, const auto& loaded);
-  Entry& EntryOf(SequenceId id, Sequence& sequence);
+  Entry* Create(SequenceId id, Origin origin, const auto& take_slot);
+  Entry& EntryOf(Sequence& sequence);
+  int32_t GroupOf(const LoadedModel* loaded);
   void Refuse(SequenceId id, Error error);
   // For a sequence that the message makes. The message keeps that state's bytes.
-  static void Give(std::string_view state, Entry& entry);
+  void Give(std::string_view state, Entry& entry);
+
+  Sequence& SequenceOf(const Entry& entry) const { return context_.sequences[entry.sequence]; }
+  SequenceDetails& DetailsOf(const Entry& entry) const {
+    return context_.sequences.DetailsOf(SequenceOf(entry));
+  }
+  // The entries of its job, in the order of their rows.
+  auto RowsOf(const Group& group);
+  Extra& ExtraOf(Entry& entry);
+  const Remainder& RemainderOf(const Entry& entry) const;
+  // For an entry with no error: its chunk's rows, and the steps that those make.
+  int64_t Sent(const Entry& entry) const { return entry.fed ? message_.lengths[entry.chunk] : 0; }
+  int64_t Length(const Entry& entry) const { return entry.fed ? lengths_[entry.chunk] : 0; }
+  bool Changes(const Entry& entry) const {
+    return !entry.closes && (entry.origin != Origin::kEarlier || entry.resets || Length(entry) > 0);
+  }
 
   Context context_;
-  StreamMessage message_;
-  ImportedVersions versions_{context_.runtime, context_.model, message_};
-  Clock::time_point arrived_, began_;
-  std::vector<Entry> entries_;  // Plan reserves room for all, so that none moves.
-  std::unordered_set<SequenceId, SequenceHash> failed_;
-  std::forward_list<std::string> given_;  // The states that came in the message.
-  std::optional<Tensor> frames_;          // In place of the message's tensor, where that is cut.
-  std::forward_list<Chunks> chunks_;
-  const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
+  const StreamMessage& message_;
+  Clock::time_point began_;
+  std::span<const int64_t> lengths_;  // The message's, or its frames.
+  std::vector<Entry> entries_;        // Plan reserves room for all, so that none moves.
+  std::vector<Extra> extras_;
   std::vector<Group> groups_;
   size_t unrecorded_ = 0;
   int64_t reply_bytes_ = 0;
+  std::forward_list<Chunks> chunks_;
+  const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
+  std::forward_list<std::string> given_;  // The states that came in the message.
+  std::optional<Tensor> frames_;          // In place of the message's tensor, where that is cut.
+  std::unordered_set<SequenceId, SequenceHash> failed_;
   StreamReply reply_;
 };
 

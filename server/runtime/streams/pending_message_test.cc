@@ -167,14 +167,28 @@ TEST_P(PendingMessageTest, FullSlotsRefuseNewSequencesAndKeepTheLiveOnes) {
   EXPECT_EQ(caller.Ask({.opens = {0}}).Complaints(), "");
 }
 
-TEST_P(PendingMessageTest, NewSequencesGoToTheLeastLoadedDevice) {
+TEST_P(PendingMessageTest, StreamsAreSpreadOverTheDevicesWhole) {
+  Caller first(*streams_), second(*streams_);
+  first.Ask({.opens = {0, 1, 2, 3, 4}});
+  second.Ask({.opens = {0, 1}});
+  first.Ask({.opens = {5}, .closes = {0}});
+  second.Ask({.opens = {2}});
+  const bool several = version_->loaded.size() > 1;
+  EXPECT_EQ(version_->loaded.front()->sequences(), several ? 5 : 8);
+  EXPECT_EQ(version_->loaded.back()->sequences(), several ? 3 : 8);
+}
+
+TEST_P(PendingMessageTest, SequencesGoOnAfterMostOthersHaveClosed) {
   Caller caller(*streams_);
-  caller.Ask({.opens = {0, 1, 2, 3, 4, 5}});
-  caller.Ask({.closes = {0, 2}});
-  caller.Ask({.opens = {6, 7}});
-  for (const auto& loaded : version_->loaded) {
-    EXPECT_EQ(loaded->sequences(), 6 / std::ssize(version_->loaded));
-  }
+  Draft all;
+  all.opens.resize(kSlots * version_->loaded.size());
+  std::iota(all.opens.rbegin(), all.opens.rend(), 0);
+  ASSERT_EQ(script_.Play(caller, {{0, 0, 3}, {2, 0, 5}}, all), "");
+  all.opens.resize(all.opens.size() - 3);
+  ASSERT_EQ(caller.Ask({.closes = all.opens}).Complaints(), "");
+  EXPECT_EQ(script_.Play(caller, {{2, 5, 5}, {1, 0, 2}, {0, 3, 3}, {1, 0, 4, 9}}, {.opens = {9}}),
+            "");
+  EXPECT_EQ(UsedSlots(), 4);
 }
 
 TEST_P(PendingMessageTest, SlotsThatHeldNanAreCleanForTheNextSequence) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <random>
 #include <ranges>
 
@@ -48,19 +49,34 @@ class RandomStreamsTest : public StreamsTest {
     std::unique_ptr<Caller>& caller = callers_[index];
     if (!caller) caller = std::make_unique<Caller>(*streams_);
     const int choice = Below(40);
-    if (choice == 0) return void(Serve(Lstm(served_ = 1 + Below(kVersions))));
+    if (choice == 0) return void(version_ = &Serve(Lstm(served_ = 1 + Below(kVersions))));
     if (choice <= 2) return Pause(Below(8));
 
     std::vector<Foreseen> sent;
-    for (int count = 1 + Below(3); count > 0; --count) {
-      caller->Send(sent.emplace_back(Compose(plain_[index])).draft);
+    const bool queues = choice % 8 == 4;
+    const std::vector<SequenceId> played =
+        queues ? SomeOf(plain_[index]) : std::vector<SequenceId>();
+    if (queues) Hold(*version_);
+    for (int count = queues ? 3 + Below(5) : 1 + Below(3); count > 0; --count) {
+      const bool only_feeds = queues && Below(8) > 0;
+      caller->Send(
+          sent.emplace_back(Compose(plain_[index], only_feeds ? played : std::vector<SequenceId>()))
+              .draft);
     }
-    if (choice == 3) {  // Cancelled, with those in flight.
+    Release();
+    if (choice == 3 || (choice == 4 && Below(4) == 0)) {  // Cancelled, with those in flight.
       caller.reset();
       plain_[index].clear();
       return;
     }
-    for (const Foreseen& foreseen : sent) Check(caller->Receive(), foreseen);
+    std::optional<Answer> last;
+    for (const Foreseen& foreseen : sent) {
+      Answer answer = caller->Receive();
+      Check(answer, foreseen);
+      seen_["shared jobs"] += queues && last && last->batch && last->batch == answer.batch &&
+                              !played.empty() && foreseen.draft.chunks == played;
+      last = std::move(answer);
+    }
   }
 
   int64_t PlainSlots() const { return std::ranges::distance(plain_ | std::views::join); }
@@ -69,9 +85,16 @@ class RandomStreamsTest : public StreamsTest {
   std::array<std::unique_ptr<Caller>, kCallers> callers_;
   std::map<std::string_view, int> seen_;
 
- private:
   int Below(size_t count) { return static_cast<int>(random_() % count); }
+
+ private:
   auto Some(int most) { return std::views::iota(0, Below(most + 1)); }
+
+  std::vector<SequenceId> SomeOf(const PlainStream& stream) {
+    std::vector<SequenceId> ids;
+    std::ranges::sample(stream | std::views::keys, std::back_inserter(ids), 1 + Below(3), random_);
+    return ids;
+  }
 
   void Pause(int seconds) {
     Wait(Seconds(seconds));
@@ -89,8 +112,10 @@ class RandomStreamsTest : public StreamsTest {
            });
   }
 
-  // Draws a message, and moves the stream on by it.
-  Foreseen Compose(PlainStream& stream) {
+  // Draws a message, and moves the stream on by it. Where some are `played`, it mostly only feeds
+  // those.
+  Foreseen Compose(PlainStream& stream, std::span<const SequenceId> played) {
+    const bool any = played.empty();
     Foreseen next;
     Draft& draft = next.draft;
     PlainStream after = stream;
@@ -104,11 +129,11 @@ class RandomStreamsTest : public StreamsTest {
     };
     const auto missing = [&](SequenceId id) { return next.Fails(id, Code::kNotFound, !touch(id)); };
 
-    for ([[maybe_unused]] const int i : Some(1)) {
+    for ([[maybe_unused]] const int i : Some(any ? 1 : 0)) {
       const SequenceId id = draft.opens.emplace_back(Below(kIds));
       if (!taken(id)) after[id] = {served_, SequenceId(Below(kRows)), 0, now_};
     }
-    if (!saved_.empty() && Below(4) == 0) {
+    if (any && !saved_.empty() && Below(4) == 0) {
       const SequenceId id = Below(kIds);
       auto [snapshot, sequence] = saved_[Below(saved_.size())];
       // A version that nothing holds goes soon, not at once.
@@ -118,7 +143,7 @@ class RandomStreamsTest : public StreamsTest {
       sequence.used = now_;
       if (!taken(id) && !next.Fails(id, Code::kFailedPrecondition, unknown)) after[id] = sequence;
     }
-    if (Below(4) == 0) {
+    if (any && Below(4) == 0) {
       const SequenceId id = draft.forks.emplace_back(Below(kIds));
       const SequenceId parent = draft.parents.emplace_back(Below(kIds));
       if (!taken(id) && !next.Fails(id, Code::kNotFound, !touch(parent)) &&
@@ -127,8 +152,8 @@ class RandomStreamsTest : public StreamsTest {
       }
     }
     std::vector<Script::Chunk> chunks;
-    for ([[maybe_unused]] const int i : Some(5)) {
-      const SequenceId id = Below(kIds);
+    for (const int i : any ? Some(5) : std::views::iota(0, static_cast<int>(played.size()))) {
+      const SequenceId id = any ? Below(kIds) : played[i];
       PlainSequence absent;
       PlainSequence& sequence = after.contains(id) ? after[id] : absent;
       const bool twice = std::ranges::contains(chunks, id, &Script::Chunk::as);
@@ -142,11 +167,14 @@ class RandomStreamsTest : public StreamsTest {
       }
     }
     draft = scripts_.at(1).Feed(chunks, draft);
-    for ([[maybe_unused]] const int i : Some(2)) {
-      const SequenceId id = draft.exports.emplace_back(Below(kIds));
+    const auto pick = [&] {
+      return any || Below(4) == 0 ? Below(kIds) : played[Below(played.size())];
+    };
+    for ([[maybe_unused]] const int i : Some(any || Below(4) == 0 ? 2 : 0)) {
+      const SequenceId id = draft.exports.emplace_back(pick());
       if (!missing(id)) next.snapshots[id] = after[id];
     }
-    if (Below(3) == 0 && !missing(draft.closes.emplace_back(Below(kIds))))
+    if (Below(any ? 3 : 20) == 0 && !missing(draft.closes.emplace_back(pick())))
       after.erase(draft.closes[0]);
 
     for (const SequenceId id : next.errors | std::views::keys) {
@@ -202,12 +230,50 @@ TEST_P(RandomStreamsTest, EveryAnswerIsThePlainModels) {
     Act();
     EXPECT_EQ(UsedSlots(), PlainSlots());
   }
-  for (const char* kind : {"chunks", "chunks of retired versions", "expiries", "NOT_FOUND",
-                           "ALREADY_EXISTS", "FAILED_PRECONDITION", "INVALID_ARGUMENT"}) {
+  for (const char* kind :
+       {"chunks", "shared jobs", "chunks of retired versions", "expiries", "NOT_FOUND",
+        "ALREADY_EXISTS", "FAILED_PRECONDITION", "INVALID_ARGUMENT"}) {
     EXPECT_GT(seen_[kind], 20) << kind;
   }
   callers_ = {};
   EXPECT_EQ(UsedSlots(), 0);
+}
+
+TEST_P(RandomStreamsTest, ANewSequenceJoinsItsStreamsDeviceUnlessThatIsFullOrClearlyAhead) {
+  constexpr int64_t kLead = kSlots / 8;
+  struct Placed {
+    std::map<SequenceId, size_t> devices;
+    std::map<size_t, SequenceId> latest;  // Of the devices that it has sequences on.
+  };
+  std::array<Placed, kCallers> placed;
+  std::vector<int64_t> loads(version_->loaded.size());
+  for (auto& caller : callers_) caller = std::make_unique<Caller>(*streams_);
+  for (SequenceId id = 0; id < 2000; ++id) {
+    const int index = Below(1 + Below(kCallers));
+    auto& [devices, latest] = placed[index];
+    if (const bool grows = id / 500 % 2 == 0; Below(4) > 0 ? !grows : grows) {
+      if (devices.empty()) continue;
+      const auto [closed, device] = *std::next(devices.begin(), Below(devices.size()));
+      ASSERT_EQ(callers_[index]->Ask({.closes = {closed}}).Complaints(), "");
+      devices.erase(closed);
+      --loads[device];
+      if (!std::ranges::contains(devices | std::views::values, device)) latest.erase(device);
+    } else {
+      size_t device = std::ranges::min_element(loads) - loads.begin();
+      if (!latest.empty()) {
+        const size_t own =
+            std::ranges::max_element(latest, {}, [](auto& at) { return at.second; })->first;
+        if (loads[own] < kSlots && loads[own] - loads[device] < kLead) device = own;
+      }
+      ASSERT_EQ(callers_[index]->Ask({.opens = {id}}).errors.empty(), loads[device] < kSlots);
+      if (loads[device] == kSlots) continue;
+      ++loads[devices[id] = device];
+      latest[device] = id;
+    }
+    for (const auto& [loaded, load] : std::views::zip(version_->loaded, loads))
+      ASSERT_EQ(loaded->sequences(), load) << id;
+  }
+  callers_ = {};
 }
 
 INSTANTIATE_TEST_SUITE_P(, RandomStreamsTest, DeviceLists(), DeviceListName);

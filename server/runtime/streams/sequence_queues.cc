@@ -23,6 +23,7 @@ SequenceQueues::~SequenceQueues() {
 void SequenceQueues::ExpireIdle() {
   const std::scoped_lock lock(mutex_);
   sequences_.ExpireIdle(options_.now());
+  sequences_.Shrink();
   std::erase_if(queues_, [&](const auto& at) {
     const bool expired = at.second.turns.empty() && !sequences_.contains(at.second.id);
     if (expired) options_.on_expired(at.first.model);
@@ -68,16 +69,20 @@ void SequenceQueues::RunTurns(Position at) {
   } while (!begun && End(at, std::unexpected(begun.error())));
 }
 
-Result<const Sequence*> SequenceQueues::Claim(Position at, const Turn& turn) {
+Result<SequenceQueues::Claimed> SequenceQueues::Claim(Position at, const Turn& turn) {
   const std::scoped_lock lock(mutex_);
   auto& [key, queue] = *at;
+  const auto claimed = [&](const Sequence& of) {
+    queue.remainder = sequences_.DetailsOf(of).remainder;
+    return Claimed{sequences_.Share(of.loaded), of.slot};
+  };
   Sequence* sequence = sequences_.Find(queue.id, options_.now());
   if (sequence != nullptr) {
     sequence->entry = 0;
   } else if (std::exchange(queue.id, kNone) != kNone) {
     options_.on_expired(key.model);
   }
-  if (sequence != nullptr && !turn.start) return sequence;
+  if (sequence != nullptr && !turn.start) return claimed(*sequence);
   RONDO_ASSIGN(const std::shared_ptr<const Version> version,
                runtime_.Find(key.model, turn.version));
   if (!turn.start) {
@@ -91,15 +96,13 @@ Result<const Sequence*> SequenceQueues::Claim(Position at, const Turn& turn) {
   queue.starting = ++last_id_;
   sequence = &sequences_.Add(queue.starting, std::move(slot));
   sequence->entry = 0;
-  return sequence;
+  return claimed(*sequence);
 }
 
 Status SequenceQueues::Begin(Position at, Turn& turn) try {
   const Key& key = at->first;
-  RONDO_ASSIGN(const Sequence* sequence, Claim(at, turn));
-  const Slot* slot = &sequence->slot;
-  at->second.remainder = sequence->remainder;
-  RONDO_ASSIGN(Job job, turn.make(slot->loaded(), at->second.remainder));
+  RONDO_ASSIGN(Claimed sequence, Claim(at, turn));
+  RONDO_ASSIGN(Job job, turn.make(std::move(sequence.loaded), at->second.remainder));
   if (job.call.batch() != 1) {
     return Invalid("a request of a sequence needs a batch of 1; this one has {}", job.call.batch());
   }
@@ -107,7 +110,7 @@ Status SequenceQueues::Begin(Position at, Turn& turn) try {
     return Invalid("sequence {} has its own state; send one only with sequence_start", key.id);
   }
   job.call.stream_rows = {
-      {.from = turn.start ? StreamRow::kNoSlot : slot->index(), .to = slot->index()}};
+      {.from = turn.start ? StreamRow::kNoSlot : sequence.slot, .to = sequence.slot}};
   job.done = [this, at](Result<Outcome> outcome) {
     if (End(at, std::move(outcome))) RunTurns(at);
   };
@@ -127,7 +130,7 @@ void SequenceQueues::Settle(Position at, const Turn& turn, bool succeeded) {
   const Clock::time_point now = options_.now();
   Sequence* sequence = sequences_.Find(queue.id, now);
   if (sequence == nullptr) return;
-  if (succeeded) sequence->remainder = std::move(queue.remainder);
+  if (succeeded) sequences_.DetailsOf(*sequence).remainder = std::move(queue.remainder);
   sequence->Release(now);
   last_use_ = now;
 }

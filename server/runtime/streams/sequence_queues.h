@@ -70,12 +70,16 @@ class SequenceQueues {
     std::deque<Turn> turns;       // The first is running.
     Remainder remainder;  // The sequence's if the first turn succeeds. Only that turn touches it.
   };
+  struct Claimed {
+    std::shared_ptr<LoadedModel> loaded;
+    int32_t slot = 0;
+  };
   using Position = std::map<Key, Queue>::iterator;
 
   void RunTurns(Position at);
   Status Begin(Position at, Turn& turn);
-  // The sequence that the turn runs on, which is busy until End.
-  Result<const Sequence*> Claim(Position at, const Turn& turn);
+  // The sequence that the turn runs on, which is busy until End. It gives the queue its remainder.
+  Result<Claimed> Claim(Position at, const Turn& turn);
   // Returns whether another turn waits.
   bool End(Position at, Result<Outcome> outcome);
   // Makes the first turn's changes to its sequence. The lock is held.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/model/runners.h"
+
 namespace rondo {
 namespace {
 
@@ -13,6 +15,7 @@ constexpr int64_t kHandoverBytes = 1 << 20;
 
 void Stream::BeginWork() {
   if (handing_over_ && !aborted() && pending_.empty()) HandOverSome();
+  if (running_ == 0) sequences_.Shrink();
   BeginMessages();
   if (aborted()) DropWaiting();
   if (const int64_t count = sequences_.TakeExpiries()) transport_.CountExpiries(model_, count);
@@ -36,9 +39,7 @@ Status Stream::Bind(const StreamMessage& first) {
 
 void Stream::Enqueue(StreamMessage message) {
   request_bytes_ += message.bytes;
-  pending_.emplace_back(
-      PendingMessage::Context{runtime_, options_.limits, model_, sequences_, quota_},
-      std::move(message), options_.now());
+  pending_.emplace_back(*this, std::move(message), options_.now());
 }
 
 void Stream::Received(StreamMessage message) {
@@ -66,22 +67,24 @@ void Stream::ExpireIdle() {
 void Stream::DropWaiting() {
   awaits_version_ = nullptr;
   for (; pending_.size() > begun_; pending_.pop_back()) {
-    request_bytes_ -= pending_.back().request_bytes();
+    request_bytes_ -= pending_.back().message.bytes;
   }
 }
 
 void Stream::BeginMessages() {
-  while (!aborted() && begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
-         (running_ == 0 || !pending_[begun_].MustWait()) && HasVersions(pending_[begun_])) {
+  const auto is_busy = [&](SequenceId id) { return sequences_.IsBusy(id); };
+  while (!aborted() && !joined_ && begun_ < pending_.size() && reply_bytes_ < kWindowBytes &&
+         (running_ == 0 || !pending_[begun_].message.AnyId(is_busy)) &&
+         HasVersions(pending_[begun_])) {
     Begin(pending_[begun_++]);
   }
 }
 
-bool Stream::HasVersions(PendingMessage& pending) {
+bool Stream::HasVersions(Item& item) {
   if (awaits_version_ != nullptr) return false;
-  const Snapshot* snapshot = pending.versions().NextMissing();
+  const Snapshot* snapshot = item.versions.NextMissing();
   if (snapshot == nullptr || !options_.load_version) return true;
-  awaits_version_ = &pending;
+  awaits_version_ = &item;
   const auto abandoned = [weak = weak_from_this()] {
     const std::shared_ptr<Stream> self = weak.lock();
     return !self || self->aborted();
@@ -90,8 +93,8 @@ bool Stream::HasVersions(PendingMessage& pending) {
     const std::shared_ptr<Stream> self = weak.lock();
     if (!self) return;
     self->Update([&] {
-      if (PendingMessage* waiting = std::exchange(self->awaits_version_, nullptr))
-        waiting->versions().Supply(std::move(found));
+      if (Item* waiting = std::exchange(self->awaits_version_, nullptr))
+        waiting->versions.Supply(std::move(found));
     });
   };
   const std::optional<std::string> config(snapshot->model == model_ ? snapshot->config
@@ -101,35 +104,112 @@ bool Stream::HasVersions(PendingMessage& pending) {
   return false;
 }
 
-void Stream::Begin(PendingMessage& pending) {
-  std::vector<Job> jobs = pending.Begin(options_.now());
-  const int64_t unwritten = std::exchange(reply_bytes_, reply_bytes_ + pending.reply_bytes());
-  if (jobs.empty()) return pending.Settle(options_.now());
-  ++running_;
-  for (size_t index = 0; index < jobs.size(); ++index) {
-    Job& job = jobs[index];
-    job.unwritten_bytes = HasReply() ? unwritten : 0;
-    job.abandoned = [this] { return aborted(); };
-    job.done = [self = shared_from_this(), &pending, index](Result<Outcome> outcome) {
-      self->Update([&] { self->Record(pending, index, std::move(outcome)); });
-    };
-    if (const Status admitted = Device::Submit(std::move(job)); !admitted) {
-      Record(pending, index, std::unexpected(admitted.error()));
-    }
-  }
+PendingMessage& Stream::Prepare(Item& item) {
+  item.begun = std::make_unique<PendingMessage>(
+      PendingMessage::Context{runtime_, options_.limits, model_, sequences_, quota_}, item.message,
+      options_.now());
+  return *item.begun;
 }
 
-void Stream::Record(PendingMessage& pending, size_t job, Result<Outcome> outcome) {
+void Stream::Begin(Item& item) {
+  std::vector<Job> jobs = Prepare(item).Begin(item.versions);
+  item.versions.Release();
+  const int64_t unwritten = std::exchange(reply_bytes_, reply_bytes_ + item.begun->reply_bytes());
+  if (jobs.empty()) return Settle(item);
+  ++running_;
+  for (Job& job : jobs) job.unwritten_bytes = HasReply() ? unwritten : 0;
+  if (Join(jobs[0])) return;
+  for (size_t index = 0; index < jobs.size(); ++index) Submit(item, index, std::move(jobs[index]));
+}
+
+void Stream::Submit(Item& item, size_t index, Job job) {
+  job.abandoned = [this] { return aborted(); };
+  job.done = [self = shared_from_this(), &item, index](Result<Outcome> outcome) {
+    self->Update([&] { self->Record(item, index, std::move(outcome)); });
+  };
+  if (const Status admitted = Device::Submit(std::move(job)); !admitted)
+    Record(item, index, std::unexpected(admitted.error()));
+}
+
+void Stream::Record(Item& item, size_t job, Result<Outcome> outcome) {
   // The device has failed for good. The client can resume elsewhere, from what it has seen.
   if (!outcome && outcome.error().code == Code::kUnavailable) Abort(outcome.error());
-  pending.Record(job, std::move(outcome));
-  if (pending.running()) return;
+  item.begun->Record(job, std::move(outcome));
+  if (item.begun->running()) return;
   --running_;
-  pending.Settle(options_.now());
+  Settle(item);
+}
+
+void Stream::Settle(Item& item) {
+  const Clock::time_point now = options_.now();
+  item.begun->Settle(now);
+  item.begun->reply().duration = now - item.arrived;
+}
+
+bool Stream::Join(Job& job) {
+  const Item& first = pending_[begun_ - 1];
+  if (begun_ == pending_.size() || first.alone || !first.begun->CanBeFollowed()) return false;
+  const LoadedModel& loaded = *job.loaded;
+  // One row's failure would leave the others moved on.
+  if (job.call.batch() > 1 && CanRowFail(loaded.model(), loaded.runner(), job.call)) return false;
+  JoinedCalls calls(loaded.model(), std::move(job.call), options_.limits);
+  while (AddNext(calls)) {
+  }
+  if (calls.size() == 1) {
+    job.call = calls.TakeFirst();
+    return false;
+  }
+  job.call = calls.Join();
+  joined_ = std::make_unique<Joined>(std::move(calls), job.loaded, job.unwritten_bytes);
+  job.abandoned = [this] { return aborted(); };
+  job.done = [self = shared_from_this()](Result<Outcome> outcome) {
+    self->Update([&] { self->EndJoined(std::move(outcome)); });
+  };
+  if (const Status admitted = Device::Submit(std::move(job)); !admitted)
+    EndJoined(std::unexpected(admitted.error()));
+  return true;
+}
+
+bool Stream::AddNext(JoinedCalls& calls) {
+  const PendingMessage& last = *pending_[begun_ - 1].begun;
+  if (begun_ == pending_.size() || reply_bytes_ >= kWindowBytes || !calls.HasRoom() ||
+      !last.CanBeFollowed()) {
+    return false;
+  }
+  Item& next = pending_[begun_];
+  std::optional<Call> call = Prepare(next).Follow(last);
+  if (!call || !calls.Add(*std::move(call))) {
+    next.begun.reset();
+    return false;
+  }
+  reply_bytes_ += next.begun->reply_bytes();
+  ++running_;
+  ++begun_;
+  return true;
+}
+
+void Stream::EndJoined(Result<Outcome> outcome) {
+  const std::unique_ptr<Joined> joined = std::move(joined_);
+  const size_t first = begun_ - joined->calls.size();
+  if (outcome && outcome->failed_rows.empty()) {
+    for (size_t next = first; Outcome& own : joined->calls.Split(*std::move(outcome)))
+      Record(pending_[next++], 0, std::move(own));
+    return;
+  }
+  outcome = {};  // With its lease.
+  for (; begun_ > first + 1; --running_) {
+    Item& item = pending_[--begun_];
+    reply_bytes_ -= std::exchange(item.begun, nullptr)->reply_bytes();
+    item.alone = true;
+  }
+  Submit(pending_[first], 0,
+         {.call = joined->calls.TakeFirst(),
+          .loaded = joined->loaded,
+          .unwritten_bytes = joined->unwritten_bytes});
 }
 
 void Stream::WriteReply() {
-  StreamReply& reply = pending_.front().reply();
+  StreamReply& reply = pending_.front().begun->reply();
   reply.handover = to_hand_over_.has_value();
   if (reply.handover) {  // A sequence that gave no snapshot resumes from an earlier one.
     reply.errors.clear();
@@ -139,8 +219,8 @@ void Stream::WriteReply() {
 }
 
 void Stream::PopReply() {
-  request_bytes_ -= pending_.front().request_bytes();
-  reply_bytes_ -= pending_.front().reply_bytes();
+  request_bytes_ -= pending_.front().message.bytes;
+  reply_bytes_ -= pending_.front().begun->reply_bytes();
   pending_.pop_front();
   --begun_;
 }
@@ -153,7 +233,7 @@ void Stream::HandOverSome() {
        to_hand_over_->pop_back()) {
     if (const Sequence* sequence = sequences_.Find(to_hand_over_->back(), options_.now())) {
       ids->push_back(to_hand_over_->back());
-      room -= PendingMessage::SnapshotBytes(sequence->slot.model());
+      room -= PendingMessage::SnapshotBytes(sequence->model());
     }
   }
   if (!ids->empty()) Enqueue({.owner = ids, .exports = *ids, .closes = *ids});

@@ -12,6 +12,7 @@
 
 #include "server/runtime/runtime.h"
 #include "server/runtime/streams/duplex_call.h"
+#include "server/runtime/streams/joined_calls.h"
 #include "server/runtime/streams/message.h"
 #include "server/runtime/streams/pending_message.h"
 #include "server/runtime/streams/sequences.h"
@@ -27,7 +28,8 @@ struct StreamOptions {
 };
 
 // Messages begin in order, each once no earlier one runs on its sequences and its snapshots'
-// versions are loaded. They are answered in order.
+// versions are loaded. They are answered in order. Where several wait that only feed the same
+// sequences, they share a job. If that fails, it has changed nothing, and they run one by one.
 //
 // Any thread may call it. Its jobs share in owning it. The runtime and the options outlive it.
 class Stream final : public DuplexCall, public std::enable_shared_from_this<Stream> {
@@ -59,9 +61,30 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   void ExpireIdle();
 
  private:
+  // A message, from its arrival until its reply is written.
+  struct Item {
+    Item(const Stream& stream, StreamMessage given, Clock::time_point now)
+        : message(std::move(given)),
+          versions(stream.runtime_, stream.model_, message),
+          arrived(now) {}
+
+    StreamMessage message;
+    ImportedVersions versions;  // Of its snapshots, until it begins.
+    Clock::time_point arrived;
+    bool alone = false;  // After a job that it shared has failed.
+    std::unique_ptr<PendingMessage> begun;
+  };
+
+  // The job that the last few begun messages share. No other begins meanwhile.
+  struct Joined {
+    JoinedCalls calls;
+    std::shared_ptr<LoadedModel> loaded;
+    int64_t unwritten_bytes = 0;
+  };
+
   void BeginWork() override;
   Held held() const override { return {pending_.size(), request_bytes_ + reply_bytes_}; }
-  bool HasReply() const override { return begun_ > 0 && !pending_.front().running(); }
+  bool HasReply() const override { return begun_ > 0 && !pending_.front().begun->running(); }
   void ReadRequest() override { transport_.Read(); }
   void WriteReply() override;
   void PopReply() override;
@@ -72,9 +95,18 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   void DropWaiting();
   void BeginMessages();
   // Asks for one that is missing, if there is any.
-  bool HasVersions(PendingMessage& pending);
-  void Begin(PendingMessage& pending);
-  void Record(PendingMessage& pending, size_t job, Result<Outcome> outcome);
+  bool HasVersions(Item& item);
+  PendingMessage& Prepare(Item& item);
+  void Begin(Item& item);
+  void Submit(Item& item, size_t index, Job job);
+  void Record(Item& item, size_t job, Result<Outcome> outcome);
+  void Settle(Item& item);
+  // Runs the last begun message's only job with those of the next ones. Returns false, and leaves
+  // the job as it was, where none can join it.
+  bool Join(Job& job);
+  // Returns whether the next message has begun, as a part of those calls.
+  bool AddNext(JoinedCalls& calls);
+  void EndJoined(Result<Outcome> outcome);
   void HandOverSome();
 
   const Runtime& runtime_;
@@ -85,11 +117,12 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   // The call's lock guards all below.
   std::string model_;
   Sequences sequences_;
-  std::deque<PendingMessage> pending_;  // Until their replies are written.
-  size_t begun_ = 0;                    // How many of them, from the front.
+  std::deque<Item> pending_;
+  size_t begun_ = 0;  // How many of them, from the front.
   size_t running_ = 0;
   int64_t request_bytes_ = 0, reply_bytes_ = 0;
-  PendingMessage* awaits_version_ = nullptr;  // The first that has not begun, or null.
+  std::unique_ptr<Joined> joined_;
+  Item* awaits_version_ = nullptr;  // The first that has not begun, or null.
   bool handing_over_ = false;
   std::optional<std::vector<SequenceId>> to_hand_over_;
 };

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "base/host_memory.h"
 #include "server/model/testing.h"
 #include "server/runtime/streams/testing.h"
 
@@ -32,6 +33,100 @@ TEST_P(StreamTest, ChunksFromAnyCallShareABatchThatNoUnaryCallJoins) {
     EXPECT_EQ(answer.batch_size, 3);
   }
   EXPECT_EQ(unary.Misses(ValueOf(outcome.get()).tensors), "");
+}
+
+class QueuedChunksTest : public StreamsTest {
+ protected:
+  using Chunks = std::vector<Script::Chunk>;
+
+  // The first begins at once, and the others wait for it.
+  std::vector<Answer> AskAtOnce(Caller& caller, const std::vector<Draft>& drafts) {
+    Hold(*version_);
+    for (const Draft& draft : drafts) caller.Send(draft);
+    Release();
+    std::vector<Answer> answers(drafts.size());
+    for (Answer& answer : answers) answer = caller.Receive();
+    return answers;
+  }
+
+  // A letter for each, which is the same where they shared a batch.
+  static std::string Batches(std::span<const Answer> answers) {
+    std::string letters = "a";
+    for (size_t at = 1; at < answers.size(); ++at)
+      letters += static_cast<char>(letters.back() + (answers[at].batch != answers[at - 1].batch));
+    return letters;
+  }
+};
+
+TEST_P(QueuedChunksTest, TheyShareAJobUpToAnExport) {
+  const std::vector<Chunks> chunks = {{{0, 0, 1}, {1, 0, 2}},   {{0, 1, 9}, {1, 2, 0}},
+                                      {{0, 10, 30}, {1, 2, 1}}, {{0, 40, 0}, {1, 3, 7}},
+                                      {{0, 40, 0}, {1, 10, 5}}, {{0, 40, 0}, {1, 15, 25}}};
+  std::vector<Draft> drafts(chunks.size());
+  drafts[0].opens = drafts[5].closes = {0, 1};
+  drafts[3].exports = {0};
+  drafts[5].exports = {1};
+  for (size_t at = 0; at < chunks.size(); ++at) drafts[at] = script_.Feed(chunks[at], drafts[at]);
+  Caller caller(*streams_);
+  const std::vector<Answer> answers = AskAtOnce(caller, drafts);
+  for (size_t at = 0; at < chunks.size(); ++at)
+    EXPECT_EQ(answers[at].Complaints() + script_.Misses(answers[at], chunks[at]), "");
+  EXPECT_EQ(Batches(answers), "abbbcc");
+  EXPECT_EQ(script_.MissesLastState(answers[3].snapshots.at(0), 0), "");
+  EXPECT_EQ(script_.MissesLastState(answers[5].snapshots.at(1), 1), "");
+  EXPECT_EQ(UsedSlots(), 0);
+}
+
+TEST_P(QueuedChunksTest, OneWithAnErrorOrOfAnotherKindRunsAlone) {
+  std::vector<Draft> drafts;
+  for (const int64_t at : {0, 1, 2, 3, 3, 4, 5, 9, 6, 7})
+    drafts.push_back(script_.Feed({{0, at, 1}}));
+  drafts[0].opens = {0};
+  drafts[3].x = Tensor::Zeros(DType::kF32, {1, 6});
+  drafts[5].x =
+      Tensor::FromFloats({1, 5}, drafts[5].x.value_or(Tensor()).view().ToFloats(), DType::kF64);
+  Caller caller(*streams_);
+  const std::vector<Answer> answers = AskAtOnce(caller, drafts);
+  EXPECT_EQ(Batches(answers), "abbcdefghh");
+  EXPECT_THAT(answers[3].Complaints(), HasSubstr("x has shape [1, 6]"));
+  EXPECT_THAT(answers[7].Complaints(), HasSubstr("is a gap"));
+  EXPECT_EQ(script_.Misses(answers[9], {{0, 7, 1}}), "");
+}
+
+TEST_P(QueuedChunksTest, ALastStepHeadStillGivesARowForEach) {
+  BareStack stack = lstm_.stack();
+  stack.after = {LastStep{}};
+  version_ = &Serve(ModelOf(std::move(stack)));
+  Caller caller(*streams_);
+  const std::vector<Answer> answers =
+      AskAtOnce(caller, {script_.Feed({{0, 0, 3}}, {.opens = {0}}), script_.Feed({{0, 3, 3}}),
+                         script_.Feed({{0, 6, 3}})});
+  for (const int64_t at : {0, 1, 2})
+    EXPECT_EQ(script_.Misses(answers[at], {{0, 3 * at + 2, 1}}), "");
+}
+
+TEST_P(QueuedChunksTest, TheyRunOneByOneWhereTheirJobFindsNoMemory) {
+  constexpr int64_t kRows = 7, kLength = 100, kMessages = 11;
+  const Model& model =
+      *(version_ = &Serve(RandomModel({{Cell::kGru, DType::kF32, 30, 4}, 1, 1})))->model;
+  const Script script(model, {kLength * kMessages});
+  std::vector<Chunks> chunks(kMessages);
+  std::vector<Draft> drafts(kMessages);
+  for (int64_t at = 0; at < kMessages; ++at) {
+    for (SequenceId id = 0; id < kRows; ++id) chunks[at].push_back({0, at * kLength, kLength, id});
+    drafts[at] = script.Feed(chunks[at]);
+  }
+  drafts[0].opens = drafts[0].chunks;
+  Caller caller(*streams_);
+  // Only requests of less than a megabyte find room.
+  HostMemory::SetLimit(8 * ResidentBytes() + (int64_t{8} << 30));
+  const Reservation most = Reservation::Force(HostMemory::Room() + HostMemory::limit() / 16);
+  const std::vector<Answer> answers = AskAtOnce(caller, drafts);
+  EXPECT_TRUE(HostMemory::TakeShortage());
+  HostMemory::SetLimit(INT64_MAX);
+  for (int64_t at = 0; at < kMessages; ++at)
+    EXPECT_EQ(answers[at].Complaints() + script.Misses(answers[at], chunks[at]), "");
+  EXPECT_EQ(Batches(answers), "abcdefghijk");
 }
 
 TEST_P(StreamTest, ACallerThatDoesNotReadIsNotReadEither) {
@@ -169,6 +264,7 @@ TEST_P(MissingVersionTest, ACallEndsWithoutWaitingForIt) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, MissingVersionTest, DeviceLists(), DeviceListName);
+INSTANTIATE_TEST_SUITE_P(, QueuedChunksTest, DeviceLists(), DeviceListName);
 INSTANTIATE_TEST_SUITE_P(, StreamTest, DeviceLists(), DeviceListName);
 
 }  // namespace

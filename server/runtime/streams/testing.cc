@@ -106,6 +106,7 @@ void Caller::Write(std::string_view /*model*/, StreamReply& reply) {
                 .errors = {reply.errors.begin(), reply.errors.end()},
                 .handover = reply.handover,
                 .batch_size = reply.outcome != nullptr ? reply.outcome->batch_size : 0};
+  if (reply.outcome != nullptr) answer.batch = reply.outcome->batch_counted;
   if (reply.y) answer.y = reply.y->view().ToFloats();
   for (const auto& [id, snapshot] : reply.snapshots) {
     Saved& saved = answer.snapshots[id];

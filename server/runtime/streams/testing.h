@@ -47,6 +47,7 @@ struct Answer {
   std::map<SequenceId, Error> errors;
   bool handover = false;
   int64_t batch_size = 0;
+  std::shared_ptr<const void> batch;  // Answers of one batch have the same.
 };
 
 // One thread uses it. Its stream is cancelled when it goes.

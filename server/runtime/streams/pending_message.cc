@@ -78,7 +78,7 @@ void PendingMessage::Refuse(SequenceId id, Error error) {
   reply_.errors.emplace_back(id, std::move(error));
 }
 
-int32_t PendingMessage::GroupOf(const LoadedModel* loaded) {
+inline int32_t PendingMessage::GroupOf(const LoadedModel* loaded) {
   int32_t index = 0;
   for (const Group& group : groups_) {
     if (group.address == loaded) return index;
@@ -88,7 +88,7 @@ int32_t PendingMessage::GroupOf(const LoadedModel* loaded) {
   return index;
 }
 
-inline PendingMessage::Entry& PendingMessage::EntryOf(Sequence& sequence) {
+[[gnu::always_inline]] inline PendingMessage::Entry& PendingMessage::EntryOf(Sequence& sequence) {
   if (sequence.entry != Sequence::kIdle) return entries_[sequence.entry];
   sequence.entry = static_cast<int32_t>(entries_.size());
   Entry& entry = entries_.emplace_back();
@@ -385,14 +385,21 @@ Call PendingMessage::MakeCall(const Group& group) {
   Call call = !group.fed ? Call::WithoutSteps(model, context_.limits)
               : last_use ? *std::move(ChunksFor(model))
                          : Call(*ChunksFor(model));
-  call.lengths.reserve(group.rows);
-  call.stream_rows.reserve(group.rows);
+  call.lengths.resize(group.rows);
+  call.stream_rows.resize(group.rows);
+  int64_t* length = call.lengths.data();
+  StreamRow* row = call.stream_rows.data();
   for (const Entry& entry : RowsOf(group)) {
-    call.AddRow({entry.from, entry.extra == kNone ? std::string_view() : extras_[entry.extra].given,
-                 Changes(entry) ? SequenceOf(entry).slot : StreamRow::kNoSlot, entry.exported,
-                 entry.chunk, entry.first},
-                Length(entry));
+    *length++ = Length(entry);
+    *row++ = {entry.from,
+              entry.extra == kNone ? std::string_view() : extras_[entry.extra].given,
+              Changes(entry) ? SequenceOf(entry).slot : StreamRow::kNoSlot,
+              entry.exported,
+              entry.chunk,
+              entry.first};
   }
+  call.steps = std::ranges::max(call.lengths);
+  call.tokens = std::ranges::fold_left(call.lengths, int64_t{0}, std::plus());
   call.bytes = message_.bytes + (frames_ ? std::ssize(frames_->bytes) : 0) + reply_bytes_;
   return call;
 }

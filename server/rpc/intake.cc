@@ -28,6 +28,23 @@ int64_t NumberOf(std::string_view peer) {
 
 }  // namespace
 
+Intake::Turn::Turn(Intake& intake, int64_t bytes) : bytes_(bytes) {
+  if (bytes < HostMemory::kLargeBytes) return;
+  intake_ = &intake;
+  std::unique_lock lock(intake.mutex_);
+  intake.turn_ended_.wait(lock, [&] {
+    return intake.parsing_bytes_ == 0 || intake.parsing_bytes_ + bytes <= intake.limit_ / 2;
+  });
+  intake.parsing_bytes_ += bytes;
+}
+
+Intake::Turn::~Turn() {
+  if (intake_ == nullptr) return;
+  const std::scoped_lock lock(intake_->mutex_);
+  intake_->parsing_bytes_ -= bytes_;
+  intake_->turn_ended_.notify_all();
+}
+
 Intake::Reader::Reader(Intake& intake, std::string_view peer, Kind kind,
                        std::function<void(Error)> refuse, std::function<void()> cancel)
     : intake_(intake),
@@ -47,9 +64,11 @@ Intake::Reader::~Reader() {
 }
 
 // With more than headers, frames and encryption add, so that those do not pile up.
-void Intake::Reader::NoteMessage(int64_t bytes) {
+Intake::Turn Intake::Reader::NoteMessage(int64_t bytes) {
+  Turn turn(intake_, bytes);
   intake_.TakeOff(*peer_, bytes + bytes / 64 + 1024);
   received_before_ = peer_->received_.load();
+  return turn;
 }
 
 Intake::Intake(int64_t limit) : limit_(limit), uncounted_at_start_(UncountedBytes()) {}

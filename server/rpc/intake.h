@@ -4,11 +4,15 @@
 // are counted where they leave the socket, and taken off where a call gets its message. Past the
 // limit, calls of the connection that holds the most are refused. Until those have ended, the
 // connections that hold much are not read, so they cannot outrun the refusals.
+//
+// A whole message is held twice while it is parsed. So large ones take turns, and count as arriving
+// until theirs has come.
 #pragma once
 
 #include <sys/types.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -17,6 +21,7 @@
 #include <mutex>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "base/result.h"
 
@@ -46,6 +51,22 @@ class Intake {
     std::list<Reader*> readers_;  // The newest first.
   };
 
+  // To parse a message. It lasts until gRPC's copy of that has gone.
+  class Turn {
+   public:
+    Turn() = default;
+    // A large message waits while others have theirs, and half the limit would not hold them all.
+    Turn(Intake& intake, int64_t bytes);
+    Turn(Turn&& other) noexcept
+        : intake_(std::exchange(other.intake_, nullptr)), bytes_(other.bytes_) {}
+    Turn& operator=(Turn&&) = delete;
+    ~Turn();
+
+   private:
+    Intake* intake_ = nullptr;  // Null for a small one.
+    int64_t bytes_ = 0;
+  };
+
   // A call that may be receiving. Until its destructor returns, `refuse` may be called, once,
   // and after it `cancel`, which is for a call that cannot end while its client reads nothing.
   class Reader {
@@ -59,7 +80,8 @@ class Intake {
     Reader& operator=(const Reader&) = delete;
     ~Reader();
 
-    void NoteMessage(int64_t bytes);
+    // The caller holds no lock, since it may wait.
+    Turn NoteMessage(int64_t bytes);
 
    private:
     friend class Intake;
@@ -104,7 +126,9 @@ class Intake {
   std::atomic<int64_t> unread_ = 0, connections_ = 0;
   std::atomic<int64_t> refused_bytes_ = 0;  // Of the refused calls that have yet to end.
   std::mutex shedding_;
-  std::mutex mutex_;  // Guards the two below.
+  std::condition_variable turn_ended_;
+  std::mutex mutex_;  // Guards the three below.
+  int64_t parsing_bytes_ = 0;
   std::map<int64_t, std::shared_ptr<Peer>> peers_;
   int64_t last_number_ = 0;
 };

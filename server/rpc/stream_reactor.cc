@@ -38,7 +38,8 @@ class StreamReactor final : public RawReactor, private Stream::Transport {
   void Read() override { StartRead(&incoming_); }
 
   void Receive() {
-    if (reader_) reader_->NoteMessage(static_cast<int64_t>(incoming_.Length()));
+    const Intake::Turn turn =
+        reader_ ? reader_->NoteMessage(static_cast<int64_t>(incoming_.Length())) : Intake::Turn();
     stream_->Received(ReadStreamMessage(incoming_, limits_));
   }
 

@@ -21,7 +21,8 @@ UnaryCall::UnaryCall(ServerContext& server, grpc::CallbackServerContext& context
 }
 
 void UnaryCall::OnReadDone(bool ok) {
-  if (ok && reader_) reader_->NoteMessage(static_cast<int64_t>(buffer_.Length()));
+  const Intake::Turn turn =
+      ok && reader_ ? reader_->NoteMessage(static_cast<int64_t>(buffer_.Length())) : Intake::Turn();
   reader_.reset();
   if (refused_) return;
   if (!ok) return Finish({grpc::INVALID_ARGUMENT, "the call has no request"});

@@ -59,7 +59,7 @@ class InferReactor final : public RawReactor, private DuplexCall {
     if (!ok) return EndInput();
     const auto item = std::make_shared<Item>();
     item->bytes = static_cast<int64_t>(incoming_.Length());
-    if (reader_) reader_->NoteMessage(item->bytes);
+    const Intake::Turn turn = reader_ ? reader_->NoteMessage(item->bytes) : Intake::Turn();
     // Without its id, no reply could say which request is refused.
     if (const Status parsed = Parse(incoming_, item->request); !parsed)
       return Refuse(parsed.error());

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "server/rpc/calls.h"
-#include "server/rpc/messages.h"
+#include "server/rpc/stream_buffers.h"
 #include "server/rpc/stream_transport.h"
 
 namespace rondo {
@@ -33,12 +33,9 @@ class StreamReactor final : public RawReactor, private StreamTransport {
   void Read() override { StartRead(&incoming_); }
 
   void Receive() {
-    if (reader_) reader_->NoteMessage(static_cast<int64_t>(incoming_.Length()));
-    auto request = std::make_shared<v1::StreamRequest>();
-    const Status parsed = Parse(incoming_, *request);
-    if (!parsed) request.reset();
-    stream_->Received(parsed ? ReadStreamMessage(std::move(request), limits_.batch)
-                             : StreamMessage{.readable = parsed});
+    const Intake::Turn turn =
+        reader_ ? reader_->NoteMessage(static_cast<int64_t>(incoming_.Length())) : Intake::Turn();
+    stream_->Received(ReadStreamMessage(incoming_, limits_));
   }
 
   void OnReadDone(bool ok) override {
@@ -50,9 +47,7 @@ class StreamReactor final : public RawReactor, private StreamTransport {
 
   void Write(std::string_view model, StreamReply& reply) override {
     Count(model, reply);
-    const auto response = std::make_shared<v1::StreamResponse>();
-    WriteResponse(reply, *response);
-    outgoing_ = Serialize(response);
+    outgoing_ = Serialize(reply);
     StartWrite(&outgoing_);
   }
 

@@ -1,7 +1,8 @@
 """The `bulk` trial of `bench serve`: a large Forward from Python, as its caller sees it.
 
 The peers are a bare gRPC echo of the same bytes, and PyTorch in process with its copies to the
-device and back. Rondo's result is checked against PyTorch's in f32.
+device and back. Rondo goes by gRPC (`rondo_ms`) and by shared memory, with an x that lies there
+(`shared_ms`) and one that does not (`shared_copy_ms`). Each is checked against PyTorch in f32.
 """
 
 import argparse
@@ -73,22 +74,33 @@ def measure(
         save_file(module.state_dict(), Path(folder) / "lstm.safetensors")
         (Path(folder) / "lstm.json").write_text('{"precision": "f16"}')
         with (
-            started(flags.programs, Path(folder), *flags.server_flags) as server,
-            rondo.Client(server.address) as client,
+            started(
+                flags.programs, Path(folder), "--allow-shared-memory", *flags.server_flags
+            ) as server,
+            rondo.Client(server.address, shared_memory=False) as client,
+            rondo.Client(server.address) as sharing,
         ):
+            shared_x = sharing.empty(x.shape, x.dtype).copy_(x)
+            calls = {
+                "rondo_ms": lambda: client.forward("lstm", x),
+                "shared_ms": lambda: sharing.forward("lstm", shared_x),
+                "shared_copy_ms": lambda: sharing.forward("lstm", x),
+            }
             want = module.to(device)(x.to(device, torch.float))[0].cpu()
-            if not (client.forward("lstm", x).y - want).norm() <= BOUND * want.norm():
-                raise SystemExit(f"at {hidden} hidden units, Rondo's y is not PyTorch's")
+            for figure, call in calls.items():
+                if not (call().y - want).norm() <= BOUND * want.norm():
+                    raise SystemExit(f"at {hidden} hidden units, {figure}'s y is not PyTorch's")
             module.half()
             payload = x.numpy().tobytes()
             figures = medians(
                 {
-                    "rondo_ms": lambda: client.forward("lstm", x),
+                    **calls,
                     "echo_ms": lambda: echo(payload),
                     "pytorch_ms": lambda: module(x.to(device))[0].cpu(),
                 }
             )
             figures["compute_ms"] = client.forward("lstm", x).execution.compute_seconds * 1e3
+            figures["shared_compute_ms"] = calls["shared_ms"]().execution.compute_seconds * 1e3
     return figures
 
 

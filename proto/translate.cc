@@ -16,26 +16,40 @@ constexpr std::array kTypes = {DType::kOpaque, DType::kF32, DType::kF16, DType::
                                DType::kU8,     DType::kI8,  DType::kI16};
 static_assert(kTypes.size() == v1::DataType_ARRAYSIZE);
 
-Result<TensorView> ViewAs(std::string_view name, DType type, const v1::Tensor& message) {
+Result<std::string_view> BytesOf(std::string_view name, DType type, const v1::Tensor& message,
+                                 const FindShared& find) {
+  if (!message.has_shared()) return message.data();
+  if (!find) {
+    return Invalid("{} has `shared`, which only Forward, Backward and Infer take; send its `data`",
+                   name);
+  }
+  if (!message.data().empty()) return Invalid("{} has both `data` and `shared`; send one", name);
+  return find(name, type, message.shared());
+}
+
+Result<TensorView> ViewAs(std::string_view name, DType type, const v1::Tensor& message,
+                          const FindShared& find) {
   // Enough of the shape to be refused, if it is too long.
   const auto shape = message.shape() | std::views::take(kMaxRank + 1);
-  TensorView view{type, {shape.begin(), shape.end()}, message.data()};
+  TensorView view{type, {shape.begin(), shape.end()}};
+  RONDO_ASSIGN(view.bytes, BytesOf(name, type, message, find));
   RONDO_TRY(CheckSize(name, type, view.shape, view.bytes.size()));
   return view;
 }
 
 Result<TensorView> ViewOfNamed(std::string_view what, std::string_view name,
-                               const v1::Tensor& message) {
+                               const v1::Tensor& message, const FindShared& find) {
   const std::string label = Format("{} {}", what, Quoted(name));
   if (message.type() < v1::DATA_TYPE_F32 || message.type() > v1::DataType_MAX) {
     return Invalid("{} has type {}; it needs one of DataType's, from 1 to {}", label,
                    int{message.type()}, int{v1::DataType_MAX});
   }
-  if (message.type() == v1::DATA_TYPE_BOOL &&
-      std::ranges::any_of(message.data(), [](char value) { return value != 0 && value != 1; })) {
+  RONDO_ASSIGN(TensorView view, ViewAs(label, kTypes[message.type()], message, find));
+  if (view.type == DType::kBool &&
+      std::ranges::any_of(view.bytes, [](char value) { return value != 0 && value != 1; })) {
     return Invalid("{} is bool, so each of its bytes needs to be 0 or 1", label);
   }
-  return ViewAs(label, kTypes[message.type()], message);
+  return view;
 }
 
 }  // namespace
@@ -68,9 +82,10 @@ Result<DType> FromProto(std::string_view name, v1::DataType type) {
   return kTypes[type];
 }
 
-Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message) {
+Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message,
+                          const FindShared& find) {
   RONDO_ASSIGN(const DType type, FromProto(name, message.type()));
-  return ViewAs(name, type, message);
+  return ViewAs(name, type, message, find);
 }
 
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message) {
@@ -86,10 +101,11 @@ void ToProto(NamedTensors tensors, TensorMap& messages) {
   for (auto& [name, tensor] : tensors) messages[name] = ToProto(std::move(tensor));
 }
 
-Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages) {
+Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages,
+                           const FindShared& find) {
   NamedViews views;
   for (const auto& [name, message] : messages) {
-    RONDO_ASSIGN(views[name], ViewOfNamed(what, name, message));
+    RONDO_ASSIGN(views[name], ViewOfNamed(what, name, message, find));
   }
   return views;
 }
@@ -97,7 +113,7 @@ Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages) {
 Result<NamedTensors> TakeTensors(std::string_view what, TensorMap& messages) {
   NamedTensors tensors;
   for (auto& [name, message] : messages) {
-    RONDO_ASSIGN(TensorView view, ViewOfNamed(what, name, message));
+    RONDO_ASSIGN(TensorView view, ViewOfNamed(what, name, message, {}));
     tensors[name] = {view.type, std::move(view.shape), std::move(*message.mutable_data())};
   }
   return tensors;

@@ -1,6 +1,7 @@
 // Tensors to and from their messages.
 #pragma once
 
+#include <functional>
 #include <string_view>
 
 #include "base/tensor.h"
@@ -14,9 +15,14 @@ v1::DataType ToProto(DType type);
 v1::Tensor ToProto(Tensor tensor);
 v1::Tensor CopyToProto(const TensorView& view);
 
+// Finds the bytes of a tensor that lies in shared memory. Where there is none, that is refused.
+using FindShared = std::function<Result<std::string_view>(std::string_view name, DType type,
+                                                          const v1::SharedBytes& place)>;
+
 // These check what came from outside. Errors use `name`.
 Result<DType> FromProto(std::string_view name, v1::DataType type);
-Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message);
+Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message,
+                          const FindShared& find = {});
 // Leaves the message without its bytes.
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message);
 
@@ -26,7 +32,8 @@ using TensorMap = google::protobuf::Map<std::string, v1::Tensor>;
 void CopyToProto(const NamedViews& views, TensorMap& messages);
 void ToProto(NamedTensors tensors, TensorMap& messages);
 // Errors call each a `what`, such as "input".
-Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages);
+Result<NamedViews> ViewsOf(std::string_view what, const TensorMap& messages,
+                           const FindShared& find = {});
 Result<NamedTensors> TakeTensors(std::string_view what, TensorMap& messages);
 
 }  // namespace rondo

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rondo._tensors import Decoder, by_field, fill_pass
-from rondo._wire import Serialized, read_response
+from rondo._wire import Serialized, parts_of, read_response
 from rondo.v1 import rondo_pb2
 
 RANDOM = np.random.default_rng(0)
@@ -23,7 +23,7 @@ ARRAYS = {
 def test_a_request_has_the_same_fields(x):
     want = rondo_pb2.BackwardRequest(model="m", gradients=["dx"])
     tensors = {"x": x, "dy": x, "lengths": [3], "h0": None}
-    whole = Serialized.of(want, **by_field(**tensors))
+    whole = Serialized.of(want, parts_of(want, by_field(**tensors)))
     fill_pass(want, **tensors)
     assert rondo_pb2.BackwardRequest.FromString(whole.payload) == want
 

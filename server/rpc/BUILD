@@ -49,6 +49,8 @@ cc_library(
         "peer_user.h",
         "service.cc",
         "service.h",
+        "shared_tensors.cc",
+        "shared_tensors.h",
         "socket_file.cc",
         "standard_services.cc",
         "standard_services.h",

@@ -15,34 +15,35 @@ namespace rondo {
 namespace {
 
 Result<std::optional<TensorView>> ReadIf(bool present, std::string_view name,
-                                         const v1::Tensor& tensor) {
+                                         const v1::Tensor& tensor, const FindShared& find = {}) {
   if (!present) return std::nullopt;
-  return ViewOf(name, tensor);
+  return ViewOf(name, tensor, find);
 }
 
-Result<Request> ReadInputs(Pass pass, const auto& message) {
+Result<Request> ReadInputs(Pass pass, const auto& message, const FindShared& find = {}) {
   Request request{.pass = pass, .batch_first = message.batch_first()};
-  RONDO_ASSIGN(request.lengths, ReadIf(message.has_lengths(), "lengths", message.lengths()));
+  RONDO_ASSIGN(request.lengths, ReadIf(message.has_lengths(), "lengths", message.lengths(), find));
   if constexpr (requires { message.inputs(); }) {
     if (!message.inputs().empty()) {
       if (message.has_x() || message.has_h0() || message.has_c0())
         return Invalid("inputs by name stand for x, h0 and c0; send either them or those");
-      RONDO_ASSIGN(request.inputs, ViewsOf("input", message.inputs()));
+      RONDO_ASSIGN(request.inputs, ViewsOf("input", message.inputs(), find));
       return request;
     }
   }
   if (!message.has_x()) return Invalid("x is missing; every request needs it");
-  RONDO_ASSIGN(request.x, ViewOf("x", message.x()));
-  RONDO_ASSIGN(request.h0, ReadIf(message.has_h0(), "h0", message.h0()));
-  RONDO_ASSIGN(request.c0, ReadIf(message.has_c0(), "c0", message.c0()));
+  RONDO_ASSIGN(request.x, ViewOf("x", message.x(), find));
+  RONDO_ASSIGN(request.h0, ReadIf(message.has_h0(), "h0", message.h0(), find));
+  RONDO_ASSIGN(request.c0, ReadIf(message.has_c0(), "c0", message.c0(), find));
   return request;
 }
 
-Status ReadOutputGradients(const auto& message, Request& request) {
-  RONDO_ASSIGN(request.dy, ReadIf(message.has_dy(), "dy", message.dy()));
-  RONDO_ASSIGN(request.dhn, ReadIf(message.has_dhn(), "dhn", message.dhn()));
-  RONDO_ASSIGN(request.dcn, ReadIf(message.has_dcn(), "dcn", message.dcn()));
-  RONDO_ASSIGN(request.output_gradients, ViewsOf("the gradient at", message.output_gradients()));
+Status ReadOutputGradients(const auto& message, Request& request, const FindShared& find = {}) {
+  RONDO_ASSIGN(request.dy, ReadIf(message.has_dy(), "dy", message.dy(), find));
+  RONDO_ASSIGN(request.dhn, ReadIf(message.has_dhn(), "dhn", message.dhn(), find));
+  RONDO_ASSIGN(request.dcn, ReadIf(message.has_dcn(), "dcn", message.dcn(), find));
+  RONDO_ASSIGN(request.output_gradients,
+               ViewsOf("the gradient at", message.output_gradients(), find));
   if (!request.output_gradients.empty() && (request.dy || request.dhn || request.dcn))
     return Invalid("gradients by name stand for dy, dhn and dcn; send either them or those");
   return {};
@@ -150,19 +151,19 @@ void WriteExecution(const Model& model, const Outcome& outcome, v1::Execution& m
   message.set_compute_seconds(outcome.compute_time.count());
 }
 
-Result<Request> ReadRequest(const v1::ForwardRequest& message) {
-  return ReadInputs(Pass::kForward, message);
+Result<Request> ReadRequest(const v1::ForwardRequest& message, const FindShared& find) {
+  return ReadInputs(Pass::kForward, message, find);
 }
 
-Result<Request> ReadRequest(const v1::BackwardRequest& message) {
+Result<Request> ReadRequest(const v1::BackwardRequest& message, const FindShared& find) {
   Request request;
   if (message.tape().empty()) {
-    RONDO_ASSIGN(request, ReadInputs(Pass::kBackward, message));
+    RONDO_ASSIGN(request, ReadInputs(Pass::kBackward, message, find));
   } else if (message.has_x() || message.has_lengths() || message.has_h0() || message.has_c0() ||
              message.batch_first() || message.time_first() || !message.inputs().empty()) {
     return Invalid("a tape stands for x, lengths, h0, c0 and the layout; send either it or those");
   }
-  RONDO_TRY(ReadOutputGradients(message, request));
+  RONDO_TRY(ReadOutputGradients(message, request, find));
   request.gradients.assign(message.gradients().begin(), message.gradients().end());
   return request;
 }

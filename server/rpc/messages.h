@@ -13,9 +13,9 @@
 
 namespace rondo {
 
-// The results of these view the message's bytes.
-Result<Request> ReadRequest(const v1::ForwardRequest& message);
-Result<Request> ReadRequest(const v1::BackwardRequest& message);
+// The results of these view the message's bytes, or those that `find` gives.
+Result<Request> ReadRequest(const v1::ForwardRequest& message, const FindShared& find = {});
+Result<Request> ReadRequest(const v1::BackwardRequest& message, const FindShared& find = {});
 Result<StepRequest> ReadRequest(const v1::StepRequest& message);
 Result<StepRequest> ReadRequest(const v1::EvaluateRequest& message);
 

@@ -10,6 +10,7 @@
 #include "server/rpc/link/links.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/model_info.h"
+#include "server/rpc/shared_tensors.h"
 #include "server/rpc/stream_reactor.h"
 
 namespace rondo {
@@ -68,7 +69,8 @@ class RondoService final : public GuardedService {
     call.set_model(request.model());
     RONDO_ASSIGN(const auto version, server().runtime.Find(request.model()));
     const Model& model = *version->model;
-    RONDO_ASSIGN(const Request read, ReadRequest(request));
+    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
+    RONDO_ASSIGN(const Request read, ReadRequest(request, shared->finder()));
     RONDO_TRY(CheckLayout(model, request.batch_first(), request.time_first()));
     bool keeps = request.keep_tape() && MayKeepTape(call, model, read);
     RONDO_ASSIGN(Job job, JobOf(*version, [&]() -> Result<Call> {
@@ -78,16 +80,20 @@ class RondoService final : public GuardedService {
                                                      : plain;
                  }));
     const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
-    return Submit(std::move(job), call, [&, this, tape](const Model& own, Outcome& outcome) {
-      WriteResponse(own, outcome, response);
-      if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
-    });
+    if (model.is_stack()) shared->PlaceY(job.call);
+    return Submit(std::move(job), call,
+                  [&, this, tape, shared](const Model& own, Outcome& outcome) {
+                    WriteResponse(own, outcome, response);
+                    shared->Place(response);
+                    if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
+                  });
   }
 
   Status Backward(UnaryCall& call, const v1::BackwardRequest& request,
                   v1::BackwardResponse& response) {
     call.set_model(request.model());
-    RONDO_ASSIGN(Request read, ReadRequest(request));
+    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
+    RONDO_ASSIGN(Request read, ReadRequest(request, shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
     Job job;
     std::shared_ptr<Tape> tape;
@@ -104,17 +110,20 @@ class RondoService final : public GuardedService {
       job.loaded = tape->loaded();
     }
     const bool renames = job.call.by_name && !job.call.graph_pass;
-    return Submit(std::move(job), call,
-                  [&response, tape, converted, renames](const Model& model, Outcome& outcome) {
-                    if (renames) NameGradients(outcome.tensors);
-                    WriteResponse(model, outcome, response);
-                  });
+    return Submit(
+        std::move(job), call,
+        [&response, tape, converted, renames, shared](const Model& model, Outcome& outcome) {
+          if (renames) NameGradients(outcome.tensors);
+          WriteResponse(model, outcome, response);
+          shared->Place(*response.mutable_gradients());
+        });
   }
 
   Status Infer(UnaryCall& call, const v1::InferRequest& request, v1::InferResponse& response) {
     call.set_model(request.model());
+    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
     Request read;
-    RONDO_ASSIGN(read.inputs, ViewsOf("input", request.inputs()));
+    RONDO_ASSIGN(read.inputs, ViewsOf("input", request.inputs(), shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
     RONDO_ASSIGN(const auto version, VersionFor(server(), request.model(), read, *converted));
     const Model& model = *version->model;
@@ -132,8 +141,9 @@ class RondoService final : public GuardedService {
     const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
     const Call named = job.call;
     return Submit(std::move(job), call,
-                  [&, this, named, converted, tape](const Model& own, Outcome& outcome) {
+                  [&, this, named, converted, tape, shared](const Model& own, Outcome& outcome) {
                     WriteResponse(own, named, outcome, response);
+                    shared->Place(*response.mutable_outputs());
                     if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
                   });
   }

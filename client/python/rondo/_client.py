@@ -1,30 +1,41 @@
 """Calls a Rondo server. Tensors are named and shaped as proto/rondo/v1/rondo.proto says."""
 
+import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 
 from rondo import _environment, _sequence
 from rondo._batcher import Batchers, StreamSettings
-from rondo._connections import Connection, Connections, Tls, UnaryCall
+from rondo._block_pool import LARGE_BYTES, BlockPool
+from rondo._connections import Connection, Connections, Tls, UnaryCall, is_forked
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Plan, operation
 from rondo._reconnecting_call import ReconnectingCall
 from rondo._replay_log import ReplayLog
 from rondo._replies import BackwardReply, ForwardReply
 from rondo._stream import AsyncStream, Stream
-from rondo._tensors import Array, Decoder, Named, by_field, layout
+from rondo._tensor_call import ReplySizes, TensorCall
+from rondo._tensors import Array, Decoder, Named, SharedReader, allocate, by_field, layout
 from rondo._trainer import AsyncTrainer, Trainer
-from rondo._wire import Serialized
 from rondo.v1 import rondo_pb2, training_pb2
 from rondo.v1.rondo_pb2 import ModelInfo
 
 StreamT = TypeVar("StreamT", Stream, AsyncStream)
 TrainerT = TypeVar("TrainerT", Trainer, AsyncTrainer)
 SequenceT = TypeVar("SequenceT", _sequence.Sequence, _sequence.AsyncSequence)
+# Makes a call on that connection, with that timeout.
+_Attempt: TypeAlias = Callable[[Connection, float | None], Plan[Any]]
+
+
+def _plain(request: Message) -> _Attempt:
+    def attempt(connection: Connection, timeout: float | None) -> Plan[Any]:
+        return (yield UnaryCall(connection, request, timeout))
+
+    return attempt
 
 
 def _check_snapshots(steps: int, size: int) -> None:
@@ -48,24 +59,47 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         timeout: float | None = None,
         token: str | None = None,
         tls: Tls | None = None,
+        shared_memory: bool = True,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH, or several. A host may stand for many replicas.
 
         `timeout` is in seconds, for each call but a stream. `token` is sent as a bearer token,
         which only `tls` keeps private. Where `address`, `token` or `tls` is left out, it comes from
         the environment, as for the `rondo` command.
+
+        Streams and large tensors go through shared memory where the server is on this host and
+        allows that, unless `shared_memory` is false.
         """
         self._connections = Connections(
             _environment.address() if address is None else address,
             _environment.token() if token is None else token,
             tls or _environment.tls(),
+            shared_memory,
         )
+        self._blocks, self._reply_sizes = BlockPool(self._connections.links), ReplySizes()
         self._timeout = timeout
         self._batchers = Batchers(self._connections)
 
     def __deepcopy__(self, _: object) -> "_Client[StreamT, TrainerT, SequenceT]":
         """Copies of a module that holds a client share it."""
         return self
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = "float32") -> Array:  # noqa: ANN401
+        """An input to fill: a tensor for one of PyTorch's types, and otherwise a NumPy array.
+
+        It lies in shared memory where it can, and then it or a contiguous view is sent with no
+        copy. So do not change it during a call that takes it.
+        """
+
+        def take(size: int) -> Array:
+            connections = self._connections
+            if size < LARGE_BYTES or is_forked():
+                return None
+            shares = any(map(connections.links.may_reach, connections.addresses))
+            return self._blocks.take_input(size) if shares else None
+
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        return allocate(tuple(map(operator.index, sizes)), dtype, take)
 
     @operation
     def forward(
@@ -88,15 +122,13 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
             if any(one is not None for one in (lengths, h0, c0, batch_first)):
                 raise ValueError("inputs by name take no lengths, h0, c0 or batch_first")
             named = rondo_pb2.InferRequest(model=model, keep_tape=keep_tape, next_states=True)
-            inferred: rondo_pb2.InferResponse = yield from self._call(
-                Serialized.of(named, inputs=x)
-            )
-            outputs = Decoder.like_any(x).decode_named(inferred.outputs)
+            inferred, read = yield from self._call_with(named, inputs=x)
+            outputs = Decoder.like_any(x).decode_named(inferred.outputs, read)
             return ForwardReply(outputs, None, None, inferred.execution, inferred.tape or None)
         request = rondo_pb2.ForwardRequest(model=model, keep_tape=keep_tape, **layout(batch_first))
-        whole = Serialized.of(request, x=x, lengths=lengths, h0=h0, c0=c0)
-        response: rondo_pb2.ForwardResponse = yield from self._call(whole)
-        y, hn, cn = map(Decoder.like(x).decode, (response.y, response.hn, response.cn))
+        response, read = yield from self._call_with(request, x=x, lengths=lengths, h0=h0, c0=c0)
+        decoder = Decoder.like(x)
+        y, hn, cn = (decoder.decode(own, read) for own in (response.y, response.hn, response.cn))
         return ForwardReply(y, hn, cn, response.execution, response.tape or None)
 
     @operation
@@ -125,19 +157,18 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         stated = {} if tape and not batch_first else layout(batch_first)  # A tape has its own.
         request = rondo_pb2.BackwardRequest(model=model, tape=tape, gradients=wanted, **stated)
         tensors = by_field(x=x, lengths=lengths, h0=h0, c0=c0, dy=dy, dhn=dhn, dcn=dcn)
-        whole = Serialized.of(request, **tensors)
-        response: rondo_pb2.BackwardResponse = yield from self._call(whole)
+        response, read = yield from self._call_with(request, **tensors)
         decoder = Decoder.like(next((one for one in (x, dy, dhn, dcn) if one is not None), None))
-        return BackwardReply(decoder.decode_named(response.gradients), response.execution)
+        return BackwardReply(decoder.decode_named(response.gradients, read), response.execution)
 
     @operation
     def infer(self, model: str, inputs: Named) -> Plan[dict[str, Array]]:
         """One call of any model, with tensors under its own names and in its own shapes."""
         if not isinstance(inputs, Mapping):
             raise TypeError("inputs needs to be a dict from the model's input names to tensors")
-        request = Serialized.of(rondo_pb2.InferRequest(model=model), inputs=inputs)
-        response: rondo_pb2.InferResponse = yield from self._call(request)
-        return Decoder.like_any(inputs).decode_named(response.outputs)
+        request = rondo_pb2.InferRequest(model=model)
+        response, read = yield from self._call_with(request, inputs=inputs)
+        return Decoder.like_any(inputs).decode_named(response.outputs, read)
 
     def stream(
         self,
@@ -257,17 +288,31 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         return found
 
     def _create_trainer(self, request: training_pb2.CreateTrainerRequest) -> Plan[TrainerT]:
-        response, connection = yield from self._call_any(request, self._connections.for_trainer)
+        response, connection = yield from self._call_any(
+            _plain(request), self._connections.for_trainer
+        )
         return self._adopt(connection, response.trainer)
 
     def _adopt(self, connection: Connection, info: training_pb2.TrainerInfo) -> TrainerT:
         return self._trainer(self._connections, connection, info, self._timeout)
 
-    def _call(self, request: Message | Serialized) -> Plan[Any]:
-        return (yield from self._call_any(request, self._connections.for_call))[0]
+    def _call(self, request: Message) -> Plan[Any]:
+        return (yield from self._call_any(_plain(request), self._connections.for_call))[0]
+
+    def _call_with(self, request: Message, **tensors: Array) -> Plan[tuple[Any, SharedReader]]:
+        """The response, and what reads its tensors in shared memory."""
+        call = TensorCall(
+            self._connections.links, self._blocks, self._reply_sizes, request, tensors
+        )
+        response, _ = yield from self._call_any(call.attempt, self._connections.for_call)
+        return response, call.reply_bytes
+
+    def _close(self) -> None:
+        self._connections.close()
+        self._blocks.close()
 
     def _call_any(
-        self, request: Message | Serialized, connect: Callable[[], Connection]
+        self, attempt: _Attempt, connect: Callable[[], Connection]
     ) -> Plan[tuple[Any, Connection]]:
         """A call that finds no server tries each other address.
 
@@ -279,7 +324,7 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
             connection, untried = connect(), untried - 1
             left = None if self._timeout is None else self._timeout - (time.monotonic() - began)
             try:
-                return (yield UnaryCall(connection, request, left)), connection
+                return (yield from attempt(connection, left)), connection
             except RondoError as error:
                 dropped = error.code == StatusCode.CANCELLED and not self._connections.closed
                 if not dropped and error.code != StatusCode.UNAVAILABLE:
@@ -300,7 +345,7 @@ class Client(_Client[Stream, Trainer, _sequence.Sequence], Blocking):
 
     def close(self) -> None:
         """Cancels its calls and streams. Its trainers stay on the server."""
-        self._connections.close()
+        self._close()
 
     def __enter__(self) -> "Client":
         return self
@@ -310,12 +355,12 @@ class Client(_Client[Stream, Trainer, _sequence.Sequence], Blocking):
 
 
 class AsyncClient(_Client[AsyncStream, AsyncTrainer, _sequence.AsyncSequence], Awaiting):
-    """`Client` for asyncio: every method but `stream` and `sequence` is a coroutine."""
+    """`Client` for asyncio: every method but `stream`, `sequence` and `empty` is a coroutine."""
 
     _stream, _trainer, _own_sequence = AsyncStream, AsyncTrainer, _sequence.AsyncSequence
 
     async def close(self) -> None:
-        self._connections.close()
+        self._close()
 
     async def __aenter__(self) -> "AsyncClient":
         return self

@@ -18,6 +18,7 @@ import grpc
 from google.protobuf.message import Message
 
 from rondo._errors import RondoError, from_status
+from rondo._link import Links
 from rondo._operations import Outcome, running_future
 from rondo._wire import Serialized, read_response
 from rondo.v1 import rondo_pb2, training_pb2
@@ -113,11 +114,11 @@ class Connection:
         address: str,
         options: Iterable[_Option],
         tls: Tls | None,
-        metadata: tuple[tuple[str, str], ...],
+        token: str | None,
     ) -> None:
         _connected_processes.add(os.getpid())
-        self.address = address
-        self._metadata = metadata
+        self.address, self.token = address, token
+        self._metadata = () if token is None else (("authorization", f"Bearer {token}"),)
         options = [*_OPTIONS, *options]
         if address.startswith("unix:"):  # The name that a certificate needs there.
             options.append(("grpc.default_authority", (tls and tls.server_name) or "localhost"))
@@ -179,7 +180,9 @@ class UnaryCall:
 class Connections:
     """Any thread may call it."""
 
-    def __init__(self, address: str | Sequence[str], token: str | None, tls: Tls | None) -> None:
+    def __init__(
+        self, address: str | Sequence[str], token: str | None, tls: Tls | None, shared_memory: bool
+    ) -> None:
         given = address.split(",") if isinstance(address, str) else address
         self.addresses = [one.strip() for one in given]
         if not self.addresses or not all(self.addresses):
@@ -189,7 +192,8 @@ class Connections:
         if token is not None and not re.fullmatch("[!-~]+", token.strip()):
             raise ValueError("the token needs to be printable ASCII without spaces, and not empty")
         self.closed = False
-        self._metadata = () if token is None else (("authorization", f"Bearer {token.strip()}"),)
+        self.links = Links(shared_memory)
+        self._token = token and token.strip()
         self._tls = tls
         self._lock = threading.RLock()  # Guards all below.
         self._turn = random.SystemRandom().randrange(len(self.addresses))
@@ -239,6 +243,7 @@ class Connections:
             self.closed = True
             self._for_calls = self._for_streams = None
             connections = list(self._open)
+        self.links.close()
         for connection in connections:
             connection.channel.close()
 
@@ -254,6 +259,6 @@ class Connections:
     def _connect(self, address: str, policy: object, *options: _Option) -> Connection:
         self.check_open()
         config = ("grpc.service_config", json.dumps({"loadBalancingConfig": [policy]}))
-        connection = Connection(address, [config, *options], self._tls, self._metadata)
+        connection = Connection(address, [config, *options], self._tls, self._token)
         self._open.add(connection)
         return connection

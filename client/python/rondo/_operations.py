@@ -5,7 +5,9 @@ The method is a generator that yields what it waits for, and is sent the result 
 """
 
 import asyncio
+import concurrent.futures
 import functools
+import threading
 import time
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
@@ -56,6 +58,31 @@ def running_future() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
+
+
+class Background:
+    """Work on a thread of its own. It gives None after `seconds`, though the work then goes on."""
+
+    def __init__(self, work: Callable[[], object], seconds: float) -> None:
+        self._future, self._seconds = running_future(), max(seconds, 0)
+        threading.Thread(target=self._run, args=[work], name="rondo link", daemon=True).start()
+
+    def _run(self, work: Callable[[], object]) -> None:
+        try:
+            self._future.set_result(work())
+        except Exception as error:
+            self._future.set_exception(error)
+
+    def _result(self) -> Any:  # noqa: ANN401
+        return self._future.result() if self._future.done() else None
+
+    def block(self) -> Any:  # noqa: ANN401
+        concurrent.futures.wait([self._future], self._seconds)
+        return self._result()
+
+    async def wait(self) -> object:
+        await asyncio.wait([asyncio.wrap_future(self._future)], timeout=self._seconds)
+        return self._result()
 
 
 class Blocking:

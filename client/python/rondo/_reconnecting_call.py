@@ -1,4 +1,4 @@
-"""Carries one stream's requests over as many gRPC calls as it takes."""
+"""Carries one stream's requests over as many calls as it takes."""
 
 import threading
 import time
@@ -6,8 +6,9 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import grpc
 from grpc import StatusCode
@@ -22,9 +23,11 @@ from rondo._errors import (
     is_past_limit,
     is_shed,
 )
-from rondo._operations import Pause, running_future
+from rondo._link import WAIT_SECONDS, Links
+from rondo._operations import Background, Pause, running_future
 from rondo._replay_log import ReplayLog
 from rondo._restoration import RESTORATION_BYTES
+from rondo._rings import RingCall, may_use_rings, open_rings
 from rondo._snapshot_fetch import SnapshotFetch
 from rondo.v1 import rondo_pb2
 
@@ -58,11 +61,25 @@ class _Pending:
         self.wire = self.request.SerializeToString()
 
 
-class _Call:
+class _GrpcCall:
+    """As a RingCall."""
+
     def __init__(self, connection: Connection) -> None:
+        outbox: SimpleQueue[bytes | None] = SimpleQueue()
+        self._call = connection.stream(iter(outbox.get, None))
+        self.send, self.cancel = outbox.put, self._call.cancel
+
+    def responses(self) -> Iterator[rondo_pb2.StreamResponse]:
+        return iter(self._call)
+
+
+class _Call:
+    def __init__(self, links: Links, connection: Connection) -> None:
         self.connection = connection
-        self.outbox: SimpleQueue[bytes | None] = SimpleQueue()  # None ends the requests.
-        self.responses: Any = connection.stream(iter(self.outbox.get, None))
+        rings = None
+        if may_use_rings(links, connection):
+            rings = Background(partial(open_rings, links, connection), WAIT_SECONDS).block()
+        self.transport: RingCall | _GrpcCall = rings or _GrpcCall(connection)
         self.restored = False  # Whether it carries the pending requests.
         self.unrestored: dict[int, RondoError] = {}
         self.refusal: RondoError | None = None  # Of a whole message of the stream's own.
@@ -118,7 +135,7 @@ class ReconnectingCall:
         with self._lock:
             self._ending = True
             if self._call is not None and self._call.restored and not self._pending:
-                self._call.outbox.put(None)
+                self._call.transport.send(None)
             return self._thread
 
     def cancel(self) -> None:
@@ -129,7 +146,7 @@ class ReconnectingCall:
             self._ending = self._cancelled = True
             call = self._call
         if call is not None:
-            call.responses.cancel()
+            call.transport.cancel()
 
     def _work(self) -> None:
         while True:
@@ -146,7 +163,7 @@ class ReconnectingCall:
 
     def _make_call(self) -> tuple[_Call, RondoError]:
         """Returns the call once it has ended, and why it has."""
-        call = _Call(self._connections.for_stream())
+        call = _Call(self._connections.links, self._connections.for_stream())
         error = from_status(StatusCode.UNAVAILABLE, "it ended the stream", call.connection.address)
         try:
             answers = self._answers(call)
@@ -160,12 +177,12 @@ class ReconnectingCall:
         finally:
             with self._lock:
                 self._call = None
-            call.outbox.put(None)
-            call.responses.cancel()
+            call.transport.send(None)
+            call.transport.cancel()
         return call, error
 
     def _answers(self, call: _Call) -> Iterator[rondo_pb2.StreamResponse]:
-        for response in call.responses:
+        for response in call.transport.responses():
             with self._lock:
                 self._has_had_reply = True
                 if response.handover:
@@ -182,7 +199,7 @@ class ReconnectingCall:
             messages = self._log.restoration(self._restoration_bytes)
         for message in messages:
             message.model = self._model
-            call.outbox.put(message.SerializeToString())
+            call.transport.send(message.SerializeToString())
         for _ in messages:
             if (response := next(answers, None)) is None:
                 return False
@@ -204,10 +221,10 @@ class ReconnectingCall:
         while call.written < len(pending):
             if call.written > 0 and pending[call.written - 1].postponed:
                 return
-            call.outbox.put(pending[call.written].wire)
+            call.transport.send(pending[call.written].wire)
             call.written += 1
         if self._ending and not pending:
-            call.outbox.put(None)
+            call.transport.send(None)
 
     def _receive(self, call: _Call, response: rondo_pb2.StreamResponse) -> bool:
         """Returns False where the call has gone past what the log can make again."""
@@ -224,7 +241,7 @@ class ReconnectingCall:
                 call.fetch = SnapshotFetch(response, pending.postponed)
             if not call.fetch.done:
                 request = call.fetch.ask(self._log.snapshots_within(_FETCHED_BYTES))
-                call.outbox.put(request.SerializeToString())
+                call.transport.send(request.SerializeToString())
                 return True
             response, call.fetch = call.fetch.response, None
             errors = self._log.settle(pending.request, response)

@@ -1,7 +1,8 @@
 """NumPy arrays and PyTorch tensors, to and from Tensor messages. PyTorch is never imported here."""
 
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -41,6 +42,10 @@ _STORED_AS_IS = {_STORAGE[type_]: type_ for type_ in _TYPES.values()}
 Raw: TypeAlias = tuple["rondo_pb2.DataType", tuple[int, ...], bytes]
 
 
+# Gives the bytes of a reply's tensor in shared memory, for the caller to keep.
+SharedReader: TypeAlias = Callable[[rondo_pb2.SharedBytes], Array]
+
+
 def _is_tensor(array: Array) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -55,6 +60,8 @@ def _read(name: str, array: Array, types: _Types) -> tuple[Array, rondo_pb2.Data
         eight_bits = tensor.is_floating_point() and tensor.element_size() == 1
         array = (tensor.float() if eight_bits else tensor).numpy()
     array = np.asarray(array)
+    if type_ := _STORED_AS_IS.get(array.dtype):
+        return array, type_
     kind, name_of_type = array.dtype.kind, array.dtype.name
     if name_of_type == "bfloat16":  # From ml_dtypes, as JAX uses it.
         return array.view(np.int16), _BF16
@@ -86,6 +93,25 @@ def raw_named(name: str, array: Array) -> Raw:
 def stored_values(tensor: rondo_pb2.Tensor) -> Array:
     """A read-only array in the type's storage."""
     return np.frombuffer(tensor.data, _STORAGE[tensor.type]).reshape(tuple(tensor.shape))
+
+
+def size_of(tensor: rondo_pb2.Tensor) -> int:
+    """In bytes, wherever those are."""
+    return math.prod(tensor.shape) * _STORAGE[tensor.type].itemsize if tensor.type else 0
+
+
+def allocate(shape: tuple[int, ...], dtype: Any, take: Callable[[int], Array]) -> Array:  # noqa: ANN401
+    """An array or a tensor, by `dtype`, in bytes from `take`, unless that gives None."""
+    torch: Any = sys.modules.get("torch")
+    count = math.prod(shape) if min(shape, default=0) > 0 else 0
+    if isinstance(dtype, getattr(torch, "dtype", ())):
+        if (data := take(count * torch.empty(0, dtype=dtype, device="cpu").element_size())) is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.from_numpy(data).view(dtype).view(shape)
+    dtype = np.dtype(dtype)
+    if dtype.hasobject or (data := take(count * dtype.itemsize)) is None:
+        return np.empty(shape, dtype)
+    return data.view(dtype).reshape(shape)
 
 
 def fill(message: object, **arrays: Array) -> None:
@@ -158,18 +184,25 @@ class Decoder:
         decoders = map(Decoder.like, arrays.values())
         return next((own for own in decoders if own.device or own.bfloat16 is not None), Decoder())
 
-    def decode_named(self, tensors: Mapping[str, rondo_pb2.Tensor]) -> dict[str, Array]:
-        return {name: self.decode(tensors[name]) for name in sorted(tensors)}
+    def decode_named(
+        self, tensors: Mapping[str, rondo_pb2.Tensor], read: SharedReader | None = None
+    ) -> dict[str, Array]:
+        return {name: self.decode(tensors[name], read) for name in sorted(tensors)}
 
-    def decode(self, tensor: rondo_pb2.Tensor) -> Array:
-        """A copy that the caller may write to, or None for an absent tensor."""
+    def decode(self, tensor: rondo_pb2.Tensor, read: SharedReader | None = None) -> Array:
+        """An array that is the caller's to write to, or None for an absent tensor."""
         if tensor.type == rondo_pb2.DATA_TYPE_UNSPECIFIED:
             return None
+        if read is not None and tensor.shared.size:
+            values = read(tensor.shared).view(_STORAGE[tensor.type])
+            return self._adopt(tensor.type, values.reshape(tuple(tensor.shape)))
         return self.convert(tensor.type, stored_values(tensor))
 
     def convert(self, type_: "rondo_pb2.DataType", stored: Array) -> Array:
         """A copy of `stored_values`, or of some of them."""
-        values = stored.astype(stored.dtype.newbyteorder("="))
+        return self._adopt(type_, stored.astype(stored.dtype.newbyteorder("=")))
+
+    def _adopt(self, type_: "rondo_pb2.DataType", values: Array) -> Array:
         if self.device is not None:
             torch = sys.modules["torch"]
             own = torch.from_numpy(values)

@@ -4,22 +4,64 @@ Protobuf would copy each four times on its way out and three times on its way in
 than the network does. So it gets all of a message but its tensors' data.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+import numpy as np
 from google.protobuf.message import Message
 
 from rondo._tensors import Array, stored
-from rondo.v1.rondo_pb2 import Tensor
+from rondo.v1.rondo_pb2 import DataType, SharedBytes, Tensor
 
-_Parts: TypeAlias = list[bytes | memoryview]
+_Pieces: TypeAlias = list[bytes | memoryview]
 
 _LEAST_LARGE_BYTES = 64 << 10
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
 _KEY, _VALUE = 1, 2  # The fields of a map's entry.
+
+
+@dataclass(eq=False)
+class Part:
+    """A request's tensor, and where it goes: in a field, or under a name in that field's map."""
+
+    field: int
+    name: str | None
+    type: "DataType"
+    shape: tuple[int, ...]
+    data: memoryview
+
+    @property
+    def values(self) -> Array:
+        return np.frombuffer(self.data, np.uint8)
+
+    def serialized(self, shared: SharedBytes | None) -> _Pieces:
+        head = Tensor(type=self.type, shape=self.shape, shared=shared)
+        pieces: _Pieces = [head.SerializeToString()]
+        if shared is None:
+            pieces += _nest(Tensor.DATA_FIELD_NUMBER, [self.data])
+        if self.name is not None:
+            pieces = _nest(_KEY, [self.name.encode()]) + _nest(_VALUE, pieces)
+        return _nest(self.field, pieces)
+
+
+def parts_of(request: Message, tensors: Mapping[str, Array]) -> list[Part]:
+    """By the request's fields. Each is an array, a dict of them for a map, or None."""
+    parts = []
+    for field, given in tensors.items():
+        if given is None:
+            continue
+        own = request.DESCRIPTOR.fields_by_name[field]
+        if own.message_type is Tensor.DESCRIPTOR:
+            parts.append(Part(own.number, None, *stored(field, given, by_name=False)))
+            continue
+        for name, array in given.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a tensor's name needs to be a string, not {name!r}")
+            parts.append(Part(own.number, name, *stored(f'"{name}"', array, by_name=True)))
+    return parts
 
 
 @dataclass(frozen=True)
@@ -30,38 +72,28 @@ class Serialized:
     payload: bytes
 
     @staticmethod
-    def of(request: Message, **tensors: Array) -> "Serialized":
-        """With those fields too. Each is an array, a dict of them for a map, or None."""
-        parts: _Parts = [request.SerializeToString()]
-        for field, given in tensors.items():
-            if given is None:
-                continue
-            own = request.DESCRIPTOR.fields_by_name[field]
-            if own.message_type is Tensor.DESCRIPTOR:
-                parts += _nest(own.number, _tensor(field, given, by_name=False))
-                continue
-            for name, array in given.items():
-                if not isinstance(name, str):
-                    raise TypeError(f"a tensor's name needs to be a string, not {name!r}")
-                value = _nest(_VALUE, _tensor(f'"{name}"', array, by_name=True))
-                parts += _nest(own.number, [*_nest(_KEY, [name.encode()]), *value])
-        return Serialized(request.DESCRIPTOR.name, b"".join(parts))
+    def of(
+        request: Message,
+        parts: Iterable[Part] = (),
+        shared: Mapping[Part, SharedBytes] | None = None,
+    ) -> "Serialized":
+        """With those tensors too. Those in `shared` go without their data."""
+        pieces: _Pieces = [request.SerializeToString()]
+        for part in parts:
+            pieces += part.serialized(shared.get(part) if shared else None)
+        return Serialized(request.DESCRIPTOR.name, b"".join(pieces))
 
 
 def _varint(value: int) -> bytes:
+    if value <= 127:
+        return bytes([value])
     septets = [value >> shift & 127 | 128 for shift in range(0, value.bit_length() or 1, 7)]
     septets[-1] &= 127
     return bytes(septets)
 
 
-def _nest(number: int, parts: _Parts) -> _Parts:
-    return [_varint(number << 3 | _DELIMITED) + _varint(sum(map(len, parts))), *parts]
-
-
-def _tensor(name: str, array: Array, *, by_name: bool) -> _Parts:
-    type_, shape, data = stored(name, array, by_name=by_name)
-    head = Tensor(type=type_, shape=shape).SerializeToString()
-    return [head, *_nest(Tensor.DATA_FIELD_NUMBER, [data])]
+def _nest(number: int, pieces: _Pieces) -> _Pieces:
+    return [_varint(number << 3 | _DELIMITED) + _varint(sum(map(len, pieces))), *pieces]
 
 
 def _read_varint(view: memoryview, at: int) -> tuple[int, int]:
@@ -93,7 +125,7 @@ def _view_tensor(view: memoryview) -> SimpleNamespace:
             data = value
         else:
             head.MergeFromString(bytes(whole))
-    return SimpleNamespace(type=head.type, shape=head.shape, data=data)
+    return SimpleNamespace(type=head.type, shape=head.shape, data=data, shared=head.shared)
 
 
 def _holds_named_tensors(entry: Any) -> bool:  # noqa: ANN401

@@ -81,7 +81,7 @@ def measure(
             rondo.Client(server.address) as sharing,
         ):
             shared_x = sharing.empty(x.shape, x.dtype).copy_(x)
-            calls = {
+            calls: dict[str, Callable[[], rondo.ForwardReply]] = {
                 "rondo_ms": lambda: client.forward("lstm", x),
                 "shared_ms": lambda: sharing.forward("lstm", shared_x),
                 "shared_copy_ms": lambda: sharing.forward("lstm", x),

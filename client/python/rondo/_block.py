@@ -3,9 +3,12 @@
 import ctypes
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +18,10 @@ Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 # Guards all blocks and their pools. Nobody holds it while waiting for a server.
 LOCK = threading.RLock()
 
-_MREMAP_MAYMOVE_FIXED = 3
+# Some builds of Python, such as conda's, have no os.memfd_create.
+_LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+SUPPORTED = sys.byteorder == "little" and hasattr(_LIBC, "memfd_create")
+_MFD_CLOEXEC_ALLOW_SEALING = _MREMAP_MAYMOVE_FIXED = 3
 _blocks: "weakref.WeakSet[Block]" = weakref.WeakSet()
 
 
@@ -24,13 +30,20 @@ def address_of(array: Bytes) -> int:
     return address
 
 
+def close_with(owner: object, close: Callable[[], None]) -> None:
+    """Once it is garbage, and not at exit, when other threads may still use it."""
+    finalizer: Any = weakref.finalize(owner, close)
+    finalizer.atexit = False
+
+
 class Block(mmap.mmap):
     """A memfd, all of whose pages exist. It is in use while any view of its last lease lives."""
 
     file: int
 
     def __new__(cls, size: int) -> "Block":
-        file = os.memfd_create("rondo", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        if (file := _LIBC.memfd_create(b"rondo", _MFD_CLOEXEC_ALLOW_SEALING)) < 0:
+            raise OSError(ctypes.get_errno(), "cannot create a memfd")
         try:
             os.ftruncate(file, size)
             block = super().__new__(cls, file, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -38,7 +51,7 @@ class Block(mmap.mmap):
             os.close(file)
             raise
         block.file = file
-        weakref.finalize(block, os.close, file).atexit = False
+        close_with(block, partial(os.close, file))
         return block
 
     def __init__(self, size: int) -> None:
@@ -66,11 +79,11 @@ class Block(mmap.mmap):
     def make_private(self) -> None:
         """From here on it is copied on write, like any other memory of a process that forks."""
         self.spent = True
-        libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t(len(self))
-        libc.mmap.restype = libc.mremap.restype = pointer
+        pointer, size = ctypes.c_void_p, ctypes.c_size_t(len(self))
+        _LIBC.mmap.restype = _LIBC.mremap.restype = pointer
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        private = libc.mmap(None, size, access, mmap.MAP_PRIVATE, self.file, ctypes.c_long(0))
-        moved = private != pointer(-1).value and libc.mremap(
+        private = _LIBC.mmap(None, size, access, mmap.MAP_PRIVATE, self.file, ctypes.c_long(0))
+        moved = private != pointer(-1).value and _LIBC.mremap(
             pointer(private), size, size, _MREMAP_MAYMOVE_FIXED, pointer(self.address)
         )
         if moved != self.address:
@@ -91,7 +104,7 @@ def _after_fork_in_child() -> None:
     LOCK.release()
 
 
-if hasattr(os, "register_at_fork"):
+if SUPPORTED:
     os.register_at_fork(
         before=_before_fork, after_in_parent=LOCK.release, after_in_child=_after_fork_in_child
     )

@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import struct
-import sys
 import time
 import weakref
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from rondo._block import SUPPORTED, close_with
 from rondo.v1 import rondo_pb2
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ SILENCE_SECONDS = 10.0
 _RETRY_SECONDS = 60.0
 _PACKET_BYTES = 1024
 _FILE = struct.Struct("i")
-_SUPPORTED = sys.platform == "linux" and sys.byteorder == "little" and hasattr(os, "memfd_create")
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -35,7 +34,7 @@ def _close_inherited() -> None:
         own.close()
 
 
-if _SUPPORTED:
+if SUPPORTED:
     os.register_at_fork(after_in_child=_close_inherited)
 
 
@@ -46,7 +45,7 @@ class Link:
         self.address = address
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         _sockets.add(self.socket)
-        weakref.finalize(self, self.socket.close).atexit = False
+        close_with(self, self.socket.close)
         self._hang_up = select.poll()
         self._hang_up.register(self.socket, select.POLLHUP)
         if not invitation.socket.startswith("rondo-") or not invitation.proof:
@@ -86,7 +85,7 @@ class Links:
     """Opens a client's links, and remembers addresses that give none. Any thread may call it."""
 
     def __init__(self, wanted: bool) -> None:
-        self._wanted = wanted and _SUPPORTED
+        self._wanted = wanted and SUPPORTED
         self._retry_at: dict[str, float] = {}
         self._open: set[weakref.ref[Link]] = set()
 

@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
 import grpc
 
-from rondo._block import Block
+from rondo._block import Block, close_with
 from rondo._connections import Connection
 from rondo._errors import from_message
 from rondo._link import Link, Links
@@ -20,6 +21,7 @@ _RING_BYTES = 1 << 20
 _REQUESTS, _REPLIES = 4096, 4096 + _RING_BYTES  # Where the rings begin.
 _SENT, _TAKEN, _REPLIED, _READ, _SLEEP = (offset // 8 for offset in (0, 128, 256, 384, 640))
 _ALWAYS_WAKE = 2
+_RING_ONCE = struct.pack("Q", 1)
 _HEADER = struct.Struct("<III")
 _OPEN, _MESSAGE, _END_OF_INPUT, _FINISH, _PING = 1, 2, 3, 5, 6
 _MOST_UNANSWERED, _MOST_UNANSWERED_BYTES = 256, 8 << 20
@@ -72,7 +74,7 @@ class RingCall:
         if doorbell is None:
             raise ConnectionRefusedError("the server takes no more rings")
         self._doorbell = doorbell
-        weakref.finalize(self, os.close, doorbell).atexit = False
+        close_with(self, partial(os.close, doorbell))
         self._frames = deque([(_OPEN, (token or "").encode())])  # That have not begun.
         self._writing = threading.Lock()  # Guards the two below. Nobody waits for it.
         self._unwritten: deque[memoryview] = deque()
@@ -134,7 +136,7 @@ class RingCall:
                 unwritten.popleft()
         if sent != before:
             counters[_SENT] = sent
-            os.eventfd_write(self._doorbell, 1)
+            os.write(self._doorbell, _RING_ONCE)
 
     def _begin_frame(self) -> bool:
         if self._ping_due:
@@ -167,7 +169,7 @@ class RingCall:
             pieces.append(self._block[_REPLIES + at : _REPLIES + at + count])
             counters[_READ], size = read + count, size - count
             if 4 * at // _RING_BYTES != 4 * (at + count) // _RING_BYTES:
-                os.eventfd_write(self._doorbell, 1)
+                os.write(self._doorbell, _RING_ONCE)
         return b"".join(pieces)
 
     def _wait(self) -> None:

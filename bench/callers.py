@@ -9,6 +9,7 @@ import asyncio
 import json
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -70,20 +71,27 @@ async def run_callers(address: str, sound: Floats, interval: float) -> tuple[Flo
 
 
 def measure(address: str, flags: argparse.Namespace) -> dict[str, float]:
-    """Microseconds for a chunk. The sides take turns."""
+    """Microseconds for a chunk. The sides take turns, and ONNX Runtime's is some of the callers."""
     shape = flags.sequences, flags.chunks, 1, CHUNK
     sound = np.random.default_rng(0).standard_normal(shape, np.float32) * np.float32(0.1)
-    seconds = defaultdict(list)
-    for _ in range(flags.rounds):
-        want, used = run_in_process(flags.silero, sound)
-        seconds["onnxruntime_us"].append(used)
+    times: dict[str, list[float]] = defaultdict(list)
+
+    def note(figure: str, y: Floats, seconds: float) -> Floats:
+        own = times[figure]
+        own.append(1e6 * seconds / y.size)
+        print(f"round {len(own)} of {flags.rounds}: {figure} {own[-1]:.4g}", file=sys.stderr)
+        return y
+
+    wanted, outputs = [], []
+    for share in np.array_split(sound, flags.rounds):
+        wanted.append(note("onnxruntime_us", *run_in_process(flags.silero, share)))
         for figure, interval in (("client_us", 0.0), ("paced_client_us", CHUNK / RATE)):
-            got, used = asyncio.run(run_callers(address, sound, interval))
-            seconds[figure].append(used)
-            if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) <= BOUND:
-                raise SystemExit(f"the outputs differ from ONNX Runtime's by {error:.1e}")
-    chunks = flags.sequences * flags.chunks
-    return {figure: 1e6 * statistics.median(own) / chunks for figure, own in seconds.items()}
+            outputs.append(note(figure, *asyncio.run(run_callers(address, sound, interval))))
+    want = np.concatenate(wanted)
+    for got in outputs:
+        if not (error := np.linalg.norm(got - want) / np.linalg.norm(want)) <= BOUND:
+            raise SystemExit(f"the outputs differ from ONNX Runtime's by {error:.1e}")
+    return {figure: statistics.median(own) for figure, own in times.items()}
 
 
 def main() -> None:
@@ -92,12 +100,13 @@ def main() -> None:
     parser.add_argument("server_flags", nargs="*", help="after --, more flags for the server")
     add_programs(parser)
     parser.add_argument("--sequences", type=int, default=1000, help="each has a task")
-    parser.add_argument("--chunks", type=int, default=128, help="of each sequence")
+    parser.add_argument("--chunks", type=int, default=48, help="of each sequence")
     parser.add_argument("--rounds", type=int, default=3, help="a figure is their median")
     parser.add_argument("--csv", type=Path, help="write one row for each figure")
     flags = parser.parse_intermixed_args()
     if min(flags.sequences, flags.chunks, flags.rounds) < 1:
         parser.error("--sequences, --chunks and --rounds need to be 1 at least")
+    flags.rounds = min(flags.rounds, flags.sequences)
     with tempfile.TemporaryDirectory() as name:
         shutil.copy(flags.silero, Path(name, "silero_vad.onnx"))
         Path(name, "silero_vad.json").write_text(json.dumps(CONFIG))

@@ -111,7 +111,10 @@ cc_library(
         "stream_buffers.h",
         "stream_wire.h",
     ],
-    visibility = ["//fuzz:__pkg__"],
+    visibility = [
+        ":__subpackages__",
+        "//fuzz:__pkg__",
+    ],
     deps = [
         ":common",
         "//proto:translate",

@@ -269,7 +269,10 @@ def test_only_a_whole_memfd_is_a_block(server, tmp_path):
         assert links.LIBC.fallocate(past_end.fileno(), 1, *sizes) == 0
         assert link.offer(b"R", shared)[0].startswith(b"Ethe rings need")
         for files, cause in [
-            *((own, b"needs to be a memfd") for own in ([], [regular], pipe, [unsealable], [empty])),
+            *(
+                (own, b"needs to be a memfd")
+                for own in ([], [regular], pipe, [unsealable], [empty])
+            ),
             *(([own], b"pages do not exist") for own in (holes, past_end)),
             ([shared], b"cannot map"),
         ]:

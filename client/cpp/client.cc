@@ -60,8 +60,8 @@ v1::Optimizer MessageOf(const Optimizer& optimizer) {
 
 Client::Client(std::string_view addresses, const Options& options)
     : options_(options),
-      connections_(
-          std::make_shared<Connections>(addresses, options.streams_per_connection, options.access, options.shared_memory)),
+      connections_(std::make_shared<Connections>(addresses, options.streams_per_connection,
+                                                 options.access, options.shared_memory)),
       batchers_(std::make_shared<SequenceBatchers>()) {}
 
 Client::Client(std::string_view addresses) : Client(addresses, {}) {}
@@ -86,7 +86,8 @@ Result<InferReply> Client::Infer(std::string_view model, const NamedViews& input
   request.set_model(model);
   request.set_keep_tape(options.keep_tape);
   request.set_next_states(options.next_states);
-  RONDO_ASSIGN(auto answer, call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Infer, request));
+  RONDO_ASSIGN(auto answer,
+               call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Infer, request));
   auto& [response, connection] = answer;
   RONDO_ASSIGN(NamedTensors outputs, TakeTensors("the reply's", *response.mutable_outputs()));
   return InferReply{std::move(outputs), response.execution(),
@@ -99,7 +100,8 @@ Result<ForwardReply> Client::Forward(std::string_view model, const Inputs& input
   auto request = RequestWith<v1::ForwardRequest>(inputs, call);
   request.set_model(model);
   request.set_keep_tape(options.keep_tape);
-  RONDO_ASSIGN(auto answer, call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Forward, request));
+  RONDO_ASSIGN(auto answer,
+               call.MakeAny(ConnectionFor(request), &v1::RondoService::Stub::Forward, request));
   auto& [response, connection] = answer;
   RONDO_ASSIGN(ForwardReply reply, ReadForward(response));
   reply.tape = TapeOf(model, response.tape(), connection);
@@ -113,7 +115,8 @@ Result<BackwardReply> Client::SendBackward(std::string_view model, const auto& i
   auto request = WithGradients(RequestWith<v1::BackwardRequest>(inputs, call), gradients, call);
   request.set_model(model);
   request.mutable_gradients()->Assign(wanted.begin(), wanted.end());
-  RONDO_ASSIGN(auto answer, call.MakeAny(&Connections::ForCall, &v1::RondoService::Stub::Backward, request));
+  RONDO_ASSIGN(auto answer,
+               call.MakeAny(&Connections::ForCall, &v1::RondoService::Stub::Backward, request));
   return ReadBackward(std::move(answer.first));
 }
 
@@ -143,8 +146,7 @@ Result<BackwardReply> Client::Backward(std::string_view model, const Inputs& inp
 Result<BackwardReply> Client::Backward(std::string_view model, const NamedViews& inputs,
                                        const NamedViews& output_gradients,
                                        const std::vector<std::string>& wanted) const {
-  return SendBackward(
-      model, inputs, output_gradients, wanted);
+  return SendBackward(model, inputs, output_gradients, wanted);
 }
 
 Result<BackwardReply> Client::Backward(const Tape& tape, const OutputGradients& gradients,

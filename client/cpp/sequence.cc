@@ -17,10 +17,11 @@ void Submit(const std::shared_ptr<SequenceBatcher>& batcher, SequenceRequest req
 }
 
 Result<v1::Snapshot> AwaitSnapshot(SequenceBatcher& batcher, SequenceRequest request) {
-  return Await<SequenceReply>(batcher.uses_shared_memory(), [&](auto done) {
-           request.done = std::move(done);
-           batcher.Submit(std::move(request));
-         })
+  return Await<SequenceReply>(batcher.uses_shared_memory(),
+                              [&](auto done) {
+                                request.done = std::move(done);
+                                batcher.Submit(std::move(request));
+                              })
       .transform([](SequenceReply reply) { return std::move(reply.snapshot); });
 }
 
@@ -74,12 +75,14 @@ void Sequence::Feed(const NamedViews& inputs, const FeedOptions& options,
 }
 
 Result<Tensor> Sequence::Feed(const TensorView& x, const FeedOptions& options) {
-  return Await<Tensor>(batcher_->uses_shared_memory(), [&](Callback<Tensor> done) { Feed(x, options, std::move(done)); });
+  return Await<Tensor>(batcher_->uses_shared_memory(),
+                       [&](Callback<Tensor> done) { Feed(x, options, std::move(done)); });
 }
 
 Result<NamedTensors> Sequence::Feed(const NamedViews& inputs, const FeedOptions& options) {
-  return Await<NamedTensors>(batcher_->uses_shared_memory(), 
-      [&](Callback<NamedTensors> done) { Feed(inputs, options, std::move(done)); });
+  return Await<NamedTensors>(batcher_->uses_shared_memory(), [&](Callback<NamedTensors> done) {
+    Feed(inputs, options, std::move(done));
+  });
 }
 
 Result<v1::Snapshot> Sequence::Export() {

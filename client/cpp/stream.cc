@@ -59,7 +59,8 @@ void Stream::Send(const StreamRequest& request, Callback done) {
 }
 
 Result<StreamReply> Stream::Send(const StreamRequest& request) {
-  return Await<StreamReply>(uses_shared_memory(), [&](Callback done) { Send(request, std::move(done)); });
+  return Await<StreamReply>(uses_shared_memory(),
+                            [&](Callback done) { Send(request, std::move(done)); });
 }
 
 Result<StreamReply> Stream::SendForOne(const StreamRequest& request) {

@@ -83,7 +83,8 @@ bool TensorCall::GoesAgain(const Connection& connection, const Error& error) {
     return true;
   }
   // A server that does not know the block says the first, and an older one the second.
-  if (!error.message.contains("block of shared memory") && !error.message.contains(" has 0 bytes; "))
+  if (!error.message.contains("block of shared memory") &&
+      !error.message.contains(" has 0 bytes; "))
     return false;
   if (link_->IsOpen()) links_.NoteFailure(connection.address);  // A proxy has chosen another.
   return true;

@@ -35,20 +35,22 @@ class TensorCall {
   Answer<Response> MakeAny(std::shared_ptr<const Connection> (Connections::*choose)(),
                            Method<Request, Response> method, Request& request) {
     // A block is known to one replica, as a tape is.
-    return Make(method, request, [&] { return connections_.ForTape(); },
-                [&] { return CallAny(connections_, choose, method, request, deadline_); });
+    return Make(
+        method, request, [&] { return connections_.ForTape(); },
+        [&] { return CallAny(connections_, choose, method, request, deadline_); });
   }
 
   // As CallOn.
   template <typename Request, typename Response>
   Answer<Response> MakeOn(const std::shared_ptr<const Connection>& connection,
                           Method<Request, Response> method, Request& request) {
-    return Make(method, request, [&] { return connection; },
-                [&] {
-                  return CallOn(*connection, method, request, deadline_).transform([&](auto own) {
-                    return std::pair(std::move(own), connection);
-                  });
-                });
+    return Make(
+        method, request, [&] { return connection; },
+        [&] {
+          return CallOn(*connection, method, request, deadline_).transform([&](auto own) {
+            return std::pair(std::move(own), connection);
+          });
+        });
   }
 
  private:
@@ -85,8 +87,8 @@ class TensorCall {
     if (!PutInBlock(connection, *request.mutable_reply_room())) return std::nullopt;
     Result<Response> response = CallOn(*connection, method, request, deadline_);
     if (!response && GoesAgain(*connection, response.error())) return std::nullopt;
-    const Status taken = response ? TakeFromBlock(TensorsOf(*response))
-                                  : Status(std::unexpect, response.error());
+    const Status taken =
+        response ? TakeFromBlock(TensorsOf(*response)) : Status(std::unexpect, response.error());
     if (!taken) return Answer<Response>(std::unexpect, taken.error());
     return Answer<Response>(std::in_place, *std::move(response), std::move(connection));
   }

@@ -86,7 +86,9 @@ bool Poller::UpdateLinks() {
   return running_ = !links_.empty();
 }
 
-bool Poller::HasWork() const { return has_added_ || std::ranges::any_of(links_, &LinkEnd::HasWork); }
+bool Poller::HasWork() const {
+  return has_added_ || std::ranges::any_of(links_, &LinkEnd::HasWork);
+}
 
 void Poller::AnswerDoorbells(milliseconds patience) {
   std::array<epoll_event, 64> events;

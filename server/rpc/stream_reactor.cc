@@ -15,7 +15,10 @@ namespace {
 class StreamReactor final : public RawReactor, private StreamTransport {
  public:
   StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
-      : StreamTransport(server), context_(context), streams_(server.streams), limits_(server.limits) {
+      : StreamTransport(server),
+        context_(context),
+        streams_(server.streams),
+        limits_(server.limits) {
     const Result<std::string> caller = Admit(server, context, Right::kInfer);
     if (!caller) {
       StreamTransport::Finish("", std::unexpected(caller.error()));

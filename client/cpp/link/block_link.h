@@ -36,8 +36,8 @@ class BlockLink : public std::enable_shared_from_this<BlockLink> {
 
  private:
   const Descriptor socket_;
-  std::mutex asking_;  // Held until the server has answered.
-  std::mutex mutex_;   // Guards the three below.
+  std::mutex asking_;                         // Held until the server has answered.
+  std::mutex mutex_;                          // Guards the three below.
   std::vector<std::unique_ptr<Block>> idle_;  // The most recent last.
   std::chrono::steady_clock::time_point used_ = std::chrono::steady_clock::now(), full_until_;
 };

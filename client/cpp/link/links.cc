@@ -37,7 +37,8 @@ std::shared_ptr<StreamLink> Links::ForStream(const v1::ShareMemoryResponse& invi
     }
     return nullptr;
   };
-  if (by_streams.contains(0) || std::ssize(by_streams) >= std::min(link::Processors(), kMostLinks)) {
+  if (by_streams.contains(0) ||
+      std::ssize(by_streams) >= std::min(link::Processors(), kMostLinks)) {
     if (std::shared_ptr<StreamLink> known = least_busy()) return known;
   }
   std::shared_ptr<StreamLink> opened = StreamLink::Open(invitation);

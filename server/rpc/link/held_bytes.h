@@ -25,7 +25,8 @@ class HeldBytes {
 
   void Add(int64_t bytes) {
     if (!reader_)
-      reader_.emplace(intake_, Format("/{}", peer_->number()), Intake::Reader::Kind::kStream, refuse_);
+      reader_.emplace(intake_, Format("/{}", peer_->number()), Intake::Reader::Kind::kStream,
+                      refuse_);
     bytes_ += bytes;
     if (intake_.NoteReceived(*peer_, bytes)) intake_.Shed();
   }

@@ -37,7 +37,8 @@ void AnswerPackets(ServerContext& server, const std::string& caller, const Descr
     } else if (letter == link::kAddBlock && rest.empty()) {
       const Result<std::string> handle = server.blocks->Add(caller, packet->file);
       if (handle) handles.insert(*handle);
-      if (!(handle ? link::Send(socket, link::kAccepted + *handle) : Refuse(socket, handle.error())))
+      if (!(handle ? link::Send(socket, link::kAccepted + *handle)
+                   : Refuse(socket, handle.error())))
         return;
     } else if (letter == link::kAddRings && rest.empty()) {
       const Status served = server.blocks->Map(caller, packet->file).and_then([&](auto&& rings) {

@@ -129,11 +129,12 @@ Status ServeStreams(ServerContext& server, const std::string& caller, const Desc
   const Descriptor doorbell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   std::promise<void> destroyed;
   const std::future<void> gone = destroyed.get_future();
-  std::shared_ptr<StreamLink> end(new StreamLink(server, caller, socket.get(), doorbell.get(), rings),
-                                  [destroyed = std::move(destroyed)](StreamLink* own) mutable {
-                                    delete own;
-                                    destroyed.set_value();
-                                  });
+  std::shared_ptr<StreamLink> end(
+      new StreamLink(server, caller, socket.get(), doorbell.get(), rings),
+      [destroyed = std::move(destroyed)](StreamLink* own) mutable {
+        delete own;
+        destroyed.set_value();
+      });
   if (!end->Start()) {
     return Fail(Code::kResourceExhausted, "the server has no thread or file to spare; use gRPC");
   }

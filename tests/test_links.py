@@ -13,7 +13,7 @@ import links
 import numpy as np
 import pytest
 import torch
-from deployment import background
+from deployment import background, output
 from harness import PROGRAMS, RefusedError, Server, assert_close, save_model, wait_until
 from links import (
     CANCEL,
@@ -35,7 +35,8 @@ from links import (
     populate,
     y_of,
 )
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from test_cpp_client import PROGRAM as RUN_CLIENT
 from wire import Wire
 
 from rondo.v1 import rondo_pb2
@@ -134,6 +135,25 @@ def test_the_cpp_clients_large_tensors_go_through_blocks(server, lstm, monkeypat
     name, right = ("dx", x.grad) if method == "backward" else ("y", y.detach())
     assert_close({name: got[name]}, {name: right})
     assert by_grpc < MIB // 16
+
+
+@pytest.mark.skipif(not RUN_CLIENT.exists(), reason="./dev test builds run_client")
+@pytest.mark.parametrize("calls", ["tapes", "named-tapes", "sequences"])
+def test_the_cpp_clients_tapes_names_and_sequences_share_memory(server, lstm, tmp_path, calls):
+    sent, received = tmp_path / "in", tmp_path / "out"
+    save_file({"x": X, "dy": X.flip(0), "targets": X[0].clone()}, sent)
+    with Wire(server.address) as wire:
+        output(RUN_CLIENT, calls, wire.address, "lstm", sent, received)
+    x = X.clone().requires_grad_()
+    y = lstm(x)[0]
+    y.backward(X.flip(0))
+    got = load_file(received)
+    if calls == "sequences":
+        assert_y({"y": torch.cat([got[f"row{row}/y"] for row in range(64)], 1)}, y.detach())
+    else:
+        dx = got["tape/dx" if calls == "tapes" else "tape/grad.x"]
+        assert_close({"y": got["forward/y"], "dx": dx}, {"y": y.detach(), "dx": x.grad})
+    assert wire.server_bytes < MIB // 4
 
 
 @pytest.mark.parametrize("flags", [FLAGS[:1], [*FLAGS, "--max-shared-bytes=1MiB"]])

@@ -77,12 +77,14 @@ class GpuStep final : public FusedStep {
  public:
   GpuStep(Context& context, const Layers& layers, const Outlines& outlines, int multiprocessors)
       : context_(context),
-        kernel_(StagesKernel(layers.spec.precision)),
+        kernel_(StagesKernel(layers.spec.precision, layers.spec.cell)),
         max_batch_(outlines.MaxBatch()),
         stages_{.layers = static_cast<int>(layers.spec.layers), .cell = layers.spec.cell} {
+    context_.Record(RONDO_CUDA(cudaFuncSetAttribute, kernel_,
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, Stages::kSharedBytes));
     int resident = 0;
     context_.Record(RONDO_CUDA(cudaOccupancyMaxActiveBlocksPerMultiprocessor, &resident, kernel_,
-                               Stages::kThreads, 0));
+                               Stages::kThreads, Stages::kSharedBytes));
     max_blocks_ = std::max(resident * multiprocessors, 1);
     for (const auto& [outline, dense] : outlines.all) {
       Stage& stage = stages_.at[stages_.count++] = outline;
@@ -128,7 +130,7 @@ class GpuStep final : public FusedStep {
     void* parameter = &stages_;
     context_.Record(RONDO_CUDA(cudaLaunchCooperativeKernel, kernel_,
                                dim3(std::min(tiles, max_blocks_)), dim3(Stages::kThreads),
-                               &parameter, 0, context_.stream()));
+                               &parameter, Stages::kSharedBytes, context_.stream()));
   }
 
  private:

@@ -16,19 +16,26 @@ namespace rondo::cuda::stages {
 constexpr int kWarps = Stages::kThreads / kWarp;
 constexpr int kQuads = Stage::kGrain / 4;  // Four neighbouring rows are a gated unit's slots.
 constexpr int kGroups = Stages::kTileSequences / 8;
+static_assert(Stages::kTileSequences == Stage::kGrain);
 static_assert(kQuads * Stages::kTileSequences == Stages::kThreads);
 
 constexpr int kLarge = 128;  // A large tile's rows, and its sequences.
-constexpr int kSlices = 3;   // Of kGrain along the depth, that are on their way at once.
+constexpr int kSlices = 4;   // Of kGrain along the depth, that are on their way at once.
 
 // The spare quads spread a warp's stores over the banks.
-union TileMemory {
-  Four parts[kWarps][Stages::kTileSequences][kQuads + 1];  // Each warp's sums for a small tile.
-  struct {
-    uint4 weights[kLarge][4], operand[kLarge][4];
-  } slices[kSlices];
-  Four half[kLarge / 2][kLarge / 4 + 1];  // The sums of half of a large tile's sequences.
+struct TileMemory {
+  union {
+    Four parts[kWarps][Stages::kTileSequences][kQuads + 1];  // Each warp's sums for a small tile.
+    struct {
+      uint4 weights[kLarge][4], operand[kLarge][4];
+    } slices[kSlices];
+    Four sums[kLarge][kLarge / 4 + 1];  // Of a large tile, by sequence.
+  };
+  // Of a large tile's sequences, for whoever uses the sums.
+  float carried[kLarge][kLarge / 4];
+  StepRow rows[kLarge];
 };
+static_assert(sizeof(TileMemory) <= Stages::kSharedBytes);
 
 __device__ inline int Lane() { return threadIdx.x % kWarp; }
 
@@ -143,54 +150,62 @@ __device__ Four Multiply(const Stage& stage, const Tile& tile, TileMemory& memor
   return total;
 }
 
-// The whole block calls its functions. A warp has half of the rows, and a quarter of the sequences.
+// A warp has half of the rows, and a quarter of the sequences.
 template <typename Element>
 class LargeTile {
  public:
-  __device__ LargeTile(const Stage& stage, const Tile& tile, TileMemory& memory) : memory_(memory) {
+  __device__ explicit LargeTile(TileMemory& memory) : memory_(memory) {}
+
+  // The whole block calls it, once nothing reads the memory. It leaves `TileMemory::sums`, and any
+  // asynchronous copies from before have ended too.
+  __device__ void Multiply(const Stage& stage, const Tile& tile) {
     const int slices = stage.weights.columns / Stage::kGrain;
-    __syncthreads();  // The last tile's memory has been read.
-    for (int slice = 0; slice < kSlices - 1; ++slice) Fetch(stage, tile, slice, slice < slices);
+    Aim(stage, tile);
+    for (int slice = 0; slice < kSlices - 1; ++slice) Fetch(slice, slice < slices);
+#pragma unroll 1
     for (int slice = 0; slice < slices; ++slice) {
       __pipeline_wait_prior(kSlices - 2);
       __syncthreads();  // This slice has come, and the one before has been read.
-      Fetch(stage, tile, slice + kSlices - 1, slice + kSlices - 1 < slices);
+      Fetch(slice + kSlices - 1, slice + kSlices - 1 < slices);
       Add(slice);
     }
-  }
-
-  // Puts the sums of that half of the sequences into `TileMemory::half`.
-  __device__ void Publish(int half) {
-    __syncthreads();  // What was there has been read.
-    if (first_sequence() / (kLarge / 2) == half) {
+    __syncthreads();  // The last slice has been read.
 #pragma unroll
-      for (int i = 0; i < 4 * kGroups; ++i) {
-        const int part = i / (2 * kGroups), group = i / 2 % kGroups, side = i % 2;
-        const auto at = [&](int row) { return sums_[part].at(group, side, row); };
-        memory_.half[first_sequence() % (kLarge / 2) + Sums::SequenceOf(group, side)]
-                    [first_row() / 4 + part * kQuads + Sums::quad()] = {at(0), at(1), at(2), at(3)};
-      }
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      const int part = i / (2 * kGroups), group = i / 2 % kGroups, side = i % 2;
+      const auto at = [&](int row) { return sums_[part].at(group, side, row); };
+      memory_.sums[first_sequence() + Sums::SequenceOf(group, side)]
+                  [first_row() / 4 + part * kQuads + Sums::quad()] = {at(0), at(1), at(2), at(3)};
     }
     __syncthreads();
   }
 
  private:
+  static constexpr int kRowsAtOnce = Stages::kThreads / 4, kFetches = kLarge / kRowsAtOnce;
+
   __device__ static int first_row() { return threadIdx.x / kWarp % 2 * (kLarge / 2); }
   __device__ static int first_sequence() { return threadIdx.x / (2 * kWarp) * (kLarge / 4); }
 
   // Within each kGrain of the weights' rows, those that a warp reads together lie together. Rows
   // past the stage's last repeat that one.
-  __device__ void Fetch(const Stage& stage, const Tile& tile, int slice, bool exists) {
-    auto& to = memory_.slices[slice % kSlices];
-    const int piece = threadIdx.x % 4, depth = slice * Stage::kGrain + piece * 8;
+  __device__ void Aim(const Stage& stage, const Tile& tile) {
 #pragma unroll
-    for (int at = threadIdx.x / 4; exists && at < kLarge; at += Stages::kThreads / 4) {
+    for (int i = 0; i < kFetches; ++i) {
+      const int at = i * kRowsAtOnce + threadIdx.x / 4, depth = threadIdx.x % 4 * 8;
       const int row = at / Stage::kGrain * Stage::kGrain + at % kQuads * 4 + at / kQuads % 4;
-      __pipeline_memcpy_async(
-          &to.weights[at][piece],
-          stage.weights.row<Element>(min(tile.row + row, int(stage.weights.rows) - 1)) + depth, 16);
-      __pipeline_memcpy_async(&to.operand[at][piece], OperandOf<Element>(stage, tile, at) + depth,
-                              16);
+      weights_[i] =
+          stage.weights.row<Element>(min(tile.row + row, int(stage.weights.rows) - 1)) + depth;
+      operand_[i] = OperandOf<Element>(stage, tile, at) + depth;
+    }
+  }
+
+  __device__ void Fetch(int slice, bool exists) {
+    auto& to = memory_.slices[slice % kSlices];
+#pragma unroll
+    for (int i = 0; exists && i < kFetches; ++i) {
+      const int at = i * kRowsAtOnce + threadIdx.x / 4, piece = threadIdx.x % 4;
+      __pipeline_memcpy_async(&to.weights[at][piece], weights_[i] + slice * Stage::kGrain, 16);
+      __pipeline_memcpy_async(&to.operand[at][piece], operand_[i] + slice * Stage::kGrain, 16);
     }
     __pipeline_commit();
   }
@@ -213,6 +228,7 @@ class LargeTile {
   }
 
   TileMemory& memory_;
+  const Element *weights_[kFetches], *operand_[kFetches];
   Sums sums_[2];
 };
 

@@ -27,7 +27,7 @@ __device__ void Barrier() { cooperative_groups::this_grid().sync(); }
 
 // The grid's warps share out so many jobs.
 __device__ void ForEachJob(int count, const auto& work) {
-  for (int job = threadIdx.x / kWarp * gridDim.x + blockIdx.x; job < count;
+  for (int job = blockIdx.x * kWarps + threadIdx.x / kWarp; job < count;
        job += gridDim.x * kWarps) {
     work(job);
   }
@@ -96,118 +96,151 @@ __device__ void GatherRest(const Stages& in, const Stage& stage, int sequence, c
        stage.operand.row<Element>(sequence) + stage.inputs, rest);
 }
 
-// One stage of one step.
-template <typename Element>
-class StageRun {
- public:
-  __device__ StageRun(const Stages& in, int index, const StepRow* rows, int batch)
-      : in_(in), stage_(in.at[index]), rows_(rows), batch_(batch), last_(index + 1 == in.count) {}
+// Its code would lie in the way of every store, and few stages need it.
+__device__ __noinline__ float Activated(Activation activation, float value) {
+  return rows::Activated(activation, value);
+}
 
-  __device__ void Run(TileMemory& memory) const {
-    const int small = stage_.weights.rows / Stage::kGrain * batch_ / Stages::kTileSequences;
-    if constexpr (sizeof(Element) == 2) {
-      if (stage_.layer != Stage::kLinear && small > 3 * gridDim.x)
-        return ForEachTile(kLarge, kLarge, [&](const Tile& tile) { RunLarge(tile, memory); });
+// Turns a stage's sums into its results. It holds in registers what that needs.
+template <typename Equations>
+class Results {
+ public:
+  static constexpr int kSlots = SlotsOf(Equations::kCell);
+
+  __device__ Results(const Stages& in, int index)
+      : cell_(in.cell),
+        count_(in.at[index].outputs),
+        activated_(in.at[index].activated),
+        activation_(in.at[index].activation),
+        direct_(index + 1 == in.count && in.y.empty()),
+        h_(StateOf(in.step, in.step.h, in.at[index].layer, 0)),
+        c_(StateOf(in.step, in.step.c, in.at[index].layer, 0)),
+        state_stride_(in.step.h.stride) {
+    const Matrix& to = direct_                 ? in.step.y
+                       : index + 1 == in.count ? in.y
+                                               : in.at[index + 1].operand;
+    to_ = to.data;
+    type_ = to.type;
+    stride_ = to.stride;
+  }
+
+  // Where an LSTM's c or a GRU's h is before the step, for the unit whose rows begin at `first`.
+  __device__ const float* Carried(int first, const StepRow& row) const {
+    return (Equations::kCell == Cell::kLstm ? c_ : h_) + int64_t{row.from} * state_stride_ +
+           min(first / kSlots, count_ - 1);
+  }
+
+  // These two take the sums of four rows of the weights, from `first` on.
+  __device__ void PutLinear(int first, int sequence, const StepRow& row, const Four& sums) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < count_) Put(first + i, sequence, row, sums[i]);
     }
-    ForEachTile(Stage::kGrain, Stages::kTileSequences,
-                [&](const Tile& tile) { RunSmall(tile, memory); });
+  }
+
+  __device__ void PutLayer(int first, int sequence, const StepRow& row, const Four& sums,
+                           float carried) const {
+    Equations equations;
+    if constexpr (kSlots == 1) equations.cell = cell_;
+#pragma unroll
+    for (int at = 0; at < 4; at += kSlots) {
+      const int unit = (first + at) / kSlots;
+      if (unit >= count_) break;
+      typename Equations::Slots slots;
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) slots[i] = sums[at + i];
+      UnitState state = {carried, carried};
+      Put(unit, sequence, row, equations.Advance(0, slots, state));
+      const int64_t place = int64_t{row.to} * state_stride_ + unit;
+      h_[place] = state.h;
+      if (Equations::kCell == Cell::kLstm) c_[place] = state.c;
+    }
   }
 
  private:
-  __device__ void ForEachTile(int rows, int sequences, const auto& work) const {
-    const int down = (stage_.weights.rows + rows - 1) / rows;
-    for (int nth = blockIdx.x; nth / down * sequences < batch_; nth += gridDim.x) {
-      const int first = nth / down * sequences;
-      work(Tile{nth % down * rows, first, min(batch_ - first, sequences)});
+  __device__ void Put(int output, int sequence, const StepRow& row, float value) const {
+    if (activated_) value = Activated(activation_, value);
+    const uint32_t at = (direct_ ? row.y : sequence * stride_) + output;
+    if (type_ == DType::kF32) {
+      static_cast<float*>(to_)[at] = value;
+    } else {
+      static_cast<uint16_t*>(to_)[at] = type_ == DType::kF16
+                                            ? __half_as_ushort(__half(value))
+                                            : __bfloat16_as_ushort(__nv_bfloat16(value));
     }
   }
 
-  __device__ void RunSmall(const Tile& tile, TileMemory& memory) const {
-    const int row = tile.row + threadIdx.x % kQuads * 4;
-    const int sequence = tile.first_sequence + threadIdx.x / kQuads;
-    const float carried = CarriedBy(row, sequence);
-    const Four sums = Multiply<Element>(stage_, tile, memory);
-    if (sequence >= batch_) return;
-    if (stage_.layer == Stage::kLinear) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (row + i < stage_.outputs) Put(sequence, row + i, sums[i]);
-      }
-      return;
-    }
-    VisitCell<Element>(
-        in_.cell, [&](const auto& equations) { Advance(equations, row, sequence, sums, carried); });
-  }
-
-  // A warp ends one sequence at a time, so that it writes neighbours.
-  __device__ void RunLarge(const Tile& tile, TileMemory& memory) const {
-    constexpr int kEach = kLarge / 2 / kWarps;
-    LargeTile<Element> product(stage_, tile, memory);
-    const int row = tile.row + Lane() * 4, own = threadIdx.x / kWarp * kEach;
-#pragma unroll 1
-    for (int half = 0; half < 2; ++half) {
-      const int first = tile.first_sequence + half * kLarge / 2 + own;
-      float carried[kEach];
-#pragma unroll
-      for (int i = 0; i < kEach; ++i) carried[i] = CarriedBy(row, first + i);
-      product.Publish(half);
-      if (row >= stage_.weights.rows) continue;
-      const Four bias = *reinterpret_cast<const Four*>(stage_.bias + row);
-      VisitCell<Element>(in_.cell, [&](const auto& equations) {
-#pragma unroll
-        for (int i = 0; i < kEach; ++i) {
-          Four sums = memory.half[own + i][Lane()];
-          if (first + i < batch_) Advance(equations, row, first + i, sums += bias, carried[i]);
-        }
-      });
-    }
-  }
-
-  // An LSTM's c or a GRU's h from before the step, for the unit whose rows begin at `row`.
-  __device__ float CarriedBy(int row, int sequence) const {
-    if (stage_.layer == Stage::kLinear || SlotsOf(in_.cell) == 1 || sequence >= batch_ ||
-        row / 4 >= stage_.outputs) {
-      return 0;
-    }
-    const Matrix& state = in_.cell == Cell::kLstm ? in_.step.c : in_.step.h;
-    return StateOf(in_.step, state, stage_.layer, rows_[sequence].from)[row / 4];
-  }
-
-  // Turns the sums of four rows, from `row` on, into a layer's results for one sequence.
-  template <typename Equations>
-  __device__ void Advance(const Equations& equations, int row, int sequence, const Four& sums,
-                          float carried) const {
-    constexpr int kSlots = SlotsOf(Equations::kCell);
-    const StepArguments& step = in_.step;
-    const int to = rows_[sequence].to;
-#pragma unroll
-    for (int first = 0; first < 4; first += kSlots) {
-      const int unit = (row + first) / kSlots;
-      if (unit >= stage_.outputs) break;
-      typename Equations::Slots slots;
-#pragma unroll
-      for (int i = 0; i < kSlots; ++i) slots[i] = sums[first + i];
-      UnitState state = {carried, carried};
-      Put(sequence, unit, equations.Advance(0, slots, state));
-      StateOf(step, step.h, stage_.layer, to)[unit] = state.h;
-      if (Equations::kCell == Cell::kLstm) StateOf(step, step.c, stage_.layer, to)[unit] = state.c;
-    }
-  }
-
-  __device__ void Put(int sequence, int output, float value) const {
-    if (stage_.activated) value = rows::Activated(stage_.activation, value);
-    const bool direct = last_ && in_.y.empty();
-    const Matrix& matrix = direct ? in_.step.y : last_ ? in_.y : (&stage_)[1].operand;
-    const int64_t at = (direct ? rows_[sequence].y : sequence * matrix.stride) + output;
-    VisitRow(matrix, 0, [&](auto* to) { to[at] = value; });
-  }
-
-  const Stages& in_;
-  const Stage& stage_;
-  const StepRow* rows_;
-  int batch_;
-  bool last_;
+  Cell cell_;
+  int count_;
+  bool activated_;
+  Activation activation_;
+  bool direct_;  // Whether they are y, and go straight to the host.
+  float *h_, *c_;
+  int state_stride_;
+  void* to_;
+  DType type_;
+  int stride_;
 };
+
+template <typename Element, typename Equations>
+__device__ void RunSmall(const Stages& in, int index, const StepRow* rows, const Tile& tile,
+                         TileMemory& memory) {
+  const Stage& stage = in.at[index];
+  const Results<Equations> results(in, index);
+  const int first = tile.row + threadIdx.x % kQuads * 4, own = threadIdx.x / kQuads;
+  const int sequence = tile.first_sequence + min(own, tile.sequences - 1);
+  const StepRow row = rows[sequence];
+  const bool linear = stage.layer == Stage::kLinear;
+  const float carried = linear ? 0 : *results.Carried(first, row);
+  const Four sums = Multiply<Element>(stage, tile, memory);
+  if (own >= tile.sequences) return;
+  linear ? results.PutLinear(first, sequence, row, sums)
+         : results.PutLayer(first, sequence, row, sums, carried);
+}
+
+// A warp ends one sequence at a time, so that it writes neighbours.
+template <typename Element, typename Equations>
+__device__ void RunLarge(const Stages& in, int index, const StepRow* rows, const Tile& tile,
+                         TileMemory& memory) {
+  const Stage& stage = in.at[index];
+  const int first = tile.row + Lane() * 4, warp = threadIdx.x / kWarp;
+  __syncthreads();  // The last tile's memory has been read.
+  if (threadIdx.x < tile.sequences)
+    memory.rows[threadIdx.x] = rows[tile.first_sequence + threadIdx.x];
+  __syncthreads();
+  for (int own = warp; own < tile.sequences; own += kWarps) {
+    __pipeline_memcpy_async(&memory.carried[own][Lane()],
+                            Results<Equations>(in, index).Carried(first, memory.rows[own]), 4);
+  }
+  LargeTile<Element>(memory).Multiply(stage, tile);
+  if (first >= stage.weights.rows) return;
+  const Results<Equations> results(in, index);
+  const Four bias = *reinterpret_cast<const Four*>(stage.bias + first);
+#pragma unroll 2
+  for (int own = warp; own < tile.sequences; own += kWarps) {
+    Four sums = memory.sums[own][Lane()];
+    results.PutLayer(first, tile.first_sequence + own, StepRow(memory.rows[own]), sums += bias,
+                     memory.carried[own][Lane()]);
+  }
+}
+
+template <typename Element, typename Equations>
+__device__ void RunStage(const Stages& in, int index, const StepRow* rows, int batch,
+                         TileMemory& memory) {
+  const int height = in.at[index].weights.rows;
+  const int small = height / Stage::kGrain * batch / Stages::kTileSequences;
+  const bool large =
+      sizeof(Element) == 2 && in.at[index].layer != Stage::kLinear && small > 2 * gridDim.x;
+  const int side = large ? kLarge : Stage::kGrain, down = (height + side - 1) / side;
+  for (int nth = blockIdx.x; nth / down * side < batch; nth += gridDim.x) {
+    const Tile tile{nth % down * side, nth / down * side, min(batch - nth / down * side, side)};
+    if (!large) {
+      RunSmall<Element, Equations>(in, index, rows, tile, memory);
+    } else if constexpr (sizeof(Element) == 2) {
+      RunLarge<Element, Equations>(in, index, rows, tile, memory);
+    }
+  }
+}
 
 __device__ void ScatterY(const Stages& in, int sequence, const StepRow& row) {
   VisitRow(in.y, sequence,
@@ -226,9 +259,10 @@ __device__ void Export(const Stages& in) {
   });
 }
 
-template <typename Element>
+template <typename Element, typename Equations>
 __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constant__ Stages in) {
-  __shared__ TileMemory memory;
+  extern __shared__ uint4 shared[];
+  auto& memory = *reinterpret_cast<TileMemory*>(shared);
   int total = 0;
   for (const int count : in.step.counts) total += count;
   for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < total; at += gridDim.x * blockDim.x)
@@ -238,14 +272,15 @@ __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constan
     const int batch = in.step.counts[step];
     const StepRow* rows = in.rows + first;
     const StepRow* known = first == 0 && total <= kFewRows ? in.step.rows : rows;
+    // Some warps wait for the host while the others wait for the GPU's memory.
     ForEachJob((in.count + 1) * batch, [&](int job) {
-      const int sequence = job % batch;
-      job < batch ? GatherX(in, sequence, known[sequence])
-                  : GatherRest<Element>(in, in.at[job / batch - 1], sequence, known[sequence]);
+      const int sequence = job / (in.count + 1), part = job % (in.count + 1);
+      part == 0 ? GatherX(in, sequence, known[sequence])
+                : GatherRest<Element>(in, in.at[part - 1], sequence, known[sequence]);
     });
     for (int index = 0; index < in.count; ++index) {
       Barrier();
-      StageRun<Element>(in, index, rows, batch).Run(memory);
+      RunStage<Element, Equations>(in, index, rows, batch, memory);
     }
     if (!in.y.empty() || first + batch < total || in.step.export_count > 0) Barrier();
     if (!in.y.empty()) ForEachJob(batch, [&](int job) { ScatterY(in, job, rows[job]); });
@@ -255,9 +290,12 @@ __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constan
 
 }  // namespace
 
-const void* StagesKernel(DType precision) {
-  return rows::VisitType(precision, []<typename Element>(Element) {
-    return reinterpret_cast<const void*>(Step<Element>);
+const void* StagesKernel(DType precision, Cell cell) {
+  return rows::VisitType(precision, [&]<typename Element>(Element) {
+    using F = Squash<sizeof(Element) == 4>;
+    return reinterpret_cast<const void*>(cell == Cell::kLstm  ? Step<Element, Lstm<F>>
+                                         : cell == Cell::kGru ? Step<Element, Gru<F, Cell::kGru>>
+                                                              : Step<Element, PlainRnn<F>>);
   });
 }
 

@@ -31,6 +31,7 @@ struct Stages {
   static constexpr int kMax = 12;
   static constexpr int kThreads = 256;
   static constexpr int kTileSequences = 32;  // A block takes them with Stage::kGrain rows.
+  static constexpr int kSharedBytes = 84 << 10;
 
   StepArguments step;
   StepRow* rows;  // Scratch memory for the step's, which lie on the host.
@@ -43,6 +44,6 @@ struct Stages {
 };
 
 // It takes Stages, on a cooperative grid of any size.
-const void* StagesKernel(DType precision);
+const void* StagesKernel(DType precision, Cell cell);
 
 }  // namespace rondo::cuda

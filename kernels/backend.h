@@ -26,6 +26,8 @@ struct Buffer : Matrix {
 // Host memory for tensors on their way to or from a device. A thread holds 8 MiB at most, and lets
 // go of it before other work takes its turn. Operations that have been issued still find it then.
 struct Staged : Matrix {
+  static constexpr int64_t kMostInPlace = 2 << 20;  // Any operation takes one of so many bytes.
+
   std::vector<std::byte> own;  // Where the back end has no memory for that.
 };
 

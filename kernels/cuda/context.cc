@@ -14,7 +14,7 @@ namespace {
 
 // Staging goes through one half of the pinned memory, waits for the GPU, and takes the other. So
 // whatever the host still holds lies in the half that it has just left.
-constexpr int64_t kHalfBytes = 4 * Context::kMaxStagedBytes;
+constexpr int64_t kHalfBytes = 4 * Staged::kMostInPlace;
 // It follows the halves. Live sequences fill it in about 5 ms at the most that a host can feed.
 constexpr int64_t kArenaBytes = 64 << 20;
 
@@ -97,7 +97,7 @@ bool Context::Reached(int64_t mark) {
 
 Staged Context::Stage(DType type, Extent extent) {
   Staged staged{{nullptr, type, extent.rows, extent.columns}};
-  if (staged.bytes() > kMaxStagedBytes) return Backend::Stage(type, extent);
+  if (staged.bytes() > Staged::kMostInPlace) return Backend::Stage(type, extent);
   if (staged_ + staged.bytes() > kHalfBytes) {
     Wait();
     half_ ^= 1;

@@ -22,9 +22,6 @@ namespace rondo::cuda {
 // Belongs to the thread that acquired its resources.
 class Context : public Backend {
  public:
-  // Up to this size, what is staged is pinned, and kernels can read and write it.
-  static constexpr int64_t kMaxStagedBytes = 2 << 20;
-
   struct Resources {
     int ordinal = 0;
     cudaDeviceProp properties{};

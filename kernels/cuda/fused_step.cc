@@ -14,9 +14,9 @@ namespace {
 // Beyond these, large products and a persistent kernel pay for their launches. The last counts
 // multiply-adds on the tensor cores.
 constexpr int64_t kMaxWeights = int64_t{1} << 24;
-constexpr int64_t kMaxBatch = 4096;
+constexpr int64_t kMaxBatch = 16384;
 constexpr int64_t kMaxWork = int64_t{1} << 35;
-constexpr int64_t kWideCost = 64;
+constexpr int64_t kWideCost = 32;
 
 // Writing y to the host value by value is slow for more than this.
 constexpr int64_t kMaxDirectBytes = 2 << 10;
@@ -65,9 +65,7 @@ struct Outlines {
       work += stage.weights.size() * (stage.weights.type == DType::kF32 ? kWideCost : 1);
     }
     if (weights > kMaxWeights || std::ssize(all) > Stages::kMax) return 0;
-    const int64_t widest = std::max(all.front().first.inputs, all.back().first.outputs);
-    return std::min(
-        {kMaxBatch, kMaxWork / work, Context::kMaxStagedBytes / (widest * SizeOf(DType::kF32))});
+    return std::min(kMaxBatch, kMaxWork / work);
   }
 
   std::vector<std::pair<Stage, const FusedStep::Dense*>> all;
@@ -117,6 +115,8 @@ class GpuStep final : public FusedStep {
       return scratch.emplace_back(context_.Allocate(type, {room, columns})).Rows(0, batch);
     };
     stages_.step = arguments;
+    const int total = std::ranges::fold_left(arguments.counts, 0, std::plus());
+    std::copy_n(arguments.rows, std::min(total, Stages::kFewRows), stages_.few);
     stages_.y = allocate(arguments.y.type, arguments.y.columns);
     if (stages_.y.bytes() <= kMaxDirectBytes) stages_.y = {};
     stages_.rows =

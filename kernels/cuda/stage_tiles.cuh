@@ -1,8 +1,9 @@
 // The products of the fused step's kernel, a tile to a block.
 //
 // A small tile has few rows and sequences, so that a small batch keeps every block busy. Its warps
-// share out the depth and read straight from global memory. In a large tile each warp has its own
-// rows and sequences, and the factors pass through shared memory.
+// share out the depth, and read 16-bit factors straight from global memory. In a large tile each
+// warp has its own rows and sequences. Factors in shared memory lie in pieces of 16 bytes, whose
+// order within a row changes from row to row, so that a warp's loads spread over the banks.
 #pragma once
 
 #include <cuda_pipeline.h>
@@ -26,6 +27,9 @@ constexpr int kSlices = 4;   // Of kGrain along the depth, that are on their way
 struct TileMemory {
   union {
     Four parts[kWarps][Stages::kTileSequences][kQuads + 1];  // Each warp's sums for a small tile.
+    struct {
+      float4 weights[Stage::kGrain][8], operand[Stages::kTileSequences][8];
+    } wide[kWarps];
     struct {
       uint4 weights[kLarge][4], operand[kLarge][4];
     } slices[kSlices];
@@ -63,21 +67,6 @@ __device__ const T* OperandOf(const Stage& stage, const Tile& tile, int sequence
   return stage.operand.row<T>(tile.first_sequence + min(sequence, tile.sequences - 1));
 }
 
-// `w` has 8 neighbours along the depth of each row of a lane's quad, and `v` the same of one
-// sequence in each group.
-template <typename Element>
-__device__ void AddProducts(const uint4 (&w)[4], const uint4 (&v)[kGroups], Sums& sums) {
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const uint4 &upper = w[2 * m], &lower = w[2 * m + 1], &b = v[group];
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-    }
-  }
-}
-
 // These two add the products over kGrain of the depth, from `depth` on.
 //
 // The order along the depth is free where both factors share it. So a lane loads 8 neighbours of
@@ -96,26 +85,47 @@ __device__ void AddNarrow(const Stage& stage, const Tile& tile, int depth, Sums&
     v[group] = *reinterpret_cast<const uint4*>(
         OperandOf<Element>(stage, tile, group * 8 + Lane() / 4) + depth);
   }
-  AddProducts<Element>(w, v, sums);
-}
-
-__device__ inline void AddWide(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
 #pragma unroll
   for (int group = 0; group < kGroups; ++group) {
-    if (group * 8 >= tile.sequences) break;
-#pragma unroll 4
-    for (int k = depth; k < depth + Stage::kGrain; k += 4) {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const float4 w = __ldg(reinterpret_cast<const float4*>(
-            stage.weights.row(tile.row + Sums::quad() * 4 + r) + k));
+    for (int m = 0; m < 2; ++m) {
+      const uint4 &upper = w[2 * m], &lower = w[2 * m + 1], &b = v[group];
+      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+    }
+  }
+}
+
+__device__ inline void AddWide(const Stage& stage, const Tile& tile, int depth, Sums& sums,
+                               TileMemory& memory) {
+  auto& own = memory.wide[threadIdx.x / kWarp];
+  const int piece = Lane() % 8;
+  __syncwarp();  // The last factors have been read.
 #pragma unroll
-        for (int side = 0; side < 2; ++side) {
-          const float4 v = *reinterpret_cast<const float4*>(
-              OperandOf<float>(stage, tile, Sums::SequenceOf(group, side)) + k);
-          float& sum = sums.at(group, side, r);
-          sum = fmaf(w.w, v.w, fmaf(w.z, v.z, fmaf(w.y, v.y, fmaf(w.x, v.x, sum))));
-        }
+  for (int row = Lane() / 8; row < Stage::kGrain; row += kWarp / 8) {
+    __pipeline_memcpy_async(&own.weights[row][piece ^ row / 4],
+                            stage.weights.row(tile.row + row) + depth + piece * 4, 16);
+    if (row / 8 * 8 >= tile.sequences) continue;
+    __pipeline_memcpy_async(&own.operand[row][piece ^ row / 2 % 4],
+                            OperandOf<float>(stage, tile, row) + depth + piece * 4, 16);
+  }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncwarp();
+#pragma unroll 1
+  for (int k = 0; k < 8; ++k) {
+    float4 w[4];
+#pragma unroll
+    for (int r = 0; r < 4; ++r) w[r] = own.weights[Sums::quad() * 4 + r][k ^ Sums::quad()];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      if (group * 8 >= tile.sequences) break;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int side = i / 4, r = i % 4;
+        const float4 v = own.operand[Sums::SequenceOf(group, side)][k ^ Lane() % 4];
+        float& sum = sums.at(group, side, r);
+        sum = fmaf(w[r].w, v.w, fmaf(w[r].z, v.z, fmaf(w[r].y, v.y, fmaf(w[r].x, v.x, sum))));
       }
     }
   }
@@ -128,6 +138,7 @@ __device__ Four Multiply(const Stage& stage, const Tile& tile, TileMemory& memor
   const int warp = threadIdx.x / kWarp;
   Four total = reinterpret_cast<const Four*>(stage.bias + tile.row)[threadIdx.x % kQuads];
   Sums sums;
+  __syncthreads();  // The last tile's memory has been read.
   for (int depth = warp * Stage::kGrain; depth < stage.weights.columns;
        depth += kWarps * Stage::kGrain) {
     if constexpr (sizeof(Element) == 2) {
@@ -136,9 +147,9 @@ __device__ Four Multiply(const Stage& stage, const Tile& tile, TileMemory& memor
         continue;
       }
     }
-    AddWide(stage, tile, depth, sums);
+    AddWide(stage, tile, depth, sums, memory);
   }
-  __syncthreads();  // The last tile's memory has been read.
+  __syncthreads();  // The factors have been read.
 #pragma unroll
   for (int i = 0; i < 2 * kGroups; ++i) {
     const auto at = [&](int row) { return sums.at(i / 2, i % 2, row); };
@@ -183,6 +194,7 @@ class LargeTile {
  private:
   static constexpr int kRowsAtOnce = Stages::kThreads / 4, kFetches = kLarge / kRowsAtOnce;
 
+  __device__ static int Piece(int row, int piece) { return piece ^ row / 2 % 4; }
   __device__ static int first_row() { return threadIdx.x / kWarp % 2 * (kLarge / 2); }
   __device__ static int first_sequence() { return threadIdx.x / (2 * kWarp) * (kLarge / 4); }
 
@@ -203,7 +215,7 @@ class LargeTile {
     auto& to = memory_.slices[slice % kSlices];
 #pragma unroll
     for (int i = 0; exists && i < kFetches; ++i) {
-      const int at = i * kRowsAtOnce + threadIdx.x / 4, piece = threadIdx.x % 4;
+      const int at = i * kRowsAtOnce + threadIdx.x / 4, piece = Piece(at, threadIdx.x % 4);
       __pipeline_memcpy_async(&to.weights[at][piece], weights_[i] + slice * Stage::kGrain, 16);
       __pipeline_memcpy_async(&to.operand[at][piece], operand_[i] + slice * Stage::kGrain, 16);
     }
@@ -212,18 +224,24 @@ class LargeTile {
 
   __device__ void Add(int slice) {
     const auto& from = memory_.slices[slice % kSlices];
-    uint4 w[4], v[kGroups];
+    const int matrix = Lane() / 8, line = Lane() % 8;
+    uint4 v[kGroups];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group)
-      v[group] = from.operand[first_sequence() + group * 8 + Lane() / 4][Lane() % 4];
+    for (int group = 0; group < kGroups; ++group) {
+      v[group] = ptx::LoadMatrices(
+          ptx::AddressOf(&from.operand[first_sequence() + group * 8 + line][Piece(line, matrix)]));
+    }
 #pragma unroll
-    for (int part = 0; part < 2; ++part) {
+    for (int i = 0; i < 8; ++i) {
+      const int half = i / 4, part = i / 2 % 2, m = i % 2;
+      const int row = first_row() + part * Stage::kGrain + (2 * m + matrix % 2) * kQuads + line;
+      const uint4 w =
+          ptx::LoadMatrices(ptx::AddressOf(&from.weights[row][Piece(line, 2 * half + matrix / 2)]));
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        w[r] = from.weights[first_row() + part * Stage::kGrain + r * kQuads + Sums::quad()]
-                           [Lane() % 4];
+      for (int group = 0; group < kGroups; ++group) {
+        const uint4& b = v[group];
+        ptx::MultiplyAdd<Element>(sums_[part].d[group][m], w, half ? b.z : b.x, half ? b.w : b.y);
       }
-      AddProducts<Element>(w, v, sums_[part]);
     }
   }
 

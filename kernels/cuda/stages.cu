@@ -20,9 +20,6 @@ namespace {
 
 using namespace stages;
 
-// Up to so many, the gathering reads the rows from the host, which saves a barrier.
-constexpr int kFewRows = 64;
-
 __device__ void Barrier() { cooperative_groups::this_grid().sync(); }
 
 // The grid's warps share out so many jobs.
@@ -265,18 +262,19 @@ __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constan
   auto& memory = *reinterpret_cast<TileMemory*>(shared);
   int total = 0;
   for (const int count : in.step.counts) total += count;
-  for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < total; at += gridDim.x * blockDim.x)
-    in.rows[at] = in.step.rows[at];
-  if (total > kFewRows) Barrier();
+  if (total > Stages::kFewRows) {
+    for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < total; at += gridDim.x * blockDim.x)
+      in.rows[at] = in.step.rows[at];
+    Barrier();
+  }
   for (int step = 0, first = 0; first < total; first += in.step.counts[step++]) {
     const int batch = in.step.counts[step];
-    const StepRow* rows = in.rows + first;
-    const StepRow* known = first == 0 && total <= kFewRows ? in.step.rows : rows;
+    const StepRow* rows = (total > Stages::kFewRows ? in.rows : in.few) + first;
     // Some warps wait for the host while the others wait for the GPU's memory.
     ForEachJob((in.count + 1) * batch, [&](int job) {
       const int sequence = job / (in.count + 1), part = job % (in.count + 1);
-      part == 0 ? GatherX(in, sequence, known[sequence])
-                : GatherRest<Element>(in, in.at[part - 1], sequence, known[sequence]);
+      part == 0 ? GatherX(in, sequence, rows[sequence])
+                : GatherRest<Element>(in, in.at[part - 1], sequence, rows[sequence]);
     });
     for (int index = 0; index < in.count; ++index) {
       Barrier();

@@ -31,10 +31,12 @@ struct Stages {
   static constexpr int kMax = 12;
   static constexpr int kThreads = 256;
   static constexpr int kTileSequences = 32;  // A block takes them with Stage::kGrain rows.
+  static constexpr int kFewRows = 16;
   static constexpr int kSharedBytes = 84 << 10;
 
   StepArguments step;
-  StepRow* rows;  // Scratch memory for the step's, which lie on the host.
+  StepRow* rows;          // Scratch memory for the step's, which lie on the host.
+  StepRow few[kFewRows];  // The rows themselves, where there are no more.
   // Scratch memory for a step's y, which is otherwise written to the host value by value. Or empty.
   Matrix y;
   int layers;

@@ -96,6 +96,8 @@ struct StagedCall {
 
   // Once its batch has ended.
   virtual Reply TakeReply() = 0;
+
+  int64_t most_rows = INT64_MAX;  // Of a batch of such calls.
 };
 
 // The model and the tensors' bytes outlive it. Its checks fail with an error that names the tensor

@@ -34,8 +34,9 @@ class ModelRunner {
 
   // On the thread that has received it, stages a call that the runner has a quicker way for.
   virtual void Stage(Call& /*call*/) {}
-  // Issues such calls as one batch, and moves their slots on unless the back end records a failure.
-  // It waits for nothing. Returns false, having done nothing, where they need to Run after all.
+  // Issues such calls, within their `most_rows`, as one batch, and moves their slots on unless the
+  // back end records a failure. It waits for nothing. Returns false, having done nothing, where
+  // they need to Run after all.
   virtual bool Launch(std::span<const Call* const> /*calls*/) { return false; }
 
   // Runs calls that `CanShareBatch` as one batch, and fills in a reply for each. The replies hold

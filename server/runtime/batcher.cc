@@ -17,8 +17,9 @@ std::vector<Job> Batcher::Take() {
   int64_t bytes = 0;
   const auto fits = [&](const Job& job) {
     const Job& oldest = batch.front();
+    const int64_t most = oldest.call.staged ? oldest.call.staged->most_rows : kMaxSequences;
     return job.loaded == oldest.loaded && CanShareBatch(job.call, oldest.call) && !job.alone &&
-           !oldest.alone && sequences + job.call.batch() <= kMaxSequences &&
+           !oldest.alone && sequences + job.call.batch() <= most &&
            tokens + job.call.tokens <= kMaxTokens && bytes + job.call.bytes <= kMaxBytes;
   };
   for (auto at = jobs_.begin(); at != jobs_.end();) {

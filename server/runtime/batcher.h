@@ -14,7 +14,7 @@ namespace rondo {
 class Batcher {
  public:
   // What later jobs may bring a batch to. The oldest job runs whatever its size.
-  static constexpr int64_t kMaxSequences = 4096;
+  static constexpr int64_t kMaxSequences = 4096;  // Staged calls have their own limit.
   static constexpr int64_t kMaxTokens = int64_t{1} << 17;
   static constexpr int64_t kMaxBytes = int64_t{512} << 20;
 

@@ -23,6 +23,11 @@ DType SharedType(std::span<const Call* const> calls) {
   return shared == DType::kF64 ? DType::kF32 : shared.value_or(DType::kF32);
 }
 
+// Whether its tensors are padded ones that have steps, and no padding.
+bool IsFull(const Call& call) {
+  return call.stream_rows.empty() && call.tokens > 0 && call.tokens == call.steps * call.batch();
+}
+
 // On their way from the device together, while the first is unpacked.
 constexpr int64_t kBytesAtOnce = 4 * Batch::kPieceBytes;
 
@@ -57,8 +62,7 @@ Packing Batch::PackingOf(std::span<const Call* const> calls) {
 Resumable Batch::MakeReplies() const {
   for (size_t index = 0; index < calls_.size(); ++index) {
     const Call& call = *calls_[index];
-    const bool fills_y = call.pass == Pass::kForward && call.stream_rows.empty() &&
-                         call.tokens > 0 && call.tokens == call.steps * call.batch();
+    const bool fills_y = call.pass == Pass::kForward && IsFull(call);
     for (const auto& [name, shape] : call.outputs) {
       Tensor& tensor = replies_[index].tensors[name] = {call.reply_type, shape};
       const int64_t bytes = Elements(shape) * SizeOf(tensor.type);
@@ -101,20 +105,30 @@ std::vector<Batch::Piece> Batch::Cut(Rows rows, int64_t row_bytes) const {
   return pieces;
 }
 
-void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
+void Batch::ForEachPart(const Piece& piece, const auto& visit) const {
   int64_t sequence = 0;
   for (const auto [index, call] : std::views::enumerate(calls_)) {
+    if (piece.rows == Rows::kTokens && IsFull(*call) && !call->batch_first) {
+      // Rows of one length keep their order, so each step lies together on both sides.
+      const int64_t end = std::min(call->steps, piece.first_step + piece.steps);
+      for (int64_t step = piece.first_step; step < end; ++step) {
+        visit(index, call->Position(0, step), packing_.token(sequence, step) - piece.first,
+              call->batch());
+      }
+      sequence += call->batch();
+      continue;
+    }
     for (int64_t row = 0; row < call->batch(); ++row, ++sequence) {
       const int64_t rank = packing_.rank(sequence);
       const int64_t length = call->lengths[row];
       if (piece.rows == Rows::kLastSteps && length > piece.first_step)
-        visit(index, call->LastStepRow(row), rank);
+        visit(index, call->LastStepRow(row), rank, 1);
       for (int64_t state = 0; piece.rows == Rows::kStates && state < states_; ++state) {
-        visit(index, state * call->batch() + row, state * packing_.batch() + rank);
+        visit(index, state * call->batch() + row, state * packing_.batch() + rank, 1);
       }
       const int64_t end = std::min(length, piece.first_step + piece.steps);
       for (int64_t step = piece.first_step; step < end; ++step) {
-        visit(index, call->Position(row, step), packing_.token(sequence, step) - piece.first);
+        visit(index, call->Position(row, step), packing_.token(sequence, step) - piece.first, 1);
       }
     }
   }
@@ -122,12 +136,12 @@ void Batch::ForEachRow(const Piece& piece, const auto& visit) const {
 
 void Batch::ForEachRun(const Piece& piece, const auto& visit) const {
   int64_t its_call = 0, first_own = 0, first_row = 0, count = 0;
-  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t row) {
+  ForEachPart(piece, [&](int64_t call, int64_t own, int64_t row, int64_t more) {
     if (call != its_call || own != first_own + count || row != first_row + count) {
       if (count > 0) visit(its_call, first_own, first_row, count);
       std::tie(its_call, first_own, first_row, count) = std::tuple(call, own, row, 0);
     }
-    ++count;
+    count += more;
   });
   if (count > 0) visit(its_call, first_own, first_row, count);
 }
@@ -135,8 +149,9 @@ void Batch::ForEachRun(const Piece& piece, const auto& visit) const {
 std::vector<int32_t> Batch::Indices(std::string_view port, const Piece& piece) const {
   const Sources tensors = SourcesOf(port);
   std::vector<int32_t> indices(piece.count);
-  ForEachRow(piece, [&](int64_t call, int64_t own, int64_t packed) {
-    indices[packed] = static_cast<int32_t>(tensors[call]->IntegerAt(own));
+  ForEachPart(piece, [&](int64_t call, int64_t own, int64_t packed, int64_t count) {
+    for (int64_t at = 0; at < count; ++at)
+      indices[packed + at] = static_cast<int32_t>(tensors[call]->IntegerAt(own + at));
   });
   return indices;
 }

@@ -79,9 +79,10 @@ class Batch {
   int64_t Count(Rows rows) const;
   Piece Whole(Rows rows) const;
   std::vector<Piece> Cut(Rows rows, int64_t row_bytes) const;
-  // Calls visit(call's index, row in the call's tensor, row in the piece).
-  void ForEachRow(const Piece& piece, const auto& visit) const;
-  // The same, with a count, for runs of rows that follow each other on both sides.
+  // Calls visit(call's index, row in the call's tensor, row in the piece, count), for rows that
+  // follow each other on both sides.
+  void ForEachPart(const Piece& piece, const auto& visit) const;
+  // The same, with neighbouring parts joined.
   void ForEachRun(const Piece& piece, const auto& visit) const;
   std::vector<int32_t> Indices(std::string_view port, const Piece& piece) const;
   Sources SourcesOf(std::string_view port) const;

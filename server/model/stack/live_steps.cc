@@ -138,6 +138,7 @@ void LiveSteps::Stage(Call& call) const {
     return;
   }
   const auto rows = std::make_shared<Rows>();
+  rows->most_rows = step_.max_batch();
   const int64_t size = step_.arena().size();
   Write(call, *rows, size - size / kLateShare);
   call.staged = rows;
@@ -202,7 +203,6 @@ bool LiveSteps::Launch(std::span<const Call* const> calls) {
       counts[step] += static_cast<int>(rows.steps[step].size());
     exports += static_cast<int>(rows.exports.size());
   }
-  if (counts[0] > step_.max_batch() || exports > step_.max_batch()) return false;
   Launching launching(*this, counts, exports);
   for (const Call* call : calls) launching.Add(*call, rows_of(call));
   const BareStack& stack = model_.stack();

@@ -141,7 +141,9 @@ class StackRunner : public ModelRunner {
       if (std::ranges::count(call->lengths, 1) != call->batch()) return false;
       batch += call->batch();
     }
-    return batch > 0 && batch <= step_->max_batch();
+    const int64_t widest = std::max(stack_.input_size(), stack_.output_size());
+    return batch > 0 && batch <= step_->max_batch() &&
+           batch * widest * SizeOf(DType::kF32) <= Staged::kMostInPlace;
   }
 
   Resumable LoadState(const Batch& batch, BatchStates& states, StateBuffers& to) {

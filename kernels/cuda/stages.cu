@@ -20,6 +20,14 @@ namespace {
 
 using namespace stages;
 
+// Past so many small tiles for each block, large ones are quicker.
+constexpr int kMostSmallTiles = 5;
+
+__device__ TileMemory& SharedMemory() {
+  extern __shared__ uint4 shared[];
+  return *reinterpret_cast<TileMemory*>(shared);
+}
+
 __device__ void Barrier() { cooperative_groups::this_grid().sync(); }
 
 // The grid's warps share out so many jobs.
@@ -180,25 +188,25 @@ class Results {
 };
 
 template <typename Element, typename Equations>
-__device__ void RunSmall(const Stages& in, int index, const StepRow* rows, const Tile& tile,
-                         TileMemory& memory) {
+__device__ void RunSmall(const Stages& in, int index, const StepRow* rows, const Tile& tile) {
   const Stage& stage = in.at[index];
-  const Results<Equations> results(in, index);
   const int first = tile.row + threadIdx.x % kQuads * 4, own = threadIdx.x / kQuads;
   const int sequence = tile.first_sequence + min(own, tile.sequences - 1);
   const StepRow row = rows[sequence];
   const bool linear = stage.layer == Stage::kLinear;
-  const float carried = linear ? 0 : *results.Carried(first, row);
-  const Four sums = Multiply<Element>(stage, tile, memory);
+  const float carried = linear ? 0 : *Results<Equations>(in, index).Carried(first, row);
+  const Four sums = Multiply<Element>(stage, tile, SharedMemory());
   if (own >= tile.sequences) return;
+  const Results<Equations> results(in, index);
   linear ? results.PutLinear(first, sequence, row, sums)
          : results.PutLayer(first, sequence, row, sums, carried);
 }
 
-// A warp ends one sequence at a time, so that it writes neighbours.
+// A warp ends one sequence at a time, so that it writes neighbours. Inlined, it would take
+// the small tiles' registers.
 template <typename Element, typename Equations>
-__device__ void RunLarge(const Stages& in, int index, const StepRow* rows, const Tile& tile,
-                         TileMemory& memory) {
+__device__ __noinline__ void RunLarge(const Stages& in, int index, const StepRow* rows, Tile tile) {
+  TileMemory& memory = SharedMemory();
   const Stage& stage = in.at[index];
   const int first = tile.row + Lane() * 4, warp = threadIdx.x / kWarp;
   __syncthreads();  // The last tile's memory has been read.
@@ -222,19 +230,18 @@ __device__ void RunLarge(const Stages& in, int index, const StepRow* rows, const
 }
 
 template <typename Element, typename Equations>
-__device__ void RunStage(const Stages& in, int index, const StepRow* rows, int batch,
-                         TileMemory& memory) {
+__device__ void RunStage(const Stages& in, int index, const StepRow* rows, int batch) {
   const int height = in.at[index].weights.rows;
   const int small = height / Stage::kGrain * batch / Stages::kTileSequences;
   const bool large =
-      sizeof(Element) == 2 && in.at[index].layer != Stage::kLinear && small > 2 * gridDim.x;
+      sizeof(Element) == 2 && in.at[index].layer != Stage::kLinear && small > kMostSmallTiles * gridDim.x;
   const int side = large ? kLarge : Stage::kGrain, down = (height + side - 1) / side;
   for (int nth = blockIdx.x; nth / down * side < batch; nth += gridDim.x) {
     const Tile tile{nth % down * side, nth / down * side, min(batch - nth / down * side, side)};
     if (!large) {
-      RunSmall<Element, Equations>(in, index, rows, tile, memory);
+      RunSmall<Element, Equations>(in, index, rows, tile);
     } else if constexpr (sizeof(Element) == 2) {
-      RunLarge<Element, Equations>(in, index, rows, tile, memory);
+      RunLarge<Element, Equations>(in, index, rows, tile);
     }
   }
 }
@@ -258,8 +265,6 @@ __device__ void Export(const Stages& in) {
 
 template <typename Element, typename Equations>
 __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constant__ Stages in) {
-  extern __shared__ uint4 shared[];
-  auto& memory = *reinterpret_cast<TileMemory*>(shared);
   int total = 0;
   for (const int count : in.step.counts) total += count;
   if (total > Stages::kFewRows) {
@@ -278,7 +283,7 @@ __global__ void __launch_bounds__(Stages::kThreads, 2) Step(const __grid_constan
     });
     for (int index = 0; index < in.count; ++index) {
       Barrier();
-      RunStage<Element, Equations>(in, index, rows, batch, memory);
+      RunStage<Element, Equations>(in, index, rows, batch);
     }
     if (!in.y.empty() || first + batch < total || in.step.export_count > 0) Barrier();
     if (!in.y.empty()) ForEachJob(batch, [&](int job) { ScatterY(in, job, rows[job]); });

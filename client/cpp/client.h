@@ -65,6 +65,8 @@ class Client {
     std::optional<std::chrono::duration<double>> timeout;  // Of each call but a stream.
     int streams_per_connection = 16;  // At most. Each connection chooses its replica anew.
     Access access;
+    // Whether to use shared memory where the server is on this host and allows it.
+    bool shared_memory = true;
   };
 
   // HOST:PORT, or several with commas between them. A host's name may stand for many replicas.
@@ -118,10 +120,10 @@ class Client {
 
  private:
   auto Call(auto method, const auto& request) const;
-  auto CallKeeping(auto method, const auto& request) const;
-  Result<BackwardReply> SendBackward(std::string_view model, v1::BackwardRequest request,
+  Result<BackwardReply> SendBackward(std::string_view model, const auto& inputs,
+                                     const auto& gradients,
                                      const std::vector<std::string>& wanted) const;
-  Result<BackwardReply> SpendTape(const Tape& tape, v1::BackwardRequest request,
+  Result<BackwardReply> SpendTape(const Tape& tape, const auto& gradients,
                                   const std::vector<std::string>& wanted) const;
   Result<Trainer> StartTrainer(const v1::CreateTrainerRequest& request) const;
 

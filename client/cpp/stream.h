@@ -72,7 +72,8 @@ struct StreamReply {
 // nothing, and the stream stays usable.
 class Stream {
  public:
-  // It runs on one of gRPC's threads, so it may call Send, but must not wait for a stream.
+  // It runs on a thread that other streams share. So it may call Send, but must not wait for a
+  // stream, and should be quick.
   using Callback = std::move_only_function<void(Result<StreamReply>)>;
 
   Stream(Stream&&) noexcept;
@@ -100,6 +101,8 @@ class Stream {
 
   // How often its sequences have moved to another call.
   int64_t resumptions() const;
+  // Whether its current call goes through shared memory.
+  bool uses_shared_memory() const;
 
  private:
   friend class Client;

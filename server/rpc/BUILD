@@ -4,6 +4,7 @@ cc_library(
         "calls.cc",
         "guarded_service.cc",
         "intake.cc",
+        "stream_transport.cc",
         "unary_call.cc",
         "wire.cc",
     ],
@@ -12,6 +13,7 @@ cc_library(
         "guarded_service.h",
         "intake.h",
         "server_context.h",
+        "stream_transport.h",
         "unary_call.h",
         "wire.h",
     ],
@@ -47,6 +49,8 @@ cc_library(
         "peer_user.h",
         "service.cc",
         "service.h",
+        "shared_tensors.cc",
+        "shared_tensors.h",
         "socket_file.cc",
         "standard_services.cc",
         "standard_services.h",
@@ -67,10 +71,12 @@ cc_library(
     deps = [
         ":common",
         ":messages",
+        ":stream_wire",
         "//files:descriptor",
         "//proto:health",
         "//proto:reflection",
         "//server/rpc/inference",
+        "//server/rpc/link",
     ],
 )
 
@@ -88,7 +94,39 @@ cc_library(
     deps = [
         "//proto:training",
         "//proto:translate",
-        "//server/runtime/streams",
         "//server/runtime/training",
+    ],
+)
+
+cc_library(
+    name = "stream_wire",
+    srcs = [
+        "plain_request.cc",
+        "stream_buffers.cc",
+        "stream_request.cc",
+        "stream_response.cc",
+    ],
+    hdrs = [
+        "plain_request.h",
+        "stream_buffers.h",
+        "stream_wire.h",
+    ],
+    visibility = [
+        ":__subpackages__",
+        "//fuzz:__pkg__",
+    ],
+    deps = [
+        ":common",
+        "//proto:translate",
+        "//server/runtime/streams",
+    ],
+)
+
+cc_test(
+    name = "stream_wire_test",
+    srcs = ["stream_wire_test.cc"],
+    deps = [
+        ":stream_wire",
+        "@env//:gtest",
     ],
 )

@@ -1,21 +1,17 @@
 // Between the service's messages and the runtime's structs.
 #pragma once
 
-#include <cstdint>
-#include <memory>
-
 #include "proto/translate.h"
 #include "rondo/v1/training.pb.h"
 #include "server/model/call.h"
 #include "server/runtime/job.h"
-#include "server/runtime/streams/message.h"
 #include "server/runtime/training/trainer.h"
 
 namespace rondo {
 
-// The results of these view the message's bytes.
-Result<Request> ReadRequest(const v1::ForwardRequest& message);
-Result<Request> ReadRequest(const v1::BackwardRequest& message);
+// The results of these view the message's bytes, or those that `find` gives.
+Result<Request> ReadRequest(const v1::ForwardRequest& message, const FindShared& find = {});
+Result<Request> ReadRequest(const v1::BackwardRequest& message, const FindShared& find = {});
 Result<StepRequest> ReadRequest(const v1::StepRequest& message);
 Result<StepRequest> ReadRequest(const v1::EvaluateRequest& message);
 
@@ -29,11 +25,5 @@ void WriteResponse(const Model& model, Outcome& outcome, v1::ForwardResponse& me
 void WriteResponse(const Model& model, Outcome& outcome, v1::BackwardResponse& message);
 void WriteResponse(const Model& model, const Call& call, Outcome& outcome,
                    v1::InferResponse& message);
-
-// The result owns the message.
-StreamMessage ReadStreamMessage(std::shared_ptr<const v1::StreamRequest> message,
-                                int64_t most_imports);
-// Takes the reply's y.
-void WriteResponse(StreamReply& reply, v1::StreamResponse& message);
 
 }  // namespace rondo

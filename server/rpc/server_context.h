@@ -18,10 +18,13 @@
 #include "server/runtime/streams/streams.h"
 #include "server/runtime/tapes.h"
 #include "server/runtime/training/trainers.h"
+#include "server/shared_memory/blocks.h"
 #include "server/shared_memory/regions.h"
 #include "server/telemetry/metrics.h"
 
 namespace rondo {
+
+class Links;
 
 // What touches the server's files. Each blocks.
 struct Storage {
@@ -51,10 +54,14 @@ struct ServerContext {
   std::shared_ptr<Intake> intake;  // A connection that outlives the server has it too.
 
   std::atomic<bool> serving = true;  // As the health checks say.
-  // The requests, but for those of Rondo's streams, whose replies have not been sent yet.
+  // The requests, but for those of Rondo's streams, whose replies have not been sent yet, and the
+  // streams of links until their last frames are.
   std::atomic<int64_t> calls = 0;
 
-  Regions* regions = nullptr;  // Null unless shared memory is allowed.
+  // Null unless shared memory is allowed.
+  Regions* regions = nullptr;
+  Blocks* blocks = nullptr;
+  Links* links = nullptr;
 };
 
 }  // namespace rondo

@@ -1,5 +1,7 @@
 #include "server/rpc/intake.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <charconv>
 #include <limits>
@@ -17,6 +19,20 @@ constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 
 // gRPC's buffers are among these.
 int64_t UncountedBytes() { return ResidentBytes() - HostMemory::counted(); }
+
+// malloc keeps what gRPC has freed in the arena of the thread that read it, so each arena could come
+// to hold the whole limit. This gives that back where more than `most` has piled up.
+void ReturnFreedBuffers(int64_t unread, int64_t most) {
+  static std::mutex mutex;
+  static int64_t least = kAll;  // Of the idle bytes, since the last time.
+  const std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) return;
+  const int64_t idle = UncountedBytes() - unread;
+  least = std::min(least, idle);
+  if (idle - least <= most) return;
+  malloc_trim(0);
+  least = UncountedBytes() - unread;
+}
 
 // Zero for a peer without one, as on the probes' port.
 int64_t NumberOf(std::string_view peer) {
@@ -40,6 +56,7 @@ Intake::Turn::Turn(Intake& intake, int64_t bytes) : bytes_(bytes) {
 
 Intake::Turn::~Turn() {
   if (intake_ == nullptr) return;
+  ReturnFreedBuffers(intake_->unread_, intake_->limit_ / 4);
   const std::scoped_lock lock(intake_->mutex_);
   intake_->parsing_bytes_ -= bytes_;
   intake_->turn_ended_.notify_all();
@@ -136,6 +153,7 @@ void Intake::Shed() {
   const int64_t limit = LimitNow();
   if (unread_ <= limit) return;
   KeptBlocks::FreeAll();
+  ReturnFreedBuffers(unread_, limit_ / 4);
   // What a call that failed had received was never taken off, so the count may be far too high.
   if (UncountedBytes() - uncounted_at_start_ < limit / 4) {
     for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);

@@ -8,6 +8,8 @@
 #include <list>
 #include <memory>
 #include <string>
+#include <thread>
+#include <vector>
 
 namespace rondo {
 namespace {
@@ -53,6 +55,25 @@ TEST_F(HostMemoryTest, LargeRequestsLeaveRoomForSmallOnes) {
   EXPECT_TRUE(HostMemory::HasRoom(kMiB / 2));
   const Reservation rest = Reservation::Force(HostMemory::limit() / 4);
   EXPECT_FALSE(HostMemory::HasRoom(kMiB - 1) && HostMemory::HasRoom(kMiB - 1));
+}
+
+TEST_F(HostMemoryTest, SmallReservationsOfManyThreadsShareTheLimit) {
+  constexpr int64_t kBytes = 32 << 10;
+  const int64_t room = HostMemory::Room();
+  std::vector<Reservation> all;
+  for (bool refused = false; !refused;) {
+    std::jthread([&] {
+      for (int count = 0; count < 50 && !refused; ++count) {
+        Result<Reservation> taken = Reservation::Take(kBytes);
+        refused = !taken;
+        if (taken) all.push_back(*std::move(taken));
+      }
+    }).join();
+  }
+  EXPECT_GT(std::ssize(all) * kBytes, room);
+  EXPECT_LT(std::ssize(all) * kBytes + ResidentBytes(), HostMemory::limit());
+  all.clear();
+  EXPECT_GT(HostMemory::Room(), room / 2);
 }
 
 TEST_F(HostMemoryTest, AReservationGivesItsRoomBack) {

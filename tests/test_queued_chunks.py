@@ -1,6 +1,7 @@
 """Messages that wait on a stream share a job, and get the replies that they would get alone."""
 
 import queue
+from collections.abc import Iterator
 
 import grpc
 import numpy as np
@@ -14,10 +15,11 @@ from rondo._tensors import fill
 from rondo.v1 import rondo_pb2
 
 COUNT = 200
+LONG = 150_000  # Steps of the first message, which the others wait for.
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, device):
+def served(tmp_path_factory: pytest.TempPathFactory, device: str) -> Iterator[Server]:
     folder = tmp_path_factory.mktemp("queued")
     save_sums(folder, "framed", FRAMED)
     save_sums(folder, "unframed", STATE)
@@ -32,11 +34,13 @@ def served(tmp_path_factory, device):
         yield server
 
 
-def requests_for(model, ids, *, named):
+def requests_for(model: str, ids: list[int], *, named: bool) -> list[rondo_pb2.StreamRequest]:
     random, positions = np.random.default_rng(0), np.zeros(len(ids), int)
     requests = [rondo_pb2.StreamRequest(model=model, opens={"ids": ids})]
     for index in range(COUNT):
         lengths = random.integers(named, 3, len(ids))
+        if index == 0:
+            lengths += LONG // len(ids)
         chunks = {"ids": ids, "positions": positions.tolist(), "lengths": lengths.tolist()}
         request = rondo_pb2.StreamRequest(
             chunks=chunks, exports=ids[:1] if index % 20 == 19 else []
@@ -58,7 +62,9 @@ def requests_for(model, ids, *, named):
     return requests
 
 
-def replies_to(server, requests, *, at_once):
+def replies_to(
+    server: Server, requests: list[rondo_pb2.StreamRequest], *, at_once: bool
+) -> list[rondo_pb2.StreamResponse]:
     waiting, replies = queue.SimpleQueue(), []
     with grpc.insecure_channel(server.address) as channel:
         call = channel.stream_stream(
@@ -79,7 +85,9 @@ def replies_to(server, requests, *, at_once):
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.parametrize("ids", [[7], [7, 3, 5]])
 @pytest.mark.parametrize("model", ["framed", "unframed", "lookup"])
-def test_messages_sent_at_once_get_the_replies_of_one_at_a_time(served, model, ids, named):
+def test_messages_sent_at_once_get_the_replies_of_one_at_a_time(
+    served: Server, model: str, ids: list[int], named: bool
+) -> None:
     requests = requests_for(model, ids, named=named)
     before = served.metric("rondo_chunks_total", model=model)
     alone = replies_to(served, requests, at_once=False)

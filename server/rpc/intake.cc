@@ -20,8 +20,8 @@ constexpr int64_t kAll = std::numeric_limits<int64_t>::max();
 // gRPC's buffers are among these.
 int64_t UncountedBytes() { return ResidentBytes() - HostMemory::counted(); }
 
-// malloc keeps what gRPC has freed in the arena of the thread that read it, so each arena could come
-// to hold the whole limit. This gives that back where more than `most` has piled up.
+// malloc keeps what gRPC has freed in the arena of the thread that read it, so each arena could
+// come to hold the whole limit. This gives that back where more than `most` has piled up.
 void ReturnFreedBuffers(int64_t unread, int64_t most) {
   static std::mutex mutex;
   static int64_t least = kAll;  // Of the idle bytes, since the last time.

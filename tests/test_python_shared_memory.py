@@ -313,7 +313,7 @@ def test_wrong_places_are_refused_by_name(server):
 
 
 def test_a_block_is_its_callers_and_within_the_limits(models, tmp_path):
-    (tmp_path / "tokens").write_text(f"a infer,train {'a' * 16}\nb infer {'b' * 16}\n")
+    (tmp_path / "tokens").write_text(f"a infer,gradients,train {'a' * 16}\nb infer {'b' * 16}\n")
     flags = f"--tokens={tmp_path}/tokens", "--max-message-bytes=400000", "--allow-training"
     with Server(models, *FLAGS, *flags) as server:
         a, b = (Raw(server.address, name * 16) for name in "ab")
@@ -384,6 +384,7 @@ def test_calls_and_streams_go_on_with_the_next_server(models, want, stop):
         with Server(models, *FLAGS, f"--listen={first.address}") as second, client:
             assert_near(stream.feed(1, X[3:, 0]), want[3:, 0])
             assert (stream.resumptions, len(mapped(second))) == (1, 1)
+            client.forward("lstm", x)  # It may find that its connection is stale, and use gRPC.
             later = client.forward("lstm", x).y
             assert is_shared(later, second)
     np.testing.assert_equal([earlier, later, x], [want, want, X])

@@ -317,21 +317,26 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         """A call that finds no server tries each other address.
 
         gRPC cancels a call that reaches a server just as it leaves, and that address may have
-        other hosts.
+        other hosts. A connection that has lost its server waits before it looks again, so a new one
+        may find that the server is back.
         """
         began, untried = time.monotonic(), len(self._connections.addresses)
         while True:
             connection, untried = connect(), untried - 1
             left = None if self._timeout is None else self._timeout - (time.monotonic() - began)
             try:
-                return (yield from attempt(connection, left)), connection
+                response = yield from attempt(connection, left)
             except RondoError as error:
                 dropped = error.code == StatusCode.CANCELLED and not self._connections.closed
                 if not dropped and error.code != StatusCode.UNAVAILABLE:
                     raise
                 self._connections.avoid(connection)
-                if untried + dropped <= 0:
+                stale = connection.has_answered and "last error" in error.message
+                if untried + (dropped or stale) <= 0:
                     raise
+            else:
+                connection.has_answered = True
+                return response, connection
 
 
 class Client(_Client[Stream, Trainer, _sequence.Sequence], Blocking):

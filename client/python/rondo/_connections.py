@@ -118,6 +118,7 @@ class Connection:
     ) -> None:
         _connected_processes.add(os.getpid())
         self.address, self.token = address, token
+        self.has_answered = False
         self._metadata = () if token is None else (("authorization", f"Bearer {token}"),)
         options = [*_OPTIONS, *options]
         if address.startswith("unix:"):  # The name that a certificate needs there.

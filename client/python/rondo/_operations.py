@@ -65,7 +65,10 @@ class Background:
 
     def __init__(self, work: Callable[[], object], seconds: float) -> None:
         self._future, self._seconds = running_future(), max(seconds, 0)
-        threading.Thread(target=self._run, args=[work], name="rondo link", daemon=True).start()
+        try:
+            threading.Thread(target=self._run, args=[work], name="rondo link", daemon=True).start()
+        except RuntimeError:  # There are no more threads, as at exit.
+            self._future.set_result(None)
 
     def _run(self, work: Callable[[], object]) -> None:
         try:

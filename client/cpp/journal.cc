@@ -13,15 +13,14 @@ Journal::Part PartOf(std::optional<std::string> name, const v1::Tensor& tensor, 
   return {std::move(name), tensor.type(), std::move(shape), tensor.data().size() / steps};
 }
 
-std::string_view BytesOf(const v1::Chunks& chunks, const Journal::Part& part) {
+std::string_view DataOf(const v1::Chunks& chunks, const Journal::Part& part) {
   return (part.name ? chunks.named().inputs().at(*part.name) : chunks.x()).data();
 }
 
 }  // namespace
 
-void Journal::Clear(int64_t usual_bytes) {
-  bytes_.clear();
-  if (std::cmp_greater(bytes_.capacity() / 2, usual_bytes)) bytes_.shrink_to_fit();
+void Journal::Clear() {
+  std::string().swap(bytes_);
   steps_ = 0;
   last_kind_ = nullptr;
   starts_.clear();
@@ -47,6 +46,23 @@ std::vector<Journal::Run> Journal::Runs() const {
   return runs;
 }
 
+int64_t StepsOf(const v1::Chunks& chunks) {
+  int64_t steps = 0;
+  for (const int64_t length : chunks.lengths()) steps += ClampLength(length);
+  return steps;
+}
+
+int64_t BytesOf(const v1::Tensor& plain,
+                const google::protobuf::Map<std::string, v1::Tensor>& named) {
+  int64_t bytes = std::ssize(plain.data());
+  for (const auto& [name, tensor] : named) bytes += std::ssize(tensor.data());
+  return bytes;
+}
+
+int64_t StepBytes(const v1::Chunks& chunks) {
+  return BytesOf(chunks.x(), chunks.named().inputs()) / std::max<int64_t>(StepsOf(chunks), 1);
+}
+
 Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps) {
   if (!chunks.has_named()) return {PartOf(std::nullopt, chunks.x(), steps)};
   Journal::Kind kind;
@@ -59,13 +75,13 @@ Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps) {
 
 std::string_view PackSteps(const v1::Chunks& chunks, const Journal::Kind& kind, int64_t steps,
                            std::string& room) {
-  if (kind.size() == 1) return BytesOf(chunks, kind[0]);
+  if (kind.size() == 1) return DataOf(chunks, kind[0]);
   size_t step_bytes = 0;
   for (const Journal::Part& part : kind) step_bytes += part.bytes;
   room.resize(steps * step_bytes);
   size_t first = 0;
   for (const Journal::Part& part : kind) {
-    const std::string_view bytes = BytesOf(chunks, part);
+    const std::string_view bytes = DataOf(chunks, part);
     for (int64_t step = 0; step < steps; ++step) {
       bytes.copy(room.data() + step * step_bytes + first, part.bytes, step * part.bytes);
     }

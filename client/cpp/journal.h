@@ -1,6 +1,7 @@
-// The steps that one sequence has taken since its snapshot.
+// Steps of one sequence, copied out of their requests.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <optional>
@@ -12,7 +13,6 @@
 
 namespace rondo {
 
-// Every chunk passes through it, so for a steady sequence it only copies bytes.
 class Journal {
  public:
   // One tensor's share of a step.
@@ -35,9 +35,11 @@ class Journal {
     std::string_view bytes;
   };
 
-  void Reserve(size_t bytes) { bytes_.reserve(bytes); }
-  // It keeps its room, unless that is far more than `usual_bytes`.
-  void Clear(int64_t usual_bytes);
+  void Reserve(size_t bytes) {
+    if (bytes_.capacity() < bytes) bytes_.reserve(bytes);
+  }
+  // It gives up its room.
+  void Clear();
 
   void Append(const Run& run);
 
@@ -56,6 +58,15 @@ class Journal {
   const Kind* last_kind_ = nullptr;
   std::vector<Start> starts_;
 };
+
+// The bound is past any server's limit, and far from overflow.
+inline int64_t ClampLength(int64_t length) {
+  return std::clamp<int64_t>(length, 0, int64_t{1} << 32);
+}
+int64_t StepsOf(const v1::Chunks& chunks);
+int64_t BytesOf(const v1::Tensor& plain,
+                const google::protobuf::Map<std::string, v1::Tensor>& named);
+int64_t StepBytes(const v1::Chunks& chunks);
 
 // These are for chunks that have so many steps in all, and one at least.
 Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps);

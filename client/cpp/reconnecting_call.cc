@@ -78,6 +78,11 @@ ReconnectingCall::~ReconnectingCall() {
   changed_.wait(lock, [&] { return idle_; });
 }
 
+v1::StreamRequest ReconnectingCall::TakeSpare() {
+  const std::scoped_lock lock(mutex_);
+  return log_.TakeSpare();
+}
+
 void ReconnectingCall::Send(v1::StreamRequest request, Stream::Callback done) {
   request.set_model(model_);
   const size_t bytes = request.ByteSizeLong();
@@ -213,9 +218,9 @@ void ReconnectingCall::Received(v1::StreamResponse& response) {
   Pending answered = Pop();
   Write();
   if (answered.refusal) log_.Drop(*answered.request);
-  Result<StreamReply> reply = answered.refusal
-                                  ? std::unexpected(*answered.refusal)
-                                  : log_.Settle(*answered.request, answered.wanted, response);
+  Result<StreamReply> reply =
+      answered.refusal ? std::unexpected(*answered.refusal)
+                       : log_.Settle(std::move(answered.request), answered.wanted, response);
   delivering_ = true;
   lock.unlock();
   Deliver(std::move(answered.done), std::move(reply));

@@ -30,6 +30,8 @@ class ReconnectingCall final : private CallTransport::Owner {
                    const StreamOptions& options);
   ~ReconnectingCall();
 
+  // An empty request to fill and send, which may have the memory of an earlier one.
+  v1::StreamRequest TakeSpare();
   void Send(v1::StreamRequest request, Stream::Callback done);
   void Wait();
   void Cancel();
@@ -43,7 +45,7 @@ class ReconnectingCall final : private CallTransport::Owner {
     // Makes that its request, and postpones the stream's own exports but for so many.
     void KeepExports(v1::StreamRequest planned, int64_t count);
 
-    std::shared_ptr<const v1::StreamRequest> request;
+    std::shared_ptr<v1::StreamRequest> request;
     int wanted = 0;  // How many of its exports are the caller's.
     size_t bytes = 0;
     Stream::Callback done;

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <ranges>
-#include <unordered_set>
+#include <tuple>
 #include <utility>
 
 #include "base/format.h"
+#include "client/cpp/reused_bytes.h"
 #include "client/cpp/server_errors.h"
 #include "proto/translate.h"
 
@@ -14,95 +15,81 @@ namespace {
 
 // A larger snapshot takes so many times more bytes of input to fall due.
 constexpr double kUsualSnapshotBytes = 256 << 10;
-// Past any server's limit, and far from overflow.
-constexpr int64_t kLongest = int64_t{1} << 32;
-constexpr size_t kLeastJournalBytes = 256;
-constexpr int64_t kPhases = 1024;  // Of the limit on bytes.
+constexpr int64_t kFarFromOverflow = int64_t{1} << 62;
 
-int64_t StepsOf(const v1::Chunks& chunks) {
-  int64_t steps = 0;
-  for (const int64_t length : chunks.lengths()) steps += std::clamp<int64_t>(length, 0, kLongest);
-  return steps;
-}
-
-int64_t BytesOf(const v1::Tensor& plain,
-                const google::protobuf::Map<std::string, v1::Tensor>& named) {
-  int64_t bytes = std::ssize(plain.data());
-  for (const auto& [name, tensor] : named) bytes += std::ssize(tensor.data());
-  return bytes;
-}
-
-int64_t StepBytes(const v1::Chunks& chunks) {
-  return BytesOf(chunks.x(), chunks.named().inputs()) / std::max<int64_t>(StepsOf(chunks), 1);
+// A share of `whole` that the golden ratio spreads evenly over any run of ids.
+int64_t PhaseOf(SequenceId id, int64_t whole) {
+  const double share = static_cast<double>(id * 0x9E3779B97F4A7C15 >> 32) * 0x1p-32;
+  return static_cast<int64_t>(share * static_cast<double>(std::min(whole, kFarFromOverflow)));
 }
 
 }  // namespace
 
-void ReplayLog::Rebase(Track& track, v1::Snapshot latest) const {
-  track.position = latest.position();
-  track.snapshot = std::move(latest);
-  track.journal.Clear(options_.snapshot_bytes);
-  track.lost.reset();
-}
-
-ReplayLog::Track& ReplayLog::Touch(SequenceId id) {
-  Track& track = tracks_[id];
+Track& ReplayLog::Touch(Track& track) const {
   // Only now is it known which of the earlier chunks ran.
   if (track.last_request <= settled_) track.next_position = track.position;
   track.last_request = planned_;
   return track;
 }
 
+void ReplayLog::Begin(SequenceId id, int64_t position) {
+  Track& track = Touch(tracks_.FindOrAdd(id));
+  track.next_position = position;
+  // Sequences that begin together should not all want their snapshots together.
+  track.steps_unsaved = PhaseOf(id, options_.snapshot_steps);
+  track.bytes_unsaved = PhaseOf(id, options_.snapshot_bytes);
+}
+
 void ReplayLog::Plan(v1::StreamRequest& request) {
   ++planned_;
-  const auto begin = [&](SequenceId id, int64_t position) {
-    Track& track = Touch(id);
-    track.next_position = position;
-    // Sequences that begin together should not all outgrow their journals together, nor all want
-    // their snapshots together.
-    track.journal.Reserve(kLeastJournalBytes + id % kLeastJournalBytes);
-    track.steps_unsaved = static_cast<int64_t>(id % std::max<int64_t>(options_.snapshot_steps, 1));
-    track.bytes_unsaved = options_.snapshot_bytes / kPhases * static_cast<int64_t>(id % kPhases);
-  };
-  for (const SequenceId id : request.opens().ids()) begin(id, 0);
+  for (const SequenceId id : request.opens().ids()) Begin(id, 0);
   for (const v1::SequenceSnapshot& given : request.imports()) {
-    begin(given.id(), std::min(given.snapshot().position(), int64_t{1} << 62));
+    Begin(given.id(), std::min(given.snapshot().position(), kFarFromOverflow));
   }
   for (const auto [id, parent] :
        std::views::zip(request.forks().ids(), request.forks().parents())) {
-    begin(id, Touch(parent).next_position);
+    Begin(id, Touch(tracks_.FindOrAdd(parent)).next_position);
   }
   // A first snapshot ties a sequence to its version of the model. One that follows a reset leaves
   // no reset to replay.
-  std::vector<SequenceId> due;
+  due_.clear();
   for (const auto* ids : {&request.opens().ids(), &request.forks().ids(), &request.resets()})
-    due.insert(due.end(), ids->begin(), ids->end());
-  if (request.has_chunks()) PlanChunks(*request.mutable_chunks(), due);
-  if (due.empty()) return;
-  std::unordered_set<SequenceId> done(request.exports().begin(), request.exports().end());
-  done.insert(request.closes().begin(), request.closes().end());
-  for (const SequenceId id : due) {
-    if (done.insert(id).second) request.add_exports(id);
-  }
+    due_.insert(due_.end(), ids->begin(), ids->end());
+  if (request.has_chunks()) PlanChunks(*request.mutable_chunks());
+  if (!due_.empty()) ExportDue(request);
 }
 
-void ReplayLog::PlanChunks(v1::Chunks& chunks, std::vector<SequenceId>& due) {
-  const int64_t step_bytes = StepBytes(chunks);
+void ReplayLog::PlanChunks(v1::Chunks& chunks) {
+  const int64_t step_bytes = StepBytes(chunks), most_steps = options_.snapshot_steps;
   const double most_bytes = static_cast<double>(options_.snapshot_bytes) *
                             std::max(static_cast<double>(state_bytes_) / kUsualSnapshotBytes, 1.0);
-  chunks.mutable_positions()->Reserve(chunks.ids_size());
-  for (const auto [id, given] : std::views::zip(chunks.ids(), chunks.lengths())) {
-    const int64_t length = std::clamp<int64_t>(given, 0, kLongest);
-    Track& track = Touch(id);
-    chunks.add_positions(track.next_position);
+  chunks.mutable_positions()->resize(chunks.ids_size(), 0);
+  size_t place = 0;
+  for (auto [id, given, position] :
+       std::views::zip(chunks.ids(), chunks.lengths(), *chunks.mutable_positions())) {
+    const int64_t length = ClampLength(given);
+    Track& track = Touch(tracks_.FindOrAdd(id, place++));
+    position = track.next_position;
     track.next_position += length;
     track.steps_unsaved += length;
     track.bytes_unsaved += length * step_bytes;
-    if (track.steps_unsaved >= options_.snapshot_steps ||
+    if (track.steps_unsaved >= most_steps ||
         static_cast<double>(track.bytes_unsaved) >= most_bytes) {
-      due.push_back(id);
+      due_.push_back(id);
       track.steps_unsaved = track.bytes_unsaved = 0;
     }
+  }
+}
+
+// Each once, unless the request already exports or closes it.
+void ReplayLog::ExportDue(v1::StreamRequest& request) {
+  sorted_.assign(request.exports().begin(), request.exports().end());
+  sorted_.insert(sorted_.end(), request.closes().begin(), request.closes().end());
+  std::ranges::sort(sorted_);
+  std::ranges::sort(due_);
+  due_.erase(std::ranges::unique(due_).begin(), due_.end());
+  for (const SequenceId id : due_) {
+    if (!std::ranges::binary_search(sorted_, id)) request.add_exports(id);
   }
 }
 
@@ -111,61 +98,74 @@ void ReplayLog::Measure(const v1::StreamResponse& response) {
   state_bytes_ = std::max(state_bytes_, static_cast<int64_t>(response.snapshots(0).ByteSizeLong()));
 }
 
-void ReplayLog::Record(const v1::Chunks& chunks, const v1::StreamResponse& response,
-                       const StreamReply& reply) {
-  const int64_t steps = StepsOf(chunks);
-  if (steps == 0) return;
-  step_reply_bytes_ =
-      std::max(step_reply_bytes_, BytesOf(response.y(), response.outputs()) / steps);
-  const Journal::Kind& kind = *kinds_.insert(KindOf(chunks, steps)).first;
-  std::string room;
-  const std::string_view bytes = PackSteps(chunks, kind, steps, room);
-  const int64_t step_bytes = std::ssize(bytes) / steps;
-  int64_t first = 0;
-  for (const auto [id, length] : std::views::zip(chunks.ids(), chunks.lengths())) {
-    if (length > 0 && !reply.errors.contains(id)) {
-      Track& track = tracks_[id];
-      track.position += length;
-      track.journal.Append({&kind, length, bytes.substr(first * step_bytes, length * step_bytes)});
+void ReplayLog::Rebase(Track& track, const v1::Snapshot& latest) {
+  kept_.Discard(track);
+  track.position = latest.position();
+  Saved& saved = tracks_.SavedOf(track);
+  saved.lost.reset();
+  const size_t size = latest.ByteSizeLong();
+  std::string& bytes = saved.snapshot ? *saved.snapshot : saved.snapshot.emplace();
+  WithRoomFor(size, bytes).resize(size);
+  std::ignore = latest.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(bytes.data()));
+}
+
+void ReplayLog::End(Track& track) {
+  kept_.Discard(track);
+  tracks_.SavedOf(track).snapshot.reset();
+}
+
+void ReplayLog::TakeErrors(const v1::StreamResponse& response, StreamReply& reply) {
+  for (const v1::SequenceError& failed : response.errors()) {
+    Error& error = reply.errors[failed.id()] = FromProto(failed.error());
+    Track* track = tracks_.Find(failed.id());
+    if (track == nullptr) continue;
+    if (error.code == Code::kNotFound) {
+      End(*track);
+      error = tracks_.SavedOf(*track).lost.value_or(error);
     }
-    first += length;
+    Forget(failed.id());
   }
 }
 
-Result<StreamReply> ReplayLog::Settle(const v1::StreamRequest& request, int wanted,
+void ReplayLog::TakeSnapshots(const v1::StreamRequest& request, int wanted,
+                              const v1::StreamResponse& response, StreamReply& reply) {
+  sorted_.assign(request.exports().begin(), request.exports().begin() + wanted);
+  std::ranges::sort(sorted_);
+  for (const v1::SequenceSnapshot& taken : response.snapshots()) {
+    if (std::ranges::binary_search(sorted_, taken.id()))
+      reply.snapshots[taken.id()] = taken.snapshot();
+    Rebase(tracks_.FindOrAdd(taken.id()), taken.snapshot());
+  }
+}
+
+Result<StreamReply> ReplayLog::Settle(std::shared_ptr<v1::StreamRequest> shared, int wanted,
                                       v1::StreamResponse& response) {
+  const v1::StreamRequest& request = *shared;
   if (response.has_refusal()) {
     Drop(request);
     return std::unexpected(FromProto(response.refusal()));
   }
   ++settled_;
   StreamReply reply{.execution = std::move(*response.mutable_execution())};
-  for (const v1::SequenceError& failed : response.errors()) {
-    Error& error = reply.errors[failed.id()] = FromProto(failed.error());
-    const auto track = tracks_.find(failed.id());
-    if (track == tracks_.end()) continue;
-    if (error.code == Code::kNotFound) {
-      track->second.snapshot.reset();
-      error = track->second.lost.value_or(error);
-    }
-    Forget(failed.id());
-  }
+  TakeErrors(response, reply);
   for (const v1::SequenceSnapshot& given : request.imports()) {
-    if (!reply.errors.contains(given.id())) Rebase(tracks_[given.id()], given.snapshot());
+    if (!reply.errors.contains(given.id())) Rebase(tracks_.FindOrAdd(given.id()), given.snapshot());
   }
-  Record(request.chunks(), response, reply);
-  reply.frames.assign(response.frames().begin(), response.frames().end());
-  const std::unordered_set own(request.exports().begin(), request.exports().begin() + wanted);
-  for (v1::SequenceSnapshot& taken : *response.mutable_snapshots()) {
-    if (own.contains(taken.id())) reply.snapshots[taken.id()] = taken.snapshot();
-    Rebase(tracks_[taken.id()], std::move(*taken.mutable_snapshot()));
-  }
+  kept_.Add(shared, reply.errors);
+  TakeSnapshots(request, wanted, response, reply);
   for (const SequenceId id : request.closes()) {
     if (reply.errors.contains(id)) continue;
-    tracks_[id].snapshot.reset();
+    End(tracks_.FindOrAdd(id));
     Forget(id);
   }
   for (const SequenceId id : request.forks().parents()) Forget(id);
+  if (const int64_t steps = StepsOf(request.chunks()); steps > 0) {
+    step_reply_bytes_ =
+        std::max(step_reply_bytes_, BytesOf(response.y(), response.outputs()) / steps);
+  }
+  shared.reset();
+  kept_.Trim();
+  reply.frames.assign(response.frames().begin(), response.frames().end());
   if (response.has_y()) {
     RONDO_ASSIGN(reply.y, TakeTensor("the reply's y", *response.mutable_y()));
   }
@@ -184,35 +184,41 @@ void ReplayLog::Drop(const v1::StreamRequest& request) {
 
 // Unless it is open, or a planned request has it.
 void ReplayLog::Forget(SequenceId id) {
-  const auto found = tracks_.find(id);
-  if (found == tracks_.end()) return;
-  const Track& track = found->second;
-  if (!track.snapshot && track.last_request <= settled_) tracks_.erase(found);
+  Track* track = tracks_.Find(id);
+  if (track == nullptr || tracks_.SavedOf(*track).snapshot || track->last_request > settled_)
+    return;
+  kept_.Discard(*track);
+  tracks_.Erase(*track);
 }
 
-void ReplayLog::TakeHandover(v1::StreamResponse& response) {
-  for (v1::SequenceSnapshot& taken : *response.mutable_snapshots()) {
-    const auto track = tracks_.find(taken.id());
+void ReplayLog::TakeHandover(const v1::StreamResponse& response) {
+  for (const v1::SequenceSnapshot& taken : response.snapshots()) {
+    Track* track = tracks_.Find(taken.id());
     // A server that leaves in the middle of a restoration is behind.
-    if (track != tracks_.end() && track->second.position == taken.snapshot().position()) {
-      Rebase(track->second, std::move(*taken.mutable_snapshot()));
-    }
+    if (track != nullptr && track->position == taken.snapshot().position())
+      Rebase(*track, taken.snapshot());
   }
+  kept_.Trim();
 }
 
-std::vector<v1::StreamRequest> ReplayLog::Restoration(int64_t message_bytes) const {
+std::vector<v1::StreamRequest> ReplayLog::Restoration(int64_t message_bytes) {
+  kept_.Flush();
   RestorationBuilder builder(message_bytes, step_reply_bytes_);
-  for (const auto& [id, track] : tracks_) {
-    if (track.snapshot) builder.Add(id, *track.snapshot, track.journal);
+  for (const Track& track : tracks_.all()) {
+    const Saved& saved = tracks_.SavedOf(track);
+    v1::Snapshot snapshot;
+    if (saved.snapshot && snapshot.ParseFromString(*saved.snapshot))
+      builder.Add(track.id, std::move(snapshot), saved.journal);
   }
   return std::move(builder).Finish();
 }
 
 void ReplayLog::Lose(SequenceId id, const Error& cause) {
-  Track& track = tracks_[id];
-  track.snapshot.reset();
-  track.journal.Clear(0);
-  track.lost = {cause.code, Format("sequence {} could not resume: {}", id, cause.message)};
+  Track& track = tracks_.FindOrAdd(id);
+  End(track);
+  tracks_.SavedOf(track).lost = {cause.code,
+                                 Format("sequence {} could not resume: {}", id, cause.message)};
+  kept_.Trim();
 }
 
 }  // namespace rondo

@@ -4,8 +4,12 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
+#include <memory>
 #include <numeric>
+#include <random>
+#include <ranges>
 
 #include "proto/translate.h"
 
@@ -25,7 +29,7 @@ int RoundTrip(ReplayLog& log, v1::StreamRequest request) {
     added.set_id(id);
     added.mutable_snapshot()->set_position(positions[id]);
   }
-  EXPECT_TRUE(log.Settle(request, 0, response));
+  EXPECT_TRUE(log.Settle(std::make_shared<v1::StreamRequest>(request), 0, response));
   return request.exports_size();
 }
 
@@ -116,6 +120,152 @@ TEST(ReplayLog, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
     std::vector<int> snapshots(70);
     std::ranges::generate(snapshots, [&] { return RoundTrip(log, OneStep(ids, 16)); });
     EXPECT_THAT(snapshots, ::testing::Each(::testing::AllOf(::testing::Ge(16), ::testing::Le(48))));
+  }
+}
+
+TEST(ReplayLog, ASteadyStreamKeepsOnePeriodOfRequestsAndUsesTheirMemoryAgain) {
+  constexpr int64_t kPeriod = 20, kWidth = 64, kMessageBytes = 128 * kWidth * sizeof(float);
+  std::vector<SequenceId> ids(128);
+  std::ranges::iota(ids, 0);
+  ReplayLog log({.snapshot_steps = kPeriod});
+  RoundTrip(log, Opening(ids));
+  for (int step = 0; step < 3 * kPeriod; ++step) RoundTrip(log, OneStep(ids, kWidth));
+  for (int step = 0; step < kPeriod; ++step) {
+    RoundTrip(log, OneStep(ids, kWidth));
+    const v1::StreamRequest spare = log.TakeSpare();
+    EXPECT_EQ(spare.ByteSizeLong(), 0);
+    EXPECT_GE(spare.chunks().x().data().capacity(), kMessageBytes);
+    EXPECT_GE(log.request_bytes(), (kPeriod - 2) * kMessageBytes);
+    EXPECT_LE(log.request_bytes(), kPeriod * 3 / 2 * kMessageBytes);
+  }
+}
+
+TEST(ReplayLog, ARequestThatIsStillBeingWrittenIsNotUsedAgain) {
+  ReplayLog log({});
+  RoundTrip(log, Opening({0}));
+  auto request = std::make_shared<v1::StreamRequest>(OneStep({0}, 4));
+  log.Plan(*request);
+  const std::string sent = request->SerializeAsString();
+  v1::StreamResponse response;
+  ASSERT_TRUE(log.Settle(request, 0, response));
+  log.TakeSpare();
+  EXPECT_EQ(request->SerializeAsString(), sent);
+}
+
+TEST(ReplayLog, ASlowSequenceHoldsNoLargeRequestsAndLosesNoStep) {
+  constexpr int64_t kWidth = 256, kMessageBytes = 64 * kWidth * sizeof(float);
+  ReplayLog log({.snapshot_bytes = 1 << 20});
+  RoundTrip(log, Opening({0}));
+  // Each message has one step of it, beside sequences that end there.
+  std::vector<SequenceId> ids(64);
+  std::ranges::iota(ids, 0);
+  for (int step = 0; step < 100; ++step) {
+    v1::StreamRequest request = OneStep(ids, kWidth);
+    request.mutable_opens()->mutable_ids()->Assign(ids.begin() + 1, ids.end());
+    request.mutable_closes()->Assign(ids.begin() + 1, ids.end());
+    RoundTrip(log, request);
+    EXPECT_LE(log.request_bytes(), 2 * kMessageBytes);
+  }
+  const std::vector<v1::StreamRequest> messages = log.Restoration();
+  ASSERT_EQ(messages.size(), 1);
+  EXPECT_THAT(messages[0].chunks().ids(), ::testing::ElementsAre(0));
+  EXPECT_THAT(messages[0].chunks().lengths(), ::testing::ElementsAre(100));
+}
+
+// A sequence's state is all the bytes that it has had, and a step has `width` of them.
+class Recorder {
+ public:
+  explicit Recorder(int64_t width) : width_(width) {}
+
+  // The chunk of `failing` has an error.
+  v1::StreamResponse Answer(const v1::StreamRequest& request, SequenceId failing = -1) {
+    std::map<SequenceId, Code> errors;
+    if (std::ranges::contains(request.chunks().ids(), failing) && states.contains(failing))
+      errors[failing] = Code::kInvalidArgument;
+    for (const SequenceId id : request.opens().ids()) {
+      if (!states.try_emplace(id).second) errors[id] = Code::kAlreadyExists;
+    }
+    for (const v1::SequenceSnapshot& given : request.imports())
+      states[given.id()] = given.snapshot().config();
+    const auto is_sound = [&](SequenceId id) {
+      if (!states.contains(id)) errors.emplace(id, Code::kNotFound);
+      return !errors.contains(id);
+    };
+    const v1::Chunks& chunks = request.chunks();
+    int64_t next = 0;
+    for (const auto [id, at, length] :
+         std::views::zip(chunks.ids(), chunks.positions(), chunks.lengths())) {
+      const int64_t first = std::exchange(next, next + length * width_);
+      if (is_sound(id) && std::ssize(states[id]) != at * width_)
+        errors[id] = Code::kFailedPrecondition;
+      if (is_sound(id)) states[id] += chunks.x().data().substr(first, length * width_);
+    }
+    v1::StreamResponse response;
+    for (const SequenceId id : request.exports()) {
+      if (!is_sound(id)) continue;
+      v1::SequenceSnapshot& added = *response.add_snapshots();
+      added.set_id(id);
+      added.mutable_snapshot()->set_config(states[id]);
+      added.mutable_snapshot()->set_position(std::ssize(states[id]) / width_);
+    }
+    for (const SequenceId id : request.closes()) {
+      if (is_sound(id)) states.erase(id);
+    }
+    for (const auto [id, code] : errors) {
+      v1::SequenceError& added = *response.add_errors();
+      added.set_id(id);
+      added.mutable_error()->set_code(std::to_underlying(code));
+    }
+    return response;
+  }
+
+  std::map<SequenceId, std::string> states;
+
+ private:
+  int64_t width_;
+};
+
+// Sequences with high ids seldom have a chunk.
+void FillAtRandom(v1::StreamRequest& request, int64_t width, std::minstd_rand& random) {
+  v1::Chunks& chunks = *request.mutable_chunks();
+  v1::Tensor& x = *chunks.mutable_x();
+  for (SequenceId id = 0; id < 12; ++id) {
+    if (random() % 15 == 0) request.mutable_opens()->add_ids(id);
+    if (random() % 60 == 0) request.add_closes(id);
+    if (random() % (id < 9 ? 1 : 10) != 0) continue;
+    chunks.add_ids(id);
+    chunks.add_lengths(static_cast<int64_t>(random() % 3));
+    x.mutable_data()->append(*chunks.lengths().rbegin() * width, static_cast<char>(random()));
+  }
+  x.add_shape(std::ssize(x.data()) / width);
+  x.add_shape(width);
+}
+
+TEST(ReplayLog, ARestorationIsExactWhateverTheRequestsAndTheirErrors) {
+  // Steps that are always copied, sometimes, and seldom.
+  for (const int64_t width : {1, 100, 1000}) {
+    std::minstd_rand random(width);
+    ReplayLog log({.snapshot_steps = 16});
+    Recorder server(width);
+    std::deque<std::shared_ptr<v1::StreamRequest>> pending;
+    size_t restored = 0;
+    for (int turn = 0; turn < 1500; ++turn) {
+      pending.push_back(std::make_shared<v1::StreamRequest>(log.TakeSpare()));
+      FillAtRandom(*pending.back(), width, random);
+      log.Plan(*pending.back());
+      if (random() % 4 == 0) continue;
+      for (; !pending.empty(); pending.pop_front()) {
+        v1::StreamResponse response = server.Answer(*pending.front(), random() % 40);
+        ASSERT_TRUE(log.Settle(std::move(pending.front()), 0, response));
+      }
+      if (random() % 30 != 0) continue;
+      Recorder next(width);
+      for (const v1::StreamRequest& message : log.Restoration())
+        ASSERT_EQ(next.Answer(message).errors_size(), 0);
+      ASSERT_TRUE(next.states == server.states) << "width " << width << ", turn " << turn;
+      restored += next.states.size();
+    }
+    EXPECT_GT(restored, 100);
   }
 }
 

@@ -40,19 +40,20 @@ v1::StreamRequest& RestorationBuilder::MessageWithRoom(const Key& key, int64_t b
   return group.messages.back();
 }
 
-void RestorationBuilder::Add(SequenceId id, const v1::Snapshot& snapshot, const Journal& journal) {
+void RestorationBuilder::Add(SequenceId id, v1::Snapshot snapshot, const Journal& journal) {
   const auto snapshot_bytes = static_cast<int64_t>(snapshot.ByteSizeLong());
   std::vector<Journal::Run> pieces = Cut(journal);
   if (pieces.empty() || snapshot_bytes + BytesOf(pieces[0]) > message_bytes_)
     pieces.emplace(pieces.begin());
   int64_t position = snapshot.position();
+  const std::string hash = snapshot.model_hash();
   for (const auto [turn, piece] : std::views::enumerate(pieces)) {
-    v1::StreamRequest& message = MessageWithRoom({turn, snapshot.model_hash(), piece.kind},
+    v1::StreamRequest& message = MessageWithRoom({turn, hash, piece.kind},
                                                  BytesOf(piece) + (turn == 0 ? snapshot_bytes : 0));
     if (turn == 0) {
       v1::SequenceSnapshot& added = *message.add_imports();
       added.set_id(id);
-      *added.mutable_snapshot() = snapshot;
+      added.mutable_snapshot()->Swap(&snapshot);
     }
     if (piece.steps == 0) continue;
     v1::Chunks& chunks = *message.mutable_chunks();

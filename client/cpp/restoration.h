@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <map>
-#include <string_view>
+#include <string>
 #include <tuple>
 #include <vector>
 
@@ -21,8 +21,7 @@ class RestorationBuilder {
   RestorationBuilder(int64_t message_bytes, int64_t step_reply_bytes)
       : message_bytes_(message_bytes), step_reply_bytes_(step_reply_bytes) {}
 
-  // The snapshot outlives the builder.
-  void Add(SequenceId id, const v1::Snapshot& snapshot, const Journal& journal);
+  void Add(SequenceId id, v1::Snapshot snapshot, const Journal& journal);
   std::vector<v1::StreamRequest> Finish() &&;
 
  private:
@@ -31,7 +30,7 @@ class RestorationBuilder {
     int64_t bytes = 0;  // Of the last.
   };
   // A message has one turn of each sequence at most, one version of the model and one kind of step.
-  using Key = std::tuple<int64_t, std::string_view, const Journal::Kind*>;
+  using Key = std::tuple<int64_t, std::string, const Journal::Kind*>;
 
   int64_t BytesOf(const Journal::Run& run) const;
   // Runs that each fit a message.

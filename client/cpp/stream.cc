@@ -1,16 +1,24 @@
 #include "client/cpp/stream.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "client/cpp/await.h"
 #include "client/cpp/reconnecting_call.h"
+#include "client/cpp/reused_bytes.h"
 #include "proto/translate.h"
 
 namespace rondo {
 namespace {
 
-v1::StreamRequest ToProto(const StreamRequest& request) {
-  v1::StreamRequest message;
+void CopyInto(v1::Tensor& message, const TensorView& view) {
+  message.set_type(ToProto(view.type));
+  message.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
+  WithRoomFor(view.bytes.size(), *message.mutable_data()).assign(view.bytes);
+}
+
+// `message` is empty.
+v1::StreamRequest ToProto(const StreamRequest& request, v1::StreamRequest message) {
   for (const SequenceId id : request.opens) message.mutable_opens()->add_ids(id);
   if (request.h0) *message.mutable_opens()->mutable_h0() = CopyToProto(*request.h0);
   if (request.c0) *message.mutable_opens()->mutable_c0() = CopyToProto(*request.c0);
@@ -28,14 +36,15 @@ v1::StreamRequest ToProto(const StreamRequest& request) {
   }
   if (!request.chunks.empty()) {
     v1::Chunks& chunks = *message.mutable_chunks();
-    chunks.mutable_ids()->Reserve(static_cast<int>(request.chunks.size()));
-    chunks.mutable_lengths()->Reserve(static_cast<int>(request.chunks.size()));
-    for (const auto [id, length] : request.chunks) {
-      chunks.add_ids(id);
-      chunks.add_lengths(length);
-    }
+    const auto count = static_cast<int>(request.chunks.size());
+    chunks.mutable_ids()->resize(count, 0);
+    chunks.mutable_lengths()->resize(count, 0);
+    std::ranges::transform(request.chunks, chunks.mutable_ids()->mutable_data(),
+                           &StreamRequest::Chunk::id);
+    std::ranges::transform(request.chunks, chunks.mutable_lengths()->mutable_data(),
+                           &StreamRequest::Chunk::length);
   }
-  if (request.x) *message.mutable_chunks()->mutable_x() = CopyToProto(*request.x);
+  if (request.x) CopyInto(*message.mutable_chunks()->mutable_x(), *request.x);
   if (request.inputs) {
     CopyToProto(*request.inputs, *message.mutable_chunks()->mutable_named()->mutable_inputs());
   }
@@ -55,7 +64,7 @@ Stream& Stream::operator=(Stream&&) noexcept = default;
 Stream::~Stream() = default;
 
 void Stream::Send(const StreamRequest& request, Callback done) {
-  call_->Send(ToProto(request), std::move(done));
+  call_->Send(ToProto(request, call_->TakeSpare()), std::move(done));
 }
 
 Result<StreamReply> Stream::Send(const StreamRequest& request) {

@@ -24,7 +24,7 @@ Status Bench(const Client& client, const load::Load& load) {
                so_far.elapsed.count(), so_far.latency.count(), so_far.due, so_far.failed,
                so_far.latency.Quantile(0.99) * 1e3, terminal ? "\x1b[K\r" : "\n");
   };
-  RONDO_ASSIGN(const load::Report report, load::Run(client, load, progress));
+  RONDO_ASSIGN(const load::Report report, load::Run(client, load, {.each_second = progress}));
   if (terminal) std::print(stderr, "\x1b[K");
 
   const double seconds = std::max(report.elapsed, load.duration).count();

@@ -5,7 +5,13 @@ cc_library(
 
 cc_library(
     name = "load",
-    srcs = ["load.cc"],
+    srcs = [
+        "caller.cc",
+        "caller.h",
+        "load.cc",
+        "tally.cc",
+        "tally.h",
+    ],
     hdrs = ["load.h"],
     visibility = [
         "//bench:__subpackages__",
@@ -18,10 +24,14 @@ cc_library(
 )
 
 cc_test(
-    name = "histogram_test",
-    srcs = ["histogram_test.cc"],
+    name = "load_test",
+    srcs = [
+        "histogram_test.cc",
+        "load_test.cc",
+    ],
     deps = [
         ":histogram",
+        ":load",
         "@env//:gtest",
     ],
 )

@@ -18,6 +18,12 @@ class Histogram {
     largest_ = std::max(largest_, value);
   }
 
+  void Add(const Histogram& other) {
+    for (int bucket = 0; bucket < kBuckets; ++bucket) counts_[bucket] += other.counts_[bucket];
+    count_ += other.count_;
+    largest_ = std::max(largest_, other.largest_);
+  }
+
   int64_t count() const { return count_; }
 
   // The least value that this share of all is not above. Zero where there are none.

@@ -16,5 +16,15 @@ TEST(Histogram, QuantilesAreNeverTooLowAndWithinHalfAPercent) {
   EXPECT_EQ(histogram.Quantile(1), 1000 * 1e-6);
 }
 
+TEST(Histogram, ASumHasTheValuesOfBoth) {
+  Histogram low, high;
+  low.Add(1);
+  for (int times = 0; times < 3; ++times) high.Add(100);
+  low.Add(high);
+  EXPECT_EQ(low.count(), 4);
+  EXPECT_NEAR(low.Quantile(0.25), 1, 0.005);
+  EXPECT_EQ(low.Quantile(0.5), 100);
+}
+
 }  // namespace
 }  // namespace rondo::load

@@ -32,30 +32,40 @@ struct Load {
   // step more.
   double replaced = 0, longer = 0;
   Seconds interval{0.01};
+  // The same messages come first for so long, so that both sides have their memory. Only their
+  // failures count.
+  Seconds warm_up{};
   Seconds duration{10};
-  Seconds grace{1};  // How long after its end a load that is behind still sends.
+  Seconds grace{1};                  // How long after its end a load that is behind still sends.
+  std::optional<Seconds> p99_limit;  // The load ends early once its p99 is sure to be above that.
   StreamOptions stream;
 };
 
 // The counts are of messages.
 struct Report {
   int64_t due = 0;
-  int64_t sent = 0;  // Fewer where the load fell behind by more than its grace.
+  int64_t sent = 0;  // Fewer where the load fell behind by more than its grace, or ended early.
   int64_t failed = 0;
   std::optional<Error> first_error;
   int64_t steps = 0;  // Of all sequences, in the messages that were answered.
   int64_t resumptions = 0;
+  int64_t shared_streams = 0;  // That went through shared memory at the end.
   Seconds elapsed{};
   Histogram latency, queue, compute;  // In seconds.
   Histogram batch_size;
   v1::Execution last;
 };
 
+// These are called while the sequences are open, about the messages that count.
+struct Observer {
+  std::function<void()> began = [] {};
+  std::function<void(const Report&)> each_second = [](const Report&) {};
+  std::function<void()> ended = [] {};
+};
+
 // Values uniform within 1.
 Result<Tensor> RandomTensor(const Shape& shape, DType type);
 
-// Calls `on_progress` about once a second, while the sequences are open.
-Result<Report> Run(const Client& client, const Load& load,
-                   const std::function<void(const Report&)>& on_progress);
+Result<Report> Run(const Client& client, const Load& load, const Observer& observer);
 
 }  // namespace rondo::load

@@ -3,8 +3,13 @@ cc_binary(
     srcs = [
         "child.cc",
         "child.h",
+        "core_meter.cc",
+        "core_meter.h",
         "echo.cc",
         "echo.h",
+        "loads.cc",
+        "loads.h",
+        "lone_step.cc",
         "main.cc",
         "scripts.cc",
         "trials.cc",

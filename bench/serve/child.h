@@ -26,6 +26,7 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child();
 
+  pid_t id() const { return id_; }
   const std::string& address() const { return address_; }
 
   // Of a rondo-server: its resident set, and what its devices have reserved.

@@ -1,24 +1,26 @@
 #include "bench/serve/trials.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <future>
+#include <limits>
 #include <print>
 #include <utility>
 
 #include "base/format.h"
-#include "bench/serve/echo.h"
-#include "files/file.h"
-#include "files/safetensors.h"
+#include "bench/serve/core_meter.h"
 
 namespace rondo::bench {
 namespace {
 
-constexpr const char* kModel = "lstm";
 constexpr int64_t kMostInMessage = 256;
-constexpr int64_t kStepsPerSecond = 100;
 constexpr double kMiB = 1 << 20;
+// Where all searches run, those with one sequence to a call begin so many times lower.
+constexpr int64_t kFewerSingles = 20;
 
 Status Answered(const load::Report& report) {
   if (report.first_error) return std::unexpected(*report.first_error);
@@ -26,133 +28,227 @@ Status Answered(const load::Report& report) {
   return Fail(Code::kResourceExhausted, "the load fell behind; lower --sequences");
 }
 
+std::string Milliseconds(const load::Histogram& seconds) {
+  return Format("{:.2f}/{:.2f}", seconds.Quantile(0.5) * 1e3, seconds.Quantile(0.99) * 1e3);
+}
+
 }  // namespace
+
+Workload ServeSettings::Small() const {
+  return {.precision = precision,
+          .layers = 2,
+          .hidden = hidden,
+          .inputs = 80,
+          .interval = load::Seconds(0.01),
+          .p99_limit = load::Seconds(p99_ms.value_or(5) / 1e3),
+          .snapshot_steps = 100};
+}
+
+Workload ServeSettings::Large() const {
+  return {.precision = precision,
+          .layers = 8,
+          .hidden = 1024,
+          .inputs = 240,
+          .interval = load::Seconds(0.06),
+          .p99_limit = load::Seconds(p99_ms.value_or(25) / 1e3),
+          .snapshot_steps = 1024};
+}
 
 Trials::Trials(ServeSettings settings, std::filesystem::path folder)
     : settings_(std::move(settings)),
       folder_(std::move(folder)),
       type_(ParsePrecision(settings_.precision).value_or(DType::kF32)) {}
 
-Status Trials::WriteModel() const {
-  const int64_t hidden = settings_.hidden;
-  std::map<std::string, Shape> shapes = {{"head.weight", {kOutputs, hidden}},
-                                         {"head.bias", {kOutputs}}};
-  for (const int layer : {0, 1}) {
-    shapes[Format("weight_ih_l{}", layer)] = {4 * hidden, layer == 0 ? kInputs : hidden};
-    shapes[Format("weight_hh_l{}", layer)] = {4 * hidden, hidden};
-    for (const char* bias : {"ih", "hh"}) shapes[Format("bias_{}_l{}", bias, layer)] = {4 * hidden};
-  }
-  NamedTensors weights;
-  for (const auto& [name, shape] : shapes) {
-    RONDO_ASSIGN(const Tensor unit, load::RandomTensor(shape, DType::kF32));
-    std::vector<float> values = unit.view().ToFloats();
-    for (float& value : values) value /= std::sqrt(static_cast<float>(hidden));
-    weights[name] = Tensor::FromFloats(shape, values);
-  }
-  RONDO_TRY(WriteSafetensors(folder_ / "lstm.safetensors", weights));
-  return WriteFile(
-      folder_ / "lstm.json",
-      Format(R"({{"precision": "{}", "after": [{{"linear": "head"}}]}})", settings_.precision));
+Workload Trials::WorkloadOf(const LoadKind& kind) const {
+  return kind.large ? settings_.Large() : settings_.Small();
 }
 
-Result<std::unique_ptr<Child>> Trials::StartServer() const {
-  std::vector<std::string> command = {settings_.server, "--models=" + folder_.string(),
+Result<std::unique_ptr<Child>> Trials::StartServer(const LoadKind& kind) const {
+  if (kind.route == Route::kEcho) {
+    return Child::Start({"/proc/self/exe", "--echo", "--precision=" + settings_.precision,
+                         Format("--hidden={}", settings_.hidden)},
+                        folder_ / "echo.log");
+  }
+  const std::filesystem::path models = folder_ / (kind.large ? "large" : "small");
+  if (!std::filesystem::exists(models)) RONDO_TRY(WorkloadOf(kind).WriteModel(models));
+  std::vector<std::string> command = {settings_.server, "--models=" + models.string(),
                                       "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0",
                                       "--max-sequences=10000000"};
+  if (kind.route == Route::kShared) command.emplace_back("--allow-shared-memory");
   command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
   return Child::Start(std::move(command), folder_ / "server.log");
 }
 
-int64_t Trials::FullMessage(int64_t sequences) const {
-  return std::clamp<int64_t>(sequences / settings_.connections, 1, kMostInMessage);
+Result<bool> Trials::ServerHasGpu() const {
+  RONDO_ASSIGN(const auto server, StartServer(kFullLoad));
+  RONDO_ASSIGN(const v1::ModelInfo model, Client(server->address()).FindModel(kModel));
+  return std::ranges::any_of(model.placements(), [](const v1::Placement& placement) {
+    return placement.device().starts_with("cuda");
+  });
 }
 
-Result<load::Report> Trials::Drive(
-    const Child& server, int64_t sequences, int64_t batch, double seconds,
-    const std::function<void(const load::Report&)>& each_second) const {
-  const load::Load load{.model = kModel,
-                        .sequences = sequences,
-                        .batch = batch,
-                        .replaced = 0.01,
-                        .longer = 0.05,
-                        .interval = load::Seconds(1.0 / kStepsPerSecond),
-                        .duration = load::Seconds(seconds),
-                        .stream = {.snapshot_steps = kStepsPerSecond}};
+load::Load Trials::LoadOf(const LoadKind& kind, int64_t sequences, double seconds) const {
+  const Workload workload = WorkloadOf(kind);
+  return {
+      .model = kModel,
+      .sequences = sequences,
+      .batch = std::clamp<int64_t>(sequences / settings_.connections, 1,
+                                   kind.single ? 1 : kMostInMessage),
+      .replaced = 0.01,
+      .longer = 0.05,
+      .interval = workload.interval,
+      .warm_up = load::Seconds(settings_.warm_up_seconds),
+      .duration = load::Seconds(seconds),
+      // Snapshots fall due by steps alone.
+      .stream = {.snapshot_steps = workload.snapshot_steps, .snapshot_bytes = int64_t{1} << 50}};
+}
+
+Status Trials::CheckShared(int64_t shared, int64_t streams) {
+  if (shared == streams) return {};
+  return Fail(Code::kFailedPrecondition,
+              "only {} of {} streams went through shared memory; check the server's limits", shared,
+              streams);
+}
+
+Result<Trials::Measured> Trials::Drive(const Child& server, const LoadKind& kind,
+                                       const load::Load& load) const {
   const int64_t sharing = std::max<int64_t>(load.callers() / settings_.connections, 1);
-  return load::Run(Client(server.address(), {.streams_per_connection = static_cast<int>(sharing)}),
-                   load, each_second);
+  const Client client(server.address(), {.streams_per_connection = static_cast<int>(sharing),
+                                         .shared_memory = kind.route == Route::kShared});
+  Measured measured{.sequences = load.sequences, .batch = load.batch};
+  std::optional<CoreMeter> server_meter, load_meter;
+  std::optional<Result<Child::Memory>> halfway;
+  Result<Child::Memory> end;
+  const auto read_memory = [&]() -> Result<Child::Memory> {
+    return kind.route == Route::kEcho ? Child::Memory() : server.ReadMemory();
+  };
+  const load::Observer observer{
+      .began =
+          [&] {
+            server_meter.emplace(server.id());
+            load_meter.emplace(getpid());
+          },
+      .each_second =
+          [&](const load::Report& so_far) {
+            if (!halfway && so_far.elapsed + load::Seconds(0.6) > load.duration / 2)
+              halfway = read_memory();
+          },
+      .ended =
+          [&] {
+            measured.server_cores = server_meter.transform(&CoreMeter::Read).value_or(0);
+            measured.load_cores = load_meter.transform(&CoreMeter::Read).value_or(0);
+            end = read_memory();
+          }};
+  RONDO_ASSIGN(measured.report, load::Run(client, load, observer));
+  RONDO_ASSIGN(measured.halfway, Result<Child::Memory>(halfway.value_or(end)));
+  RONDO_ASSIGN(measured.end, Result<Child::Memory>(end));
+  const load::Report& report = measured.report;
+  std::println(stderr,
+               "  {} {}: p50/p99 {} ms, queue {}, compute {}, batch {:.0f}/{:.0f}, cores: server "
+               "{:.1f}, load {:.1f}{}{}",
+               kind.name, load.sequences, Milliseconds(report.latency), Milliseconds(report.queue),
+               Milliseconds(report.compute), report.batch_size.Quantile(0.5),
+               report.batch_size.Quantile(0.99), measured.server_cores, measured.load_cores,
+               report.sent < report.due ? Format("; sent {} of {}", report.sent, report.due) : "",
+               report.first_error ? "; " + report.first_error->message : "");
+  if (kind.route == Route::kShared) RONDO_TRY(CheckShared(report.shared_streams, load.callers()));
+  return measured;
 }
 
 void Trials::Record(std::string_view trial, int64_t sequences, std::string_view figure,
                     double value) {
-  std::println("{:<10}{:>8} sequences  {:<24}{:>12.6g}", trial, sequences, figure, value);
+  std::println("{:<10}{:>8} sequences  {:<24}{:>12.7g}", trial, sequences, figure, value);
   std::fflush(stdout);
-  csv_ += Format("{},{},{},{:.6g}\n", trial, sequences, figure, value);
+  csv_ += Format("{},{},{},{:.7g}\n", trial, sequences, figure, value);
 }
 
-Status Trials::RecordLatency(std::string_view trial, const load::Report& report) {
+Status Trials::RecordLatency(std::string_view trial, const Measured& measured) {
+  const load::Report& report = measured.report;
   std::println("on {} by {}", report.last.device(), report.last.kernel());
   for (const auto& [figure, share] : {std::pair("p50_ms", 0.5), {"p99_ms", 0.99}, {"max_ms", 1}}) {
-    Record(trial, settings_.sequences, figure, report.latency.Quantile(share) * 1e3);
+    Record(trial, measured.sequences, figure, report.latency.Quantile(share) * 1e3);
   }
-  Record(trial, settings_.sequences, "queue_p99_ms", report.queue.Quantile(0.99) * 1e3);
-  Record(trial, settings_.sequences, "compute_p99_ms", report.compute.Quantile(0.99) * 1e3);
-  Record(trial, settings_.sequences, "batch_p50", report.batch_size.Quantile(0.5));
+  Record(trial, measured.sequences, "queue_p99_ms", report.queue.Quantile(0.99) * 1e3);
+  Record(trial, measured.sequences, "compute_p99_ms", report.compute.Quantile(0.99) * 1e3);
+  Record(trial, measured.sequences, "batch_p50", report.batch_size.Quantile(0.5));
+  Record(trial, measured.sequences, "server_cores", measured.server_cores);
+  Record(trial, measured.sequences, "load_cores", measured.load_cores);
   return Answered(report);
 }
 
-Status Trials::Steady() {
-  RONDO_ASSIGN(const auto server, StartServer());
-  const int64_t sequences = settings_.sequences;
-  RONDO_ASSIGN(const load::Report report,
-               Drive(*server, sequences, FullMessage(sequences), settings_.seconds));
-  return RecordLatency("steady", report);
+void Trials::RecordMemory(std::string_view trial, const Measured& measured) {
+  for (const auto& [when, memory] :
+       {std::pair("halfway", measured.halfway), {"end", measured.end}}) {
+    Record(trial, measured.sequences, Format("host_mib_{}", when), memory.host / kMiB);
+    Record(trial, measured.sequences, Format("device_mib_{}", when), memory.device / kMiB);
+  }
 }
 
-// Doubles until a load is not held, and then halves the gap down to a tenth.
-Result<int64_t> Trials::MostHeld(bool full_messages) const {
-  RONDO_ASSIGN(const auto server, StartServer());
-  int64_t held = 0, dropped = 0;
-  int64_t sequences = std::max<int64_t>(settings_.sequences / (full_messages ? 1 : 20), 1);
-  while (dropped == 0 || dropped - held > std::max<int64_t>(held / 10, 1)) {
-    RONDO_ASSIGN(const load::Report report,
-                 Drive(*server, sequences, full_messages ? FullMessage(sequences) : 1,
-                       settings_.trial_seconds));
-    const double p99_ms = report.latency.Quantile(0.99) * 1e3;
-    std::println(stderr, "  {} sequences: p99 {:.2f} ms", sequences, p99_ms);
-    (Answered(report) && p99_ms < settings_.p99_ms ? held : dropped) = sequences;
-    sequences = dropped == 0 ? held * 2 : (held + dropped) / 2;
+Status Trials::Steady() {
+  for (const LoadKind& kind : settings_.loads.empty() ? std::vector{kFullLoad} : settings_.loads) {
+    RONDO_ASSIGN(const auto server, StartServer(kind));
+    RONDO_ASSIGN(const Measured measured,
+                 Drive(*server, kind, LoadOf(kind, settings_.sequences, settings_.seconds)));
+    const std::string trial =
+        kind.name == kFullLoad.name ? "steady" : Format("steady_{}", kind.name);
+    RONDO_TRY(RecordLatency(trial, measured));
+    if (kind.route != Route::kEcho) RecordMemory(trial, measured);
   }
-  return held;
+  return {};
+}
+
+// Grows or shrinks the load until one is held and one is not, and then halves the gap down to a
+// tenth.
+Status Trials::Search(const LoadKind& kind, int64_t sequences) {
+  constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
+  RONDO_ASSIGN(const auto server, StartServer(kind));
+  const load::Seconds limit = WorkloadOf(kind).p99_limit;
+  Measured held;
+  for (int64_t dropped = kNone;
+       dropped - held.sequences > std::max<int64_t>(held.sequences / 10, 1);) {
+    load::Load load = LoadOf(kind, sequences, settings_.trial_seconds);
+    load.p99_limit = limit;
+    RONDO_ASSIGN(Measured measured, Drive(*server, kind, load));
+    if (Answered(measured.report) && measured.report.latency.Quantile(0.99) < limit.count()) {
+      held = std::move(measured);
+    } else {
+      dropped = sequences;
+    }
+    const auto last = static_cast<double>(sequences);
+    if (dropped == kNone) {
+      sequences = static_cast<int64_t>(std::ceil(last * settings_.growth));
+    } else if (held.sequences == 0) {
+      sequences = std::max<int64_t>(static_cast<int64_t>(last / settings_.growth), 1);
+    } else {
+      sequences = (held.sequences + dropped) / 2;
+    }
+  }
+  const std::string_view trial = kind.large ? "large" : "capacity";
+  Record(trial, held.sequences, kind.figure, static_cast<double>(held.sequences));
+  if (held.sequences == 0) return {};
+  if (kind.route == Route::kGrpc)
+    Record(trial, held.sequences, "sequences_to_a_call", static_cast<double>(held.batch));
+  if (kind.large) RecordMemory(trial, held);
+  return {};
 }
 
 Status Trials::Capacity() {
-  for (const bool full : {true, false}) {
-    RONDO_ASSIGN(const int64_t held, MostHeld(full));
-    Record("capacity", held, "sequences_to_a_call",
-           full ? static_cast<double>(FullMessage(held)) : 1);
+  for (const LoadKind& kind : settings_.loads) RONDO_TRY(Search(kind, settings_.sequences));
+  if (!settings_.loads.empty()) return {};
+  for (const LoadKind& kind : kLoadKinds) {
+    const int64_t first = settings_.sequences / (kind.single ? kFewerSingles : 1);
+    if (!kind.large) RONDO_TRY(Search(kind, std::max<int64_t>(first, 1)));
   }
   return {};
 }
 
-Status Trials::LoneStep() {
-  RONDO_ASSIGN(const auto server, StartServer());
-  RONDO_ASSIGN(const auto echo,
-               Child::Start({"/proc/self/exe", Format("--echo={}", kOutputs * SizeOf(type_))},
-                            folder_ / "echo.log"));
-  RONDO_ASSIGN(const Tensor x, load::RandomTensor({1, kInputs}, type_));
-  RONDO_ASSIGN(const LoneSteps times, TimeLoneSteps(server->address(), kModel, echo->address(), x));
-  Record("step", 1, "step_us", times.step * 1e6);
-  Record("step", 1, "unary_echo_us", times.unary_echo * 1e6);
-  Record("step", 1, "stream_echo_us", times.stream_echo * 1e6);
-  return {};
-}
+Status Trials::Large() { return Search(kLargeLoad, settings_.sequences); }
 
 Status Trials::BesideBackward() {
-  RONDO_ASSIGN(const auto server, StartServer());
+  RONDO_ASSIGN(const auto server, StartServer(kFullLoad));
   const int64_t steps = settings_.backward_steps;
-  RONDO_ASSIGN(const Tensor x, load::RandomTensor({steps, 1, kInputs}, type_));
-  RONDO_ASSIGN(const Tensor dy, load::RandomTensor({steps, 1, kOutputs}, type_));
+  RONDO_ASSIGN(const Tensor x, load::RandomTensor({steps, 1, settings_.Small().inputs}, type_));
+  RONDO_ASSIGN(const Tensor dy, load::RandomTensor({steps, 1, Workload::kOutputs}, type_));
   std::atomic<bool> enough = false;
   auto backward = std::async(std::launch::async, [&] {
     const Client client(server->address());
@@ -162,30 +258,24 @@ Status Trials::BesideBackward() {
     } while (reply && !enough);
     return reply;
   });
-  const int64_t sequences = settings_.sequences;
-  const Result<load::Report> report =
-      Drive(*server, sequences, FullMessage(sequences), settings_.trial_seconds * 2);
+  const Result<Measured> measured = Drive(
+      *server, kFullLoad, LoadOf(kFullLoad, settings_.sequences, settings_.trial_seconds * 2));
   enough = true;
   RONDO_ASSIGN(const BackwardReply last, backward.get());
-  RONDO_TRY(report);
-  Record("backward", sequences, "last_backward_s", last.execution.compute_seconds());
-  return RecordLatency("backward", *report);
+  RONDO_TRY(measured);
+  Record("backward", settings_.sequences, "last_backward_s", last.execution.compute_seconds());
+  return RecordLatency("backward", *measured);
 }
 
 Status Trials::Memory() {
   for (const int64_t tenths : {1, 4, 7, 10}) {
     const int64_t sequences = std::max<int64_t>(settings_.sequences * tenths / 10, 1);
-    RONDO_ASSIGN(const auto server, StartServer());
-    std::vector<Result<Child::Memory>> samples;
-    RONDO_TRY(Drive(*server, sequences, FullMessage(sequences), settings_.trial_seconds * 2 + 1,
-                    [&](auto&) { samples.push_back(server->ReadMemory()); })
-                  .and_then(Answered));
-    for (const auto& [when, at] :
-         {std::pair("halfway", samples.size() / 2), {"end", samples.size() - 1}}) {
-      RONDO_ASSIGN(const Child::Memory memory, samples.at(at));
-      Record("memory", sequences, Format("host_mib_{}", when), memory.host / kMiB);
-      Record("memory", sequences, Format("device_mib_{}", when), memory.device / kMiB);
-    }
+    RONDO_ASSIGN(const auto server, StartServer(kFullLoad));
+    RONDO_ASSIGN(
+        const Measured measured,
+        Drive(*server, kFullLoad, LoadOf(kFullLoad, sequences, settings_.trial_seconds * 2)));
+    RONDO_TRY(Answered(measured.report));
+    RecordMemory("memory", measured);
   }
   return {};
 }

@@ -4,45 +4,54 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "bench/serve/child.h"
+#include "bench/serve/loads.h"
 #include "client/load/load.h"
 
 namespace rondo::bench {
 
 struct ServeSettings {
+  // A step every 10 ms, and a snapshot each second.
+  Workload Small() const;
+  // As in a speech recogniser.
+  Workload Large() const;
+
   std::filesystem::path server;  // The program.
   std::vector<std::string> server_flags;
   std::string precision = "f16";
   int64_t hidden = 256;
+  std::vector<LoadKind> loads;  // Of `steady` and `capacity`. Empty for their usual ones.
   int64_t sequences = 10'000;
   int64_t connections = 16;
   double seconds = 60;
   double trial_seconds = 5;  // Of each of the many loads that a search or a series runs.
-  double p99_ms = 5;         // Up to which a load is held.
+  double warm_up_seconds = 1;
+  double growth = 2;             // From one load of a search to the next.
+  std::optional<double> p99_ms;  // Up to which a load is held.
   int64_t backward_steps = 100'000;
   std::string python = "python3";
   std::filesystem::path scripts,
       silero;  // The folder of the trials in Python, and a model for one.
 };
 
-// The model is a two-layer LSTM with a linear head. Each sequence has a step every 10 ms, and a
-// snapshot each second. 1% of them are replaced each second, and 5% of the chunks have two steps.
+// In every load, 1% of the sequences are replaced each second, and 5% of the chunks have two steps.
 // Each trial starts its own servers, and prints its figures as it gets them.
 class Trials {
  public:
-  static constexpr int64_t kInputs = 80, kOutputs = 32;
-
   // `folder` is empty, and is for its files.
   Trials(ServeSettings settings, std::filesystem::path folder);
 
-  Status WriteModel() const;
+  Result<bool> ServerHasGpu() const;
 
   Status Steady();
-  // The most sequences that are held, with full messages and with one sequence to a call.
+  // The most sequences that are held, under each kind of load.
   Status Capacity();
+  // The same for the large model.
+  Status Large();
   Status LoneStep();
   // The streams' latency while long Backward calls run one after another.
   Status BesideBackward();
@@ -55,14 +64,23 @@ class Trials {
   const std::string& csv() const { return csv_; }
 
  private:
+  struct Measured {
+    int64_t sequences = 0, batch = 0;
+    load::Report report;
+    double server_cores = 0, load_cores = 0;
+    Child::Memory halfway, end;
+  };
+
+  static Status CheckShared(int64_t shared, int64_t streams);
+
   Status RunScript(std::string_view name, const std::vector<std::string>& own);
-  Result<std::unique_ptr<Child>> StartServer() const;
-  int64_t FullMessage(int64_t sequences) const;
-  Result<load::Report> Drive(
-      const Child& server, int64_t sequences, int64_t batch, double seconds,
-      const std::function<void(const load::Report&)>& each_second = [](auto&) {}) const;
-  Result<int64_t> MostHeld(bool full_messages) const;
-  Status RecordLatency(std::string_view trial, const load::Report& report);
+  Workload WorkloadOf(const LoadKind& kind) const;
+  Result<std::unique_ptr<Child>> StartServer(const LoadKind& kind) const;
+  load::Load LoadOf(const LoadKind& kind, int64_t sequences, double seconds) const;
+  Result<Measured> Drive(const Child& server, const LoadKind& kind, const load::Load& load) const;
+  Status Search(const LoadKind& kind, int64_t sequences);
+  Status RecordLatency(std::string_view trial, const Measured& measured);
+  void RecordMemory(std::string_view trial, const Measured& measured);
   void Record(std::string_view trial, int64_t sequences, std::string_view figure, double value);
 
   ServeSettings settings_;

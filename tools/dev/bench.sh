@@ -55,6 +55,17 @@ bench_overload() { time_python_client overload "$@"; }
 
 bench_scaling() { time_python_client scaling "$@"; }
 
+# The wheel `tritonserver` has only bindings. NVIDIA's PyTriton has the server itself, whose Python
+# back end gives empty outputs under NumPy 2. RONDO_TRITON may name the folder for them.
+bench_triton() {
+  local folder=${RONDO_TRITON:-$cache/pytriton-0.7.0} prefix
+  prefix=$(environment python)
+  "$prefix/bin/python" -m venv --system-site-packages --without-pip "$folder"
+  "$folder/bin/python" -m pip install --quiet --no-deps --only-binary :all: \
+    nvidia-pytriton==0.7.0 numpy==1.26.4
+  time_python_client triton_peer --triton "$folder" "$@"
+}
+
 command_bench() {
   [[ $(type -t "bench_${1-}") == function ]] ||
     die "unknown benchmark \"${1-}\"; ./dev help lists them"

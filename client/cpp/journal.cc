@@ -59,8 +59,8 @@ int64_t BytesOf(const v1::Tensor& plain,
   return bytes;
 }
 
-int64_t StepBytes(const v1::Chunks& chunks) {
-  return BytesOf(chunks.x(), chunks.named().inputs()) / std::max<int64_t>(StepsOf(chunks), 1);
+int64_t StepBytes(const v1::Chunks& chunks, int64_t steps) {
+  return BytesOf(chunks.x(), chunks.named().inputs()) / std::max<int64_t>(steps, 1);
 }
 
 Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps) {

@@ -66,7 +66,7 @@ inline int64_t ClampLength(int64_t length) {
 int64_t StepsOf(const v1::Chunks& chunks);
 int64_t BytesOf(const v1::Tensor& plain,
                 const google::protobuf::Map<std::string, v1::Tensor>& named);
-int64_t StepBytes(const v1::Chunks& chunks);
+int64_t StepBytes(const v1::Chunks& chunks, int64_t steps);
 
 // These are for chunks that have so many steps in all, and one at least.
 Journal::Kind KindOf(const v1::Chunks& chunks, int64_t steps);

@@ -40,12 +40,12 @@ int64_t HeldBytes(const v1::StreamRequest& request) {
 
 }  // namespace
 
-void KeptRequests::Add(std::shared_ptr<v1::StreamRequest> request,
+void KeptRequests::Add(std::shared_ptr<v1::StreamRequest> request, int64_t steps,
                        const std::map<SequenceId, Error>& errors) {
   const v1::Chunks& chunks = request->chunks();
   Kept kept{.bytes = HeldBytes(*request),
             .reusable = !HasStates(*request),
-            .step_bytes = std::max<int64_t>(StepBytes(chunks), 1),
+            .step_bytes = std::max<int64_t>(StepBytes(chunks, steps), 1),
             .failed = errors | std::views::keys | std::ranges::to<std::vector>()};
   kept.request = std::move(request);
   const uint64_t number = oldest_ + kept_.size();

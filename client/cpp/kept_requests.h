@@ -21,8 +21,10 @@ class KeptRequests {
  public:
   explicit KeptRequests(Tracks& tracks) : tracks_(tracks) {}
 
-  // Moves on the sequences whose chunks have no error. Others may still read the request.
-  void Add(std::shared_ptr<v1::StreamRequest> request, const std::map<SequenceId, Error>& errors);
+  // Moves on the sequences whose chunks have no error. The request has `steps` in all, and others
+  // may still read it.
+  void Add(std::shared_ptr<v1::StreamRequest> request, int64_t steps,
+           const std::map<SequenceId, Error>& errors);
   // The steps that a sequence has had so far are not needed.
   void Discard(Track& track);
   // Lets go of the requests that are not worth their memory.

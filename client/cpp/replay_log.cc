@@ -60,7 +60,9 @@ void ReplayLog::Plan(v1::StreamRequest& request) {
 }
 
 void ReplayLog::PlanChunks(v1::Chunks& chunks) {
-  const int64_t step_bytes = StepBytes(chunks), most_steps = options_.snapshot_steps;
+  tracks_.Prefetch(chunks.ids_size());
+  const int64_t step_bytes = StepBytes(chunks, StepsOf(chunks)),
+                most_steps = options_.snapshot_steps;
   const double most_bytes = static_cast<double>(options_.snapshot_bytes) *
                             std::max(static_cast<double>(state_bytes_) / kUsualSnapshotBytes, 1.0);
   chunks.mutable_positions()->resize(chunks.ids_size(), 0);
@@ -151,7 +153,9 @@ Result<StreamReply> ReplayLog::Settle(std::shared_ptr<v1::StreamRequest> shared,
   for (const v1::SequenceSnapshot& given : request.imports()) {
     if (!reply.errors.contains(given.id())) Rebase(tracks_.FindOrAdd(given.id()), given.snapshot());
   }
-  kept_.Add(shared, reply.errors);
+  tracks_.Prefetch(request.chunks().ids_size());
+  const int64_t steps = StepsOf(request.chunks());
+  kept_.Add(shared, steps, reply.errors);
   TakeSnapshots(request, wanted, response, reply);
   for (const SequenceId id : request.closes()) {
     if (reply.errors.contains(id)) continue;
@@ -159,7 +163,7 @@ Result<StreamReply> ReplayLog::Settle(std::shared_ptr<v1::StreamRequest> shared,
     Forget(id);
   }
   for (const SequenceId id : request.forks().parents()) Forget(id);
-  if (const int64_t steps = StepsOf(request.chunks()); steps > 0) {
+  if (steps > 0) {
     step_reply_bytes_ =
         std::max(step_reply_bytes_, BytesOf(response.y(), response.outputs()) / steps);
   }

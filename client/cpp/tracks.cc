@@ -1,5 +1,6 @@
 #include "client/cpp/tracks.h"
 
+#include <ranges>
 #include <utility>
 
 namespace rondo {
@@ -22,6 +23,12 @@ Track& Tracks::Remember(Track& track, size_t place) {
   if (place >= recent_.size()) recent_.resize(place + 1);
   recent_[place] = static_cast<uint32_t>(&track - tracks_.data());
   return track;
+}
+
+void Tracks::Prefetch(size_t places) const {
+  for (const uint32_t index : recent_ | std::views::take(places)) {
+    if (index < tracks_.size()) __builtin_prefetch(&tracks_[index], 1, 2);
+  }
 }
 
 void Tracks::Erase(Track& track) {

@@ -54,6 +54,9 @@ class Tracks {
   Track& FindOrAdd(SequenceId id, size_t place) {
     return IsAt(id, place) ? tracks_[recent_[place]] : Remember(FindOrAdd(id), place);
   }
+  // Asks the processor for the tracks that so many first places last had. A stream's memory has
+  // usually left the caches since its last message.
+  void Prefetch(size_t places) const;
 
   void Erase(Track& track);
 

@@ -19,7 +19,7 @@ class TritonPythonModel:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         model = Path(arguments["model_repository"], "silero_vad.onnx")
-        self.session = onnxruntime.InferenceSession(model, options)
+        self.session: Any = onnxruntime.InferenceSession(model, options)
         self.sequences: dict[int, tuple[Any, Any]] = {}  # The state, and the last samples.
 
     def execute(self, requests: list[Any]) -> list[Any]:

@@ -19,17 +19,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 import numpy as np
 from graphs import CHUNKS, CORES, SEQUENCES, Floats, call_in_process, sound
 from serving import add_programs, started
-from tritonclient.grpc import InferenceServerClient, service_pb2
-from tritonclient.utils import InferenceServerException
+from tritonclient.grpc import service_pb2
 
 BOUND = 1e-5
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
+SERVICE = "/inference.GRPCInferenceService"
+MESSAGES: Any = service_pb2  # It has no types.
 CONFIG = """
 backend: "python"
 max_batch_size: {slots}
@@ -101,8 +102,9 @@ def started_triton(environment: Path, folder: Path) -> Iterator[tuple[str, int]]
 
 
 def is_ready(address: str) -> bool:
-    with suppress(InferenceServerException), InferenceServerClient(address) as client:
-        return bool(client.is_server_ready())
+    with suppress(grpc.RpcError), grpc.insecure_channel(address) as channel:
+        ask: Any = channel.unary_unary(f"{SERVICE}/ServerReady")
+        return bool(MESSAGES.ServerReadyResponse.FromString(ask(b"")).ready)
     return False
 
 
@@ -119,7 +121,7 @@ def cpu_seconds(process_id: int) -> tuple[float, float]:
 
 
 def serialized(model: str, step: int, sequence: int) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model, id=f"{step},{sequence}")
+    request = MESSAGES.ModelInferRequest(model_name=model, id=f"{step},{sequence}")
     request.inputs.add(name="input", datatype="FP32", shape=[1, 512])
     request.raw_input_contents.append(sound()[step, sequence].tobytes())
     request.parameters["sequence_id"].int64_param = sequence + 1
@@ -131,18 +133,18 @@ def serialized(model: str, step: int, sequence: int) -> bytes:
 def feed(side: Side, requests: list[bytes], in_flight: int, want: Floats) -> list[float]:
     """The times of the start and of each reply. Messages are made and read outside of them."""
     room = threading.Semaphore(in_flight)
-    replies, times = [], []
+    replies: list[bytes] = []
     with grpc.insecure_channel(side.address) as channel:
         grpc.channel_ready_future(channel).result()
-        times.append(time.perf_counter())
-        reply: bytes
-        for reply in channel.stream_stream(METHOD)(r for r in requests if room.acquire()):
+        infer: Any = channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
+        times = [time.perf_counter()]
+        for reply in infer(request for request in requests if room.acquire()):
             times.append(time.perf_counter())
             replies.append(reply)
             room.release()
     got = np.full_like(want, np.nan)
     for reply in replies:
-        response = service_pb2.ModelStreamInferResponse.FromString(reply)
+        response = MESSAGES.ModelStreamInferResponse.FromString(reply)
         if response.error_message:
             raise SystemExit(f"{side.server} says: {response.error_message}")
         step, sequence = map(int, response.infer_response.id.split(","))

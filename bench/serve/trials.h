@@ -29,7 +29,7 @@ struct ServeSettings {
   int64_t connections = 16;
   double seconds = 60;
   double trial_seconds = 5;  // Of each of the many loads that a search or a series runs.
-  double warm_up_seconds = 1;
+  double warm_up_seconds = 1.5;
   double growth = 2;             // From one load of a search to the next.
   std::optional<double> p99_ms;  // Up to which a load is held.
   int64_t backward_steps = 100'000;

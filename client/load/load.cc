@@ -24,7 +24,7 @@ constexpr std::chrono::microseconds kTick(200);
 constexpr Seconds kCheckInterval(0.25);
 constexpr int kChecksPerSecond = 4;
 // How many times its nominal time a warm-up may take.
-constexpr int kSlowestWarmUp = 4;
+constexpr int kSlowestWarmUp = 8;
 
 // Calls `work` with each thread's number.
 template <typename Work>

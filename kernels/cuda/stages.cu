@@ -233,8 +233,8 @@ template <typename Element, typename Equations>
 __device__ void RunStage(const Stages& in, int index, const StepRow* rows, int batch) {
   const int height = in.at[index].weights.rows;
   const int small = height / Stage::kGrain * batch / Stages::kTileSequences;
-  const bool large =
-      sizeof(Element) == 2 && in.at[index].layer != Stage::kLinear && small > kMostSmallTiles * gridDim.x;
+  const bool large = sizeof(Element) == 2 && in.at[index].layer != Stage::kLinear &&
+                     small > kMostSmallTiles * gridDim.x;
   const int side = large ? kLarge : Stage::kGrain, down = (height + side - 1) / side;
   for (int nth = blockIdx.x; nth / down * side < batch; nth += gridDim.x) {
     const Tile tile{nth % down * side, nth / down * side, min(batch - nth / down * side, side)};

@@ -31,9 +31,7 @@ std::unique_ptr<char[]> Staged(Frame& frame) {
 }  // namespace
 
 std::unique_lock<std::mutex> FrameWriter::Lock() {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  if (!HostCanSpin() || !SpinUntil([&] { return lock.try_lock(); }, kLockSpin)) lock.lock();
-  return lock;
+  return LockBriefly(mutex_, HostCanSpin() ? kLockSpin : std::chrono::microseconds());
 }
 
 bool FrameWriter::LookForRoom() {

@@ -2,16 +2,15 @@
 
 namespace rondo {
 
-void Batcher::TakeAbandoned(std::vector<Job>& abandoned) {
-  jobs_.remove_if([&](Job& job) {
-    if (!job.abandoned()) return false;
-    abandoned.push_back(std::move(job));
-    return true;
-  });
+void Batcher::TakeAbandoned(Jobs& abandoned) {
+  for (auto at = jobs_.begin(); at != jobs_.end();) {
+    const auto job = at++;
+    if (job->abandoned()) abandoned.splice(abandoned.end(), jobs_, job);
+  }
 }
 
-std::vector<Job> Batcher::Take() {
-  std::vector<Job> batch;
+Jobs Batcher::Take() {
+  Jobs batch;
   int64_t sequences = 0;
   int64_t tokens = 0;
   int64_t bytes = 0;
@@ -30,8 +29,7 @@ std::vector<Job> Batcher::Take() {
     sequences += at->call.batch();
     tokens += at->call.tokens;
     bytes += at->call.bytes;
-    batch.push_back(std::move(*at));
-    at = jobs_.erase(at);
+    batch.splice(batch.end(), jobs_, at++);
   }
   return batch;
 }

@@ -2,9 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <list>
-#include <utility>
-#include <vector>
 
 #include "server/runtime/job.h"
 
@@ -20,17 +17,17 @@ class Batcher {
 
   bool empty() const { return jobs_.empty(); }
   const Job& oldest() const { return jobs_.front(); }
-  void Push(Job job) { jobs_.push_back(std::move(job)); }
-  void PushFirst(Job job) { jobs_.push_front(std::move(job)); }
+  void Push(Jobs jobs) { jobs_.splice(jobs_.end(), jobs); }
+  void PushFirst(Jobs jobs) { jobs_.splice(jobs_.begin(), jobs); }
 
   // Moves the jobs that nobody waits for to `abandoned`.
-  void TakeAbandoned(std::vector<Job>& abandoned);
+  void TakeAbandoned(Jobs& abandoned);
 
   // The oldest job, and each later one that can run with it. Never waits for more.
-  std::vector<Job> Take();
+  Jobs Take();
 
  private:
-  std::list<Job> jobs_;
+  Jobs jobs_;
 };
 
 }  // namespace rondo

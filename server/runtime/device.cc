@@ -23,6 +23,14 @@ constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
 constexpr size_t kRepliesPerTask = 16;
 constexpr int64_t kTaskBytes = int64_t{128} << 10;
 
+bool IsQuick(const Job& job, const Result<Outcome>& outcome) {
+  if (job.call.y_room.empty() || !outcome) return job.call.bytes <= kQuickReplyBytes;
+  int64_t bytes = 0;
+  for (const Tensor& tensor : outcome->tensors | std::views::values)
+    bytes += std::ssize(tensor.bytes);
+  return bytes <= kQuickReplyBytes;
+}
+
 void Deliver(Job& job, Result<Outcome> outcome) {
   const std::shared_ptr<StagedCall> staged = std::move(job.call.staged);
   if (outcome && staged) static_cast<Reply&>(*outcome) = staged->TakeReply();
@@ -47,7 +55,7 @@ Result<std::unique_ptr<Device>> Device::Start(const Opener& open, Options option
 }
 
 Device::~Device() {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   stopping_ = true;
   changed_.notify_one();
 }
@@ -107,12 +115,14 @@ void Device::Trim(bool even_if_busy) {
 }
 
 void Device::Forget(const LoadedModel* loaded) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   lanes_.Forget(loaded);
 }
 
+std::unique_lock<std::mutex> Device::Lock() const { return LockBriefly(mutex_, options_.spin); }
+
 void Device::Post(std::move_only_function<void()> task) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   tasks_.push_back(std::move(task));
   NoteNews();
 }
@@ -136,12 +146,12 @@ std::unexpected<Error> Device::Full(std::string_view flag) const {
 }
 
 Status Device::health() const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   return health_;
 }
 
 std::optional<int64_t> Device::pulse() const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   return idle_ ? std::nullopt : std::optional(pulse_.load());
 }
 
@@ -152,7 +162,7 @@ Status Device::CheckRoom(Lane& lane, Clock::time_point now) {
 }
 
 Status Device::AddSequence(const LoadedModel& loaded) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   const Clock::time_point now = Clock::now();
   for (size_t size = 0; size <= Lanes::kLastSize; ++size)
     RONDO_TRY(CheckRoom(lanes_.Of(&loaded, /*live=*/true, size), now));
@@ -163,7 +173,9 @@ Status Device::AddSequence(const LoadedModel& loaded) {
 
 Status Device::Submit(Job job) {
   Device& device = job.loaded->device();
-  return device.Admit(std::move(job));
+  Jobs one;
+  one.push_back(std::move(job));
+  return device.Admit(std::move(one));
 }
 
 Result<Outcome> Device::Await(Call call, std::shared_ptr<LoadedModel> loaded) {
@@ -177,7 +189,8 @@ Result<Outcome> Device::Await(Call call, std::shared_ptr<LoadedModel> loaded) {
   return future.get();
 }
 
-Status Device::Admit(Job job) {
+Status Device::Admit(Jobs one) {
+  Job& job = one.front();
   job.queued = Clock::now();
   Preparer& preparer = job.loaded->preparer_;
   RONDO_ASSIGN(const bool ready, job.loaded->runner().Ready(job.call));
@@ -185,17 +198,17 @@ Status Device::Admit(Job job) {
   job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
   RONDO_TRY(LeaseBytes(job));
   if (ready) job.loaded->runner().Stage(job.call);
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = Lock();
   if (job.call.stream_rows.empty()) RONDO_TRY(CheckRoom(LaneOf(job), job.queued));
   ++jobs_;
   if (ready) {
-    Enqueue(std::move(job));
+    Enqueue(std::move(one));
     news_ = true;
     lock.unlock();
     changed_.notify_one();
   } else {
     ++preparing_;
-    preparer.Post([this, job = std::move(job)]() mutable { Prepare(std::move(job)); });
+    preparer.Post([this, one = std::move(one)]() mutable { Prepare(std::move(one)); });
   }
   return {};
 }
@@ -211,15 +224,17 @@ Lane& Device::LaneOf(const Job& job) {
   return lanes_.Of(job.loaded.get(), !job.call.stream_rows.empty(), job.size);
 }
 
-void Device::Enqueue(Job job) {
+void Device::Enqueue(Jobs one) {
+  Job& job = one.front();
   Lane& lane = LaneOf(job);
   job.cost = job.loaded->costs_[job.size].Of(WorkOf(job.call));
   lane.backlog.Add(job.cost, job.queued);
-  lane.waiting.Push(std::move(job));
+  lane.waiting.Push(std::move(one));
   lanes_.Wake(lane);
 }
 
-void Device::Prepare(Job job) {
+void Device::Prepare(Jobs one) {
+  Job& job = one.front();
   const Clock::time_point began = Clock::now();
   Status prepared = job.abandoned() ? Abandoned() : Metered([&] {
     return job.loaded->runner().Prepare(job.call, job.abandoned);
@@ -227,15 +242,13 @@ void Device::Prepare(Job job) {
   if (prepared) prepared = LeaseBytes(job);  // Only now is the reply's size known.
   job.preparation_time = Clock::now() - began;
   job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
-  const std::scoped_lock lock(mutex_);
+  const auto lock = Lock();
   --preparing_;
   if (prepared) {
-    Enqueue(std::move(job));
+    Enqueue(std::move(one));
   } else {
     LaneOf(job).backlog.Add(job.cost, job.queued);
-    std::vector<Job> jobs;
-    jobs.push_back(std::move(job));
-    tasks_.emplace_back([this, jobs = std::move(jobs), error = prepared.error()]() mutable {
+    tasks_.emplace_back([this, jobs = std::move(one), error = prepared.error()]() mutable {
       Complete(std::move(jobs), std::vector<Result<Outcome>>(1, std::unexpected(error)));
     });
   }
@@ -256,7 +269,7 @@ bool Device::AwaitWork() {
     AwaitLaunched(/*until_news=*/launched_.size() < kMostLaunched);
   SpinUntil([&] { return news_.load(); }, options_.spin);
   const auto has_work = [&] { return !tasks_.empty() || !lanes_.idle() || !launched_.empty(); };
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = Lock();
   idle_ = true;
   changed_.wait(lock, [&] { return has_work() || (stopping_ && preparing_ == 0); });
   idle_ = false;
@@ -265,12 +278,12 @@ bool Device::AwaitWork() {
   // A reply may let go of a loaded model, or submit its stream's next job.
   lock.unlock();
   reply_pool_.Flush();
-  lock.lock();
+  lock = Lock();
   return has_work() || preparing_ > 0;
 }
 
 void Device::RunTasks() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = Lock();
   std::vector<std::move_only_function<void()>> tasks = std::exchange(tasks_, {});
   lock.unlock();
   for (auto& task : tasks) {
@@ -281,8 +294,8 @@ void Device::RunTasks() {
 }
 
 void Device::DropAbandoned() {
-  std::unique_lock lock(mutex_);
-  std::vector<Job> abandoned = lanes_.TakeAbandoned();
+  std::unique_lock lock = Lock();
+  Jobs abandoned = lanes_.TakeAbandoned();
   lock.unlock();
   if (const size_t count = abandoned.size(); count > 0) {
     Complete(std::move(abandoned), std::vector<Result<Outcome>>(count, Abandoned()));
@@ -290,7 +303,7 @@ void Device::DropAbandoned() {
 }
 
 void Device::TakeTurn() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = Lock();
   Lane* lane = lanes_.Next();
   if (lane == nullptr) {
     news_ = !tasks_.empty();
@@ -300,7 +313,7 @@ void Device::TakeTurn() {
     lock.unlock();
     return AwaitLaunched(/*until_news=*/false);
   }
-  std::vector<Job> jobs = lane->running ? std::vector<Job>() : lane->waiting.Take();
+  Jobs jobs = lane->running ? Jobs() : lane->waiting.Take();
   lock.unlock();
   const Clock::time_point began = Clock::now();
   if (!jobs.empty()) {
@@ -310,7 +323,7 @@ void Device::TakeTurn() {
     options_.on_batch(*this, lane->running->loaded().model(), lane->running->sequences());
     if (launched && backend_->ok()) {
       launched_.push_back({lane, std::move(lane->running), mark, began});
-      lock.lock();
+      lock = Lock();
       return lanes_.Charge(*lane, {});
     }
   }
@@ -318,7 +331,7 @@ void Device::TakeTurn() {
     return End(*lane, std::move(lane->running), *status, began);
   }
   last_paused_turn_ = Clock::now() - began;
-  lock.lock();
+  lock = Lock();
   lanes_.Charge(*lane, last_paused_turn_);
 }
 
@@ -338,7 +351,7 @@ Status Device::Finish() {
   Status status = backend_->Finish();
   if (!status && backend_->broken()) {
     status.error().code = Code::kUnavailable;  // So that callers go to another replica.
-    const std::scoped_lock lock(mutex_);
+    const auto lock = Lock();
     if (health_) health_ = status;
   }
   return status;
@@ -361,16 +374,16 @@ std::optional<Status> Device::Advance(RunningBatch& batch, Clock::time_point unt
 void Device::End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& status,
                  Clock::time_point turn_began) {
   std::vector<Result<Outcome>> outcomes = batch->End(status, name());
-  std::vector<Job> jobs = batch->TakeJobs();
+  Jobs jobs = batch->TakeJobs();
   // No job should fail for its neighbours' sake.
   const bool again = !status && jobs.size() > 1 &&
                      (status.error().code == Code::kResourceExhausted ||
                       status.error().code == Code::kInvalidArgument);
-  std::unique_lock lock(mutex_);
-  if (status) jobs[0].loaded->costs_[jobs[0].size].Note(batch->work(), batch->age());
-  for (; again && !jobs.empty(); jobs.pop_back()) {
-    jobs.back().alone = true;
-    lane.waiting.PushFirst(std::move(jobs.back()));
+  std::unique_lock lock = Lock();
+  if (status) jobs.front().loaded->costs_[jobs.front().size].Note(batch->work(), batch->age());
+  if (again) {
+    for (Job& job : jobs) job.alone = true;
+    lane.waiting.PushFirst(std::exchange(jobs, {}));
     lanes_.Wake(lane);
     news_ = true;
   }
@@ -387,27 +400,27 @@ void Device::End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& 
   last_paused_turn_ -= std::min(Clock::now() - began, last_paused_turn_);
 }
 
-void Device::Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes) {
-  std::unique_lock lock(mutex_);
+void Device::Complete(Jobs jobs, std::vector<Result<Outcome>> outcomes) {
+  std::unique_lock lock = Lock();
   for (Job& job : jobs) {
     job.lease.reset();
     LaneOf(job).backlog.Remove(job.cost);
   }
   const int64_t others = jobs_ -= std::ssize(jobs);
   lock.unlock();
-  if (others == 0 && jobs.size() == 1 && jobs[0].call.bytes <= kQuickReplyBytes) {
-    return Deliver(jobs[0], std::move(outcomes[0]));
-  }
+  if (others == 0 && jobs.size() == 1 && IsQuick(jobs.front(), outcomes[0]))
+    return Deliver(jobs.front(), std::move(outcomes[0]));
   std::vector<ReplyPool::Task> tasks;
-  for (size_t next = 0; next < jobs.size();) {
-    std::vector<std::pair<Job, Result<Outcome>>> replies;
-    for (int64_t bytes = 0;
-         next < jobs.size() && replies.size() < kRepliesPerTask && bytes < kTaskBytes; ++next) {
-      bytes += jobs[next].call.bytes;
-      replies.emplace_back(std::move(jobs[next]), std::move(outcomes[next]));
+  for (auto outcome = std::move_iterator(outcomes.begin()); !jobs.empty();) {
+    Jobs some;
+    for (int64_t bytes = 0; !jobs.empty() && some.size() < kRepliesPerTask && bytes < kTaskBytes;) {
+      bytes += jobs.front().call.bytes;
+      some.splice(some.end(), jobs, jobs.begin());
     }
-    tasks.emplace_back([replies = std::move(replies)]() mutable {
-      for (auto& [job, outcome] : replies) Deliver(job, std::move(outcome));
+    std::vector own(outcome, outcome + std::ssize(some));
+    outcome += std::ssize(some);
+    tasks.emplace_back([some = std::move(some), own = std::move(own)]() mutable {
+      for (auto [job, its] : std::views::zip(some, own)) Deliver(job, std::move(its));
     });
   }
   reply_pool_.Post(std::move(tasks));

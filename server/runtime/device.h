@@ -98,22 +98,23 @@ class Device {
   };
 
   explicit Device(Options options);
-  Status Admit(Job job);
+  Status Admit(Jobs one);
   // Gives the job a lease on its bytes, unless it has one on as many.
   Status LeaseBytes(Job& job);
   // On the preparer's thread. It hands the job on to its lane, or to Complete.
-  void Prepare(Job job);
+  void Prepare(Jobs one);
   Status AddSequence(const LoadedModel& loaded);
   void RemoveSequence() { --sequences_; }
   void Forget(const LoadedModel* loaded);
   std::unexpected<Error> Full(std::string_view flag) const;
+  std::unique_lock<std::mutex> Lock() const;
   void Post(std::move_only_function<void()> task);
   Status RunOnThread(std::move_only_function<Status()> task);
 
   // For these four, the lock is held.
   void NoteNews();
   Lane& LaneOf(const Job& job);
-  void Enqueue(Job job);
+  void Enqueue(Jobs one);
   // For work that is not of a live sequence.
   Status CheckRoom(Lane& lane, Clock::time_point now);
 
@@ -133,7 +134,7 @@ class Device {
   std::optional<Status> Advance(RunningBatch& batch, Clock::time_point until);
   void End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& status,
            Clock::time_point turn_began);
-  void Complete(std::vector<Job> jobs, std::vector<Result<Outcome>> outcomes);
+  void Complete(Jobs jobs, std::vector<Result<Outcome>> outcomes);
 
   const Options options_;
   std::unique_ptr<Backend> backend_;

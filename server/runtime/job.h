@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <memory>
 #include <string_view>
 
@@ -50,5 +51,8 @@ struct Job {
   Seconds cost{};      // As foreseen.
   bool alone = false;  // After its batch has run out of memory.
 };
+
+// A job is large, so it passes from list to list without being moved.
+using Jobs = std::list<Job>;
 
 }  // namespace rondo

@@ -60,8 +60,8 @@ void Lanes::Charge(Lane& lane, Seconds time) {
   DropIdle(groups_[lane.live]);
 }
 
-std::vector<Job> Lanes::TakeAbandoned() {
-  std::vector<Job> abandoned;
+Jobs Lanes::TakeAbandoned() {
+  Jobs abandoned;
   for (Group& group : groups_) {
     for (Lane* lane : group.busy) lane->waiting.TakeAbandoned(abandoned);
     DropIdle(group);

@@ -47,7 +47,7 @@ class Lanes {
   // These four are for the device's thread. Next gives null where it is idle.
   Lane* Next();
   void Charge(Lane& lane, Seconds time);
-  std::vector<Job> TakeAbandoned();
+  Jobs TakeAbandoned();
   bool HasPausedBatch() const;
 
  private:

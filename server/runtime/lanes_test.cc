@@ -12,7 +12,7 @@ class LanesTest : public ::testing::Test {
   // It has work until that is taken from it.
   Lane& Busy(bool live, size_t size) {
     Lane& lane = lanes_.Of(nullptr, live, size);
-    lane.waiting.Push({});
+    lane.waiting.Push(Jobs(1));
     lanes_.Wake(lane);
     return lane;
   }

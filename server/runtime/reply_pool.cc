@@ -19,7 +19,7 @@ void ReplyPool::Post(Task task) {
 }
 
 void ReplyPool::Post(std::vector<Task> tasks) {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = LockBriefly(mutex_, spin_);
   unfinished_ += tasks.size();
   std::ranges::move(tasks, std::back_inserter(tasks_));
   WakeIfNeeded(lock);
@@ -49,12 +49,12 @@ void ReplyPool::Serve(const std::stop_token& stop) {
     tasks_.pop_front();
     WakeIfNeeded(lock);
     std::exchange(task, nullptr)();
-    lock.lock();
+    lock = LockBriefly(mutex_, spin_);
     if (--unfinished_ == 0) finished_.notify_all();
     if (!tasks_.empty() || std::exchange(spinning_, true)) continue;
     lock.unlock();
     SpinUntil([&] { return has_tasks_.load(); }, spin_);
-    lock.lock();
+    lock = LockBriefly(mutex_, spin_);
     spinning_ = false;
   }
 }

@@ -20,7 +20,7 @@ bool Stepper::Step(Backend& backend) try {
   return backend.Record(OutOfHostMemory());
 }
 
-RunningBatch::RunningBatch(std::vector<Job> jobs) : jobs_(std::move(jobs)), replies_(jobs_.size()) {
+RunningBatch::RunningBatch(Jobs jobs) : jobs_(std::move(jobs)), replies_(jobs_.size()) {
   calls_.reserve(jobs_.size());
   for (const Job& job : jobs_) {
     calls_.push_back(&job.call);
@@ -40,8 +40,8 @@ bool RunningBatch::Launch(Backend& backend) try {
 }
 
 bool RunningBatch::IsShort(int64_t window_work) const {
-  return jobs_[0].size < Job::kFirstLongSize &&
-         work_ * static_cast<double>(jobs_[0].call.work) <= static_cast<double>(window_work);
+  return jobs_.front().size < Job::kFirstLongSize &&
+         work_ * static_cast<double>(jobs_.front().call.work) <= static_cast<double>(window_work);
 }
 
 bool RunningBatch::abandoned() const {

@@ -32,9 +32,9 @@ class Stepper {
 // It belongs to its device's thread.
 class RunningBatch {
  public:
-  explicit RunningBatch(std::vector<Job> jobs);
+  explicit RunningBatch(Jobs jobs);
 
-  LoadedModel& loaded() const { return *jobs_[0].loaded; }
+  LoadedModel& loaded() const { return *jobs_.front().loaded; }
   int64_t sequences() const { return sequences_; }
   double work() const { return work_; }
   // Whether all of it takes about one window at most.
@@ -50,10 +50,10 @@ class RunningBatch {
   // Ends the run, and lets go of the device's memory. `status` is how the run went.
   std::vector<Result<Outcome>> End(const Status& status, std::string_view device);
   // After End.
-  std::vector<Job> TakeJobs() { return std::move(jobs_); }
+  Jobs TakeJobs() { return std::move(jobs_); }
 
  private:
-  std::vector<Job> jobs_;
+  Jobs jobs_;
   std::vector<const Call*> calls_;
   std::vector<Reply> replies_;
   int64_t sequences_ = 0;

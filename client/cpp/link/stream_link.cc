@@ -15,6 +15,8 @@ using link::Kind;
 
 // Small enough to stay in the processors' caches.
 constexpr size_t kRingBytes = 1 << 20;
+// Enough of a stream's requests to keep it busy. More would only wait in the server's memory.
+constexpr size_t kAheadBytes = 128 << 10;
 // A server that has gone silent is given up after twice this.
 constexpr std::chrono::seconds kKeepalive(10);
 constexpr std::chrono::seconds kLongestUnused(2);
@@ -36,7 +38,8 @@ class StreamLink::Transport final : public CallTransport {
 
  private:
   bool ready() const override {
-    return !stopped_ && link::IsInWindow(unanswered_.size(), unanswered_bytes_);
+    return !stopped_ && link::IsInWindow(unanswered_.size(), unanswered_bytes_) &&
+           (unanswered_.size() < 2 || unanswered_bytes_ < kAheadBytes);
   }
 
   void Send(std::shared_ptr<const v1::StreamRequest> request) override {

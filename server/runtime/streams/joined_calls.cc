@@ -12,12 +12,14 @@ namespace {
 
 // Past these, the trip to the device is a small part of a job, and its first reply would be late.
 constexpr int64_t kMostSteps = 1024, kMostBytes = int64_t{2} << 20;
-// A stack's quickest pass takes a few steps of each row. Many rows share their trip already, so
-// they would lose more with that pass than they gain.
+// A stack's quickest pass takes a few steps of each row. Leaving it pays only for many chunks, of
+// rows that do not share their trip with many others already.
 constexpr int64_t kFewSteps = 4, kManyRows = 64;
+constexpr size_t kManyChunks = 32;
 
-int64_t MostSteps(const Model& model, const Call& first) {
-  const bool quick = model.is_stack() && first.batch() >= kManyRows && first.steps <= kFewSteps;
+int64_t MostSteps(const Model& model, const Call& first, size_t waiting) {
+  const bool quick = model.is_stack() && first.steps <= kFewSteps &&
+                     (first.batch() >= kManyRows || waiting < kManyChunks);
   return quick ? kFewSteps : kMostSteps;
 }
 
@@ -49,8 +51,8 @@ bool AreOfOneKind(const Call& a, const Call& b) {
 
 }  // namespace
 
-JoinedCalls::JoinedCalls(const Model& model, Call first, const CallLimits& limits)
-    : steps_left_(std::min(MostSteps(model, first), limits.steps) - first.steps),
+JoinedCalls::JoinedCalls(const Model& model, Call first, size_t waiting, const CallLimits& limits)
+    : steps_left_(std::min(MostSteps(model, first, waiting), limits.steps) - first.steps),
       bytes_left_(std::min(kMostBytes, limits.message_bytes) - first.bytes) {
   calls_.push_back(std::move(first));
 }

@@ -13,7 +13,8 @@ namespace rondo {
 // sequences in the same rows as the others, and a chunk in each. Only the last exports any.
 class JoinedCalls {
  public:
-  JoinedCalls(const Model& model, Call first, const CallLimits& limits);
+  // So many messages wait behind the first.
+  JoinedCalls(const Model& model, Call first, size_t waiting, const CallLimits& limits);
 
   size_t size() const { return calls_.size(); }
   Call TakeFirst() { return std::move(calls_.front()); }

@@ -152,7 +152,7 @@ bool Stream::Join(Job& job) {
   const LoadedModel& loaded = *job.loaded;
   // One row's failure would leave the others moved on.
   if (job.call.batch() > 1 && CanRowFail(loaded.model(), loaded.runner(), job.call)) return false;
-  JoinedCalls calls(loaded.model(), std::move(job.call), options_.limits);
+  JoinedCalls calls(loaded.model(), std::move(job.call), pending_.size() - begun_, options_.limits);
   while (AddNext(calls)) {
   }
   if (calls.size() == 1) {

@@ -65,7 +65,8 @@ Result<std::unique_ptr<Backend>> Open(const Options& options) {
                 driver.gpus.size() - 1);
   }
   RONDO_TRY(CheckCudaVariantFits(driver, driver.gpus[options.ordinal]));
-  RONDO_ASSIGN(Context::Resources resources, Context::Acquire(options.ordinal));
+  RONDO_ASSIGN(Context::Resources resources,
+               Context::Acquire(options.ordinal, options.arena_bytes));
   RONDO_ASSIGN(const Capacity capacity, Launcher::Measure(resources.properties, options));
   return std::make_unique<Gpu>(std::move(resources), capacity, options);
 }

@@ -22,6 +22,7 @@ enum class Kernels : uint8_t {
 struct Options {
   int ordinal = 0;
   int64_t memory_limit = std::numeric_limits<int64_t>::max();
+  int64_t arena_bytes = 16 << 20;  // Of pinned memory, for a fused step's rows.
   Kernels kernels = Kernels::kAuto;
   // Plans for no more than this many, as on a part of a GPU.
   int max_multiprocessors = std::numeric_limits<int>::max();

@@ -15,8 +15,6 @@ namespace {
 // Staging goes through one half of the pinned memory, waits for the GPU, and takes the other. So
 // whatever the host still holds lies in the half that it has just left.
 constexpr int64_t kHalfBytes = 4 * Staged::kMostInPlace;
-// It follows the halves. Live sequences fill it in about 5 ms at the most that a host can feed.
-constexpr int64_t kArenaBytes = 64 << 20;
 
 // So many threads together copy about as fast as a GPU's link does.
 constexpr int kMostCopiers = 6;
@@ -29,7 +27,7 @@ void* AllocateOnDevice(int64_t bytes) {
 
 }  // namespace
 
-Result<Context::Resources> Context::Acquire(int ordinal) {
+Result<Context::Resources> Context::Acquire(int ordinal, int64_t arena_bytes) {
   Resources all{ordinal};
   RONDO_TRY(RONDO_CUDA(cudaSetDevice, ordinal));
   RONDO_TRY(RONDO_CUDA(cudaGetDeviceProperties, &all.properties, ordinal));
@@ -45,8 +43,10 @@ Result<Context::Resources> Context::Acquire(int ordinal) {
   for (auto& mark : all.marks)
     RONDO_TRY(RONDO_CUDA(cudaEventCreateWithFlags, std::out_ptr(mark), cudaEventDisableTiming));
   RONDO_ASSIGN(all.blas, Blas::Create(all.stream.get()));
-  RONDO_TRY(RONDO_CUDA(cudaHostAlloc, std::out_ptr(all.pinned), 2 * kHalfBytes + kArenaBytes,
+  RONDO_TRY(RONDO_CUDA(cudaHostAlloc, std::out_ptr(all.pinned), 2 * kHalfBytes + arena_bytes,
                        cudaHostAllocMapped));
+  all.arena = {static_cast<std::byte*>(all.pinned.get()) + 2 * kHalfBytes,
+               static_cast<size_t>(arena_bytes)};
   return all;
 }
 
@@ -57,7 +57,7 @@ Context::Context(Resources resources, int64_t memory_limit, bool hopper)
                .window_work = int64_t{1} << 39},
               {AllocateOnDevice, cudaFree, memory_limit}),
       resources_(std::move(resources)),
-      arena_({static_cast<std::byte*>(resources_.pinned.get()) + 2 * kHalfBytes, kArenaBytes}),
+      arena_(resources_.arena),
       copiers_(std::make_unique<cpu::Workers>(std::min(cpu::AvailableThreads() / 2, kMostCopiers))),
       hopper_(hopper) {}
 

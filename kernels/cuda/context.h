@@ -30,10 +30,11 @@ class Context : public Backend {
     std::array<Owned<cudaEvent_t, cudaEventDestroy>, 8> marks;  // They take turns.
     Blas blas;
     Owned<void*, cudaFreeHost> pinned;
+    std::span<std::byte> arena;  // The last part of that.
   };
 
   // Makes the GPU the calling thread's current one.
-  static Result<Resources> Acquire(int ordinal);
+  static Result<Resources> Acquire(int ordinal, int64_t arena_bytes);
 
   Context(Resources resources, int64_t memory_limit, bool hopper);
   ~Context() override;

@@ -20,6 +20,11 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime(300);
 constexpr int kLeastProcessorsToSpin = 8;
 
+// After a stall every stream has a message waiting. Those that find no room in the arena burden the
+// device's thread just when it is behind.
+constexpr int64_t kMostArenaBytes = 256 << 20,
+                  kArenaShare = 128;  // The latter of the host's memory.
+
 constexpr double kGpuStuckSeconds = 30;
 
 struct Choice {
@@ -58,6 +63,7 @@ Result<Choice> Parse(std::string_view list) {
 
 Result<std::unique_ptr<Device>> StartGpu(int ordinal, const DeviceOptions& options) {
   cuda::Options gpu{.ordinal = ordinal, .kernels = options.gpu_kernels};
+  gpu.arena_bytes = std::clamp(options.host_memory / kArenaShare, gpu.arena_bytes, kMostArenaBytes);
   if (options.memory_limit > 0) gpu.memory_limit = options.memory_limit;
   Device::Options each = options.each;
   each.name = Format("cuda:{}", ordinal);

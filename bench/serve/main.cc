@@ -1,5 +1,6 @@
 // The flags of the serving benchmark.
 #include <malloc.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
@@ -30,6 +31,18 @@ const std::map<std::string, Status (Trials::*)()>& AllTrials() {
 void KeepFreedMemory() {
   mallopt(M_TOP_PAD, 64 << 20);
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
+}
+
+// In small pages, that memory costs the load more than its messages do. malloc reads this setting
+// only at a program's start. The servers do not get it.
+void RestartWithLargePages(char** argv) {
+  constexpr const char* kName = "GLIBC_TUNABLES";
+  constexpr const char* kLargePages = "glibc.malloc.hugetlb=1";
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread yet.
+  const char* given = std::getenv(kName);
+  if (given == nullptr && setenv(kName, kLargePages, 0) == 0) execv("/proc/self/exe", argv);
+  if (given == nullptr || std::string_view(given) == kLargePages) unsetenv(kName);
+  // NOLINTEND(concurrency-mt-unsafe)
 }
 
 void AddLoads(CLI::App& app, std::vector<LoadKind>& loads) {
@@ -106,6 +119,7 @@ int Main(int argc, char** argv) {
     ServeEchoes(settings.Small());
     return 1;
   }
+  RestartWithLargePages(argv);
   KeepFreedMemory();
 
   std::string folder = fs::temp_directory_path() / "rondo-bench-XXXXXX";

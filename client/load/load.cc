@@ -176,7 +176,7 @@ Result<Report> Run(const Client& client, const Load& load, const Observer& obser
   const int64_t count = load.callers();
   const int64_t threads =
       load.method == Method::kStream
-          ? std::clamp<int64_t>(std::thread::hardware_concurrency() / 2, 1, count)
+          ? std::clamp<int64_t>(std::thread::hardware_concurrency() / 4, 1, count)
           : count;
   if (threads > kMaxThreads) {
     return Invalid("{} callers would need a thread each, and the most is {}; raise the batch",

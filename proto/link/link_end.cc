@@ -12,7 +12,7 @@ constexpr int kPiecesInTurn = 8;
 }  // namespace
 
 LinkEnd::LinkEnd(std::span<char> block, Side side, int doorbell, std::function<void()> ring)
-    : doorbell_(doorbell), rings_(block, side, std::move(ring)), poller_(Poller::LeastBusy()) {}
+    : doorbell_(doorbell), rings_(block, side, std::move(ring)), poller_(Poller::LeastBusy(side)) {}
 
 bool LinkEnd::Start() { return poller_.Add(shared_from_this()); }
 

@@ -22,7 +22,7 @@ using std::chrono::steady_clock;
 constexpr std::chrono::microseconds kSpin(100);
 // A busy thread needs no doorbell, but a socket's end also comes that way.
 constexpr milliseconds kTendPeriod(50), kLongestSleep(1000);
-constexpr int kMostThreads = 16;
+constexpr int kMostThreads = 16, kClientEighths = 2, kServerEighths = 3;
 
 Spinners spinners;
 
@@ -34,8 +34,13 @@ bool Watch(const Descriptor& events, int file, LinkEnd* link) {
 
 }  // namespace
 
-Poller& Poller::LeastBusy() {
-  static auto& all = *new std::vector<Poller>(std::clamp(Processors() / 2, 1, kMostThreads));
+// Both sides and the client's own threads share the processors.
+Poller& Poller::LeastBusy(Side side) {
+  const auto make = [](int eighths) {
+    return new std::vector<Poller>(std::clamp(Processors() * eighths / 8, 1, kMostThreads));
+  };
+  static const std::array by_side = {make(kClientEighths), make(kServerEighths)};
+  std::vector<Poller>& all = *by_side[std::to_underlying(side)];
   return *std::ranges::min_element(all, {}, [](const Poller& one) { return one.load_.load(); });
 }
 

@@ -12,11 +12,11 @@
 
 namespace rondo::link {
 
-// A process has one for every two processors, and never destroys them. The thread runs only while
+// A process has a few for each side, and never destroys them. The thread runs only while
 // there are links. Any thread may call it.
 class Poller {
  public:
-  static Poller& LeastBusy();
+  static Poller& LeastBusy(Side side);
 
   bool Add(std::shared_ptr<LinkEnd> link);
   // After a sequentially consistent store that gives a link work.

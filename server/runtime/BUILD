@@ -8,6 +8,8 @@ cc_library(
         "loaded_model.cc",
         "preparer.cc",
         "queue_bytes.cc",
+        "replies.cc",
+        "replies.h",
         "reply_pool.cc",
         "running_batch.cc",
     ],

@@ -10,6 +10,7 @@
 
 #include "base/spin.h"
 #include "kernels/turn.h"
+#include "server/runtime/replies.h"
 
 namespace rondo {
 namespace {
@@ -17,25 +18,6 @@ namespace {
 constexpr std::chrono::milliseconds kTurn(2);
 // With one more than runs, the device never waits for its thread.
 constexpr size_t kMostLaunched = 2;
-// A lone reply up to this size is sent sooner than a reply thread wakes.
-constexpr int64_t kQuickReplyBytes = int64_t{64} << 10;
-// Past either, a reply thread's task takes far longer than waking another does.
-constexpr size_t kRepliesPerTask = 16;
-constexpr int64_t kTaskBytes = int64_t{128} << 10;
-
-bool IsQuick(const Job& job, const Result<Outcome>& outcome) {
-  if (job.call.y_room.empty() || !outcome) return job.call.bytes <= kQuickReplyBytes;
-  int64_t bytes = 0;
-  for (const Tensor& tensor : outcome->tensors | std::views::values)
-    bytes += std::ssize(tensor.bytes);
-  return bytes <= kQuickReplyBytes;
-}
-
-void Deliver(Job& job, Result<Outcome> outcome) {
-  const std::shared_ptr<StagedCall> staged = std::move(job.call.staged);
-  if (outcome && staged) static_cast<Reply&>(*outcome) = staged->TakeReply();
-  job.done(std::move(outcome));
-}
 
 }  // namespace
 
@@ -408,22 +390,7 @@ void Device::Complete(Jobs jobs, std::vector<Result<Outcome>> outcomes) {
   }
   const int64_t others = jobs_ -= std::ssize(jobs);
   lock.unlock();
-  if (others == 0 && jobs.size() == 1 && IsQuick(jobs.front(), outcomes[0]))
-    return Deliver(jobs.front(), std::move(outcomes[0]));
-  std::vector<ReplyPool::Task> tasks;
-  for (auto outcome = std::move_iterator(outcomes.begin()); !jobs.empty();) {
-    Jobs some;
-    for (int64_t bytes = 0; !jobs.empty() && some.size() < kRepliesPerTask && bytes < kTaskBytes;) {
-      bytes += jobs.front().call.bytes;
-      some.splice(some.end(), jobs, jobs.begin());
-    }
-    std::vector own(outcome, outcome + std::ssize(some));
-    outcome += std::ssize(some);
-    tasks.emplace_back([some = std::move(some), own = std::move(own)]() mutable {
-      for (auto [job, its] : std::views::zip(some, own)) Deliver(job, std::move(its));
-    });
-  }
-  reply_pool_.Post(std::move(tasks));
+  DeliverReplies(std::move(jobs), std::move(outcomes), /*idle=*/others == 0, reply_pool_);
 }
 
 }  // namespace rondo

@@ -169,6 +169,27 @@ TEST_F(DeviceTest, AStagedBatchThatFindsNoMemoryIsLaunchedAgainJobByJob) {
   EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}, Steps{0}, Steps{0}));
 }
 
+TEST_F(DeviceTest, AReplyAmongOthersIsDeliveredAtItsOrigin) {
+  struct Origin : Executor {
+    void Execute(std::move_only_function<void()> task) override {
+      given.set_value(std::move(task));
+    }
+    std::promise<std::move_only_function<void()>> given;
+  } origin;
+  auto coming = origin.given.get_future();
+  Hold(1);
+  auto own =
+      testing::Submit({.call = {.steps = 1, .lengths = {1}}, .loaded = loaded_, .origin = &origin});
+  auto other = Submit(1);
+  permits_.release(2);
+  EXPECT_EQ(other.get()->batch_size, 2);
+  std::move_only_function<void()> task = coming.get();
+  EXPECT_EQ(own.wait_for(Seconds(0)), std::future_status::timeout);
+  task();
+  EXPECT_TRUE(own.get());
+  Drain();
+}
+
 TEST_F(DeviceTest, WhatADeviceHasLaunchedFailsWithIt) {
   auto launched = SubmitStaged();
   entered_.acquire();

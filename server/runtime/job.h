@@ -32,15 +32,24 @@ struct Outcome : Reply {
   std::shared_ptr<QueueBytes::Lease> lease;
 };
 
+// A thread that takes tasks. Any other may call it.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  virtual void Execute(std::move_only_function<void()> task) = 0;
+};
+
 struct Job {
   static constexpr size_t kFirstLongSize = 2;  // Such a job takes more than one window.
 
   Call call;  // Its tensors stay valid until `done` is called.
   // Whether the caller has left, or its deadline has passed. The device's threads ask.
   std::function<bool()> abandoned = [] { return false; };
-  // Called exactly once where the job is admitted, on one of its device's threads.
+  // Called exactly once where the job is admitted, on one of its device's threads or on `origin`.
   std::move_only_function<void(Result<Outcome>)> done;
   std::shared_ptr<LoadedModel> loaded;
+  Executor* origin = nullptr;   // Whose cache has its data, if that is known.
   int64_t unwritten_bytes = 0;  // Of its stream's earlier replies.
 
   // The device sets these.

@@ -25,6 +25,18 @@ void ReplyPool::Post(std::vector<Task> tasks) {
   WakeIfNeeded(lock);
 }
 
+void ReplyPool::PostTo(Executor& executor, Task task) {
+  {
+    const auto lock = LockBriefly(mutex_, spin_);
+    ++unfinished_;
+  }
+  executor.Execute([this, task = std::move(task)]() mutable {
+    std::exchange(task, nullptr)();
+    const auto lock = LockBriefly(mutex_, spin_);
+    if (--unfinished_ == 0) finished_.notify_all();
+  });
+}
+
 void ReplyPool::WakeIfNeeded(std::unique_lock<std::mutex>& lock) {
   const bool needed = !tasks_.empty() && !spinning_;
   has_tasks_ = !tasks_.empty();

@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "server/runtime/job.h"
+
 namespace rondo {
 
 // Whoever posts wakes one thread at most, and that wakes the next. Any thread may call it.
@@ -22,6 +24,8 @@ class ReplyPool {
 
   void Post(Task task);
   void Post(std::vector<Task> tasks);
+  // Runs it there, and counts it as one of its own.
+  void PostTo(Executor& executor, Task task);
   // Waits until every task so far has run and has been destroyed.
   void Flush();
   // The same, but no longer than that.

@@ -17,6 +17,7 @@ using link::Kind;
 constexpr size_t kRingBytes = 1 << 20;
 // Enough of a stream's requests to keep it busy. More would only wait in the server's memory.
 constexpr size_t kAheadBytes = 128 << 10;
+constexpr size_t kMostKeptResponse = 64 << 10;
 // A server that has gone silent is given up after twice this.
 constexpr std::chrono::seconds kKeepalive(10);
 constexpr std::chrono::seconds kLongestUnused(2);
@@ -142,9 +143,9 @@ bool StreamLink::TakeFrame(const link::FrameHeader& header, std::string_view byt
   if (header.kind == Kind::kMessage) {
     lock.unlock();
     if (call == nullptr) return true;
-    v1::StreamResponse response;
-    if (!response.ParseFromString(bytes)) return false;
-    call->Receive(response);
+    if (!response_.ParseFromString(bytes)) return false;
+    call->Receive(response_);
+    if (bytes.size() > kMostKeptResponse) v1::StreamResponse().Swap(&response_);
     return true;
   }
   v1::Error ending;

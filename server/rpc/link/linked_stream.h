@@ -19,8 +19,9 @@ class LinkedStream final : public StreamTransport,
                            public std::enable_shared_from_this<LinkedStream> {
  public:
   // What it needs of its link.
-  class Carrier : public link::LinkEnd {
+  class Carrier : public link::LinkEnd, public Executor {
    public:
+    void Execute(Task task) final { Post(std::move(task)); }
     // Sends the last frame, and then lets go of the stream. Any thread may call it.
     virtual void Finish(uint32_t number, const Status& status) = 0;
 
@@ -53,6 +54,7 @@ class LinkedStream final : public StreamTransport,
 
   void Read() override;
   void Write(std::string_view model, StreamReply& reply) override;
+  Executor* executor() override { return &link_; }
   void End(const Status& status) override { link_.Finish(number_, status); }
 
   void Hold(Request& request, int64_t bytes);

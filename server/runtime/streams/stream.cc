@@ -123,6 +123,7 @@ void Stream::Begin(Item& item) {
 }
 
 void Stream::Submit(Item& item, size_t index, Job job) {
+  job.origin = transport_.executor();
   job.abandoned = [this] { return aborted(); };
   job.done = [self = shared_from_this(), &item, index](Result<Outcome> outcome) {
     self->Update([&] { self->Record(item, index, std::move(outcome)); });
@@ -161,6 +162,7 @@ bool Stream::Join(Job& job) {
   }
   job.call = calls.Join();
   joined_ = std::make_unique<Joined>(std::move(calls), job.loaded, job.unwritten_bytes);
+  job.origin = transport_.executor();
   job.abandoned = [this] { return aborted(); };
   job.done = [self = shared_from_this()](Result<Outcome> outcome) {
     self->Update([&] { self->EndJoined(std::move(outcome)); });

@@ -46,6 +46,8 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
     virtual void CountExpiries(std::string_view model, int64_t count) = 0;
     // The last call, with no write pending. The sequences are gone by then.
     virtual void Finish(std::string_view model, const Status& status) = 0;
+    // The thread that receives all its messages, if there is one.
+    virtual Executor* executor() { return nullptr; }
   };
 
   Stream(const Runtime& runtime, const StreamOptions& options, Transport& transport, Quota* quota)

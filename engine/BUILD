@@ -85,3 +85,13 @@ cc_test(
         "//kernels/testing:backends",
     ],
 )
+
+cc_test(
+    name = "state_table_test",
+    srcs = ["state_table_test.cc"],
+    deps = [
+        ":interface",
+        "//kernels/cpu",
+        "@env//:gtest",
+    ],
+)

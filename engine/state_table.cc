@@ -28,6 +28,14 @@ void StateTable::Release(int32_t row) {
 
 StateTable::Lease::~Lease() {
   for (auto row = held_.rbegin(); row != held_.rend(); ++row) table_.Release(*row);
+  table_.ForgetMissingRows();
+}
+
+void StateTable::ForgetMissingRows() {
+  const size_t count = holders_.size();
+  while (std::ssize(holders_) > rows_.rows && holders_.back() == 0) holders_.pop_back();
+  if (holders_.size() == count) return;
+  std::erase_if(spare_, [&](int32_t row) { return row >= std::ssize(holders_); });
 }
 
 int32_t StateTable::Lease::Hold(int32_t row) {

@@ -13,7 +13,8 @@ namespace rondo::engine {
 
 // A slot names the row that holds one sequence's state. Work reads that row and writes a spare
 // one, and the slot moves there only once the work has succeeded, so work that fails has changed
-// nothing. It belongs to its back end's thread, and the back end outlives it.
+// nothing. Only work that cannot fail halfway writes in place. It belongs to its back end's thread,
+// and the back end outlives it.
 class StateTable {
  public:
   static constexpr int32_t kNoSlot = -1;
@@ -59,8 +60,7 @@ class StateTable {
   // `states` have the types and shapes of one sequence's.
   StateTable(Backend& backend, std::span<const graph::Port> states);
 
-  // The slot's row, where nothing else holds it, or else kNoSlot. Work that cannot fail halfway may
-  // write it in place.
+  // The slot's row, where nothing else holds it, or else kNoSlot. It may be written in place.
   int32_t OwnRow(int32_t slot) const {
     return slot < std::ssize(slots_) && holders_[slots_[slot]] == 1 ? slots_[slot] : kNoSlot;
   }
@@ -77,6 +77,8 @@ class StateTable {
   };
 
   void Release(int32_t row);
+  // Those that it could not grow to, or every later batch would try again and fail.
+  void ForgetMissingRows();
 
   Backend& backend_;
   std::vector<Span> spans_;

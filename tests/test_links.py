@@ -156,6 +156,17 @@ def test_the_cpp_clients_tapes_names_and_sequences_share_memory(server, lstm, tm
     assert wire.server_bytes < MIB // 4
 
 
+@pytest.mark.skipif(not RUN_CLIENT.exists(), reason="./dev test builds run_client")
+def test_a_callback_that_blocks_holds_up_no_other_stream(server, want, tmp_path):
+    sent, received = tmp_path / "in", tmp_path / "out"
+    save_file({"x": X, "dy": X.flip(0), "targets": X[0].clone()}, sent)
+    output(RUN_CLIENT, "blocked-callbacks", server.address, "lstm", sent, received)
+    got = load_file(received)
+    assert len(got) == 16
+    for y in got.values():
+        assert_close({"y": y}, {"y": want[0, :1]})
+
+
 @pytest.mark.parametrize("flags", [FLAGS[:1], [*FLAGS, "--max-shared-bytes=1MiB"]])
 def test_grpc_takes_over_without_the_flag_and_past_a_limit(models, want, monkeypatch, flags):
     with Server(models, *flags) as own:

@@ -5,6 +5,7 @@
 // IN has x, dy and targets. OUT gets each result's tensors, as "RESULT/NAME".
 #include <cstdio>
 #include <future>
+#include <latch>
 #include <print>
 
 #include "client/cpp/client.h"
@@ -28,6 +29,7 @@ class Calls {
     if (which == "training") return Training().transform([&] { return out_; });
     if (which == "named-training") return NamedTraining().transform([&] { return out_; });
     if (which == "sequences") return Sequences().transform([&] { return out_; });
+    if (which == "blocked-callbacks") return BlockedCallbacks().transform([&] { return out_; });
     return Invalid("there are no calls named {}", which);
   }
 
@@ -104,6 +106,32 @@ class Calls {
     Record("count",
            {{"seed", Scalar(trainer.info().seed())}, {"steps", Scalar(trainer.info().steps())}});
     return Publish(trainer);
+  }
+
+  // Each stream's callback blocks until all streams have had their replies.
+  Status BlockedCallbacks() {
+    constexpr int kStreams = 16;  // More than have a link each.
+    const int64_t width = x_.shape[2];
+    const TensorView step{x_.type, {1, width}, x_.bytes.substr(0, width * SizeOf(x_.type))};
+    std::latch all_answered(kStreams);
+    std::vector<Result<StreamReply>> replies(kStreams);
+    {
+      std::vector<Stream> streams;
+      streams.reserve(kStreams);
+      for (Result<StreamReply>& reply : replies) {
+        streams.push_back(client_.OpenStream(model_));
+        streams.back().Send({.opens = {0}, .chunks = {{0, 1}}, .x = step},
+                            [&](Result<StreamReply> own) {
+                              reply = std::move(own);
+                              all_answered.arrive_and_wait();
+                            });
+      }
+    }
+    for (size_t index = 0; index < replies.size(); ++index) {
+      RONDO_TRY(replies[index]);
+      Record(Format("stream{}", index), {{"y", replies[index]->y.value_or(Tensor())}});
+    }
+    return {};
   }
 
   // Each row of x is a sequence on a thread of its own.

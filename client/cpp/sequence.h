@@ -30,7 +30,7 @@ struct FeedOptions {
 // take effect in the order of their calls, and one that fails has changed nothing.
 class Sequence {
  public:
-  // It runs on one of gRPC's threads, or at once where the chunk cannot be sent. It may feed with a
+  // It runs as a Stream's does, or at once where the chunk cannot be sent. It may feed with a
   // callback, and close or destroy a sequence, but must not wait for a reply.
   template <typename T>
   using Callback = std::move_only_function<void(Result<T>)>;

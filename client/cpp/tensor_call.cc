@@ -52,7 +52,7 @@ bool TensorCall::IsLarge() {
 bool TensorCall::PutInBlock(const std::shared_ptr<const Connection>& connection,
                             v1::SharedBytes& room) {
   link_ = links_.ForBlocks(connection, deadline_);
-  if (link_) block_ = link_->Take(part_bytes_ + room_bytes_);
+  if (link_) block_ = link_->Take(part_bytes_ + room_bytes_, deadline_);
   if (!block_) return false;
   const std::span<char> memory = block_->memory.bytes();
   size_t offset = 0;

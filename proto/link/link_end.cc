@@ -32,6 +32,8 @@ void LinkEnd::Post(Task task) {
   poller.Wake();
 }
 
+void LinkEnd::Defer(Task task) { poller_.Defer(std::move(task)); }
+
 void LinkEnd::ReadSome() {
   for (int count = 0; count < kPiecesInTurn && !closed_; ++count) {
     const std::optional<Piece> piece = reader_.Next();

@@ -41,6 +41,9 @@ class LinkEnd : public std::enable_shared_from_this<LinkEnd> {
   bool HasFrames() const { return !closed_ && reader_.HasMore(); }
   void ReadSome();
   void Close();
+  // Runs a task soon that may block, as a caller's code does. If it does, another thread becomes
+  // the link's own.
+  void Defer(Task task);
 
  private:
   friend class Poller;

@@ -22,9 +22,17 @@ using std::chrono::steady_clock;
 constexpr std::chrono::microseconds kSpin(100);
 // A busy thread needs no doorbell, but a socket's end also comes that way.
 constexpr milliseconds kTendPeriod(50), kLongestSleep(1000);
+constexpr milliseconds kLongestTask(20);
 constexpr int kMostThreads = 16, kClientEighths = 2, kServerEighths = 3;
 
 Spinners spinners;
+
+bool Detach(void (Poller::*function)(), Poller* poller) try {
+  std::thread(function, poller).detach();
+  return true;
+} catch (const std::system_error&) {
+  return false;
+}
 
 // By edges, so an eventfd is never read. Its client could make a read wait.
 bool Watch(const Descriptor& events, int file, LinkEnd* link) {
@@ -53,19 +61,11 @@ bool Poller::OpenFiles() {
   return true;
 }
 
-bool Poller::StartThread() {
-  try {
-    if (!running_) std::thread(&Poller::Run, this).detach();
-    running_ = true;
-  } catch (const std::system_error&) {
-    return false;
-  }
-  return true;
-}
-
 bool Poller::Add(std::shared_ptr<LinkEnd> link) {
   const std::scoped_lock lock(mutex_);
-  if (!OpenFiles() || !StartThread() || !Watch(events_, link->doorbell_, link.get())) return false;
+  if (!OpenFiles()) return false;
+  running_ = running_ || Detach(&Poller::Run, this);
+  if (!running_ || !Watch(events_, link->doorbell_, link.get())) return false;
   added_.push_back(std::move(link));
   ++load_;
   has_added_ = true;
@@ -75,6 +75,36 @@ bool Poller::Add(std::shared_ptr<LinkEnd> link) {
 
 void Poller::Wake() {
   if (asleep_ && asleep_.exchange(false)) eventfd_write(alarm_.get(), 1);
+}
+
+void Poller::Defer(LinkEnd::Task task) {
+  deferred_.push_back(std::move(task));
+  if (!has_spare_ && !has_spare_.exchange(true) && !Detach(&Poller::StandBy, this))
+    has_spare_ = false;
+}
+
+bool Poller::RunDeferred() {
+  while (!deferred_.empty()) {
+    LinkEnd::Task task = std::move(deferred_.front());
+    deferred_.pop_front();
+    uint64_t own = ++turn_;
+    std::exchange(task, nullptr)();
+    if (!turn_.compare_exchange_strong(own, own + 1)) return false;
+  }
+  return true;
+}
+
+void Poller::StandBy() {
+  for (uint64_t seen = turn_;; seen = turn_) {
+    std::this_thread::sleep_for(kLongestTask);
+    if (seen % 2 == 1 && turn_.compare_exchange_strong(seen, seen + 1)) break;
+    const std::scoped_lock lock(mutex_);
+    if (running_) continue;
+    has_spare_ = false;
+    return;
+  }
+  if (!Detach(&Poller::StandBy, this)) has_spare_ = false;
+  Run();
 }
 
 bool Poller::UpdateLinks() {
@@ -92,7 +122,7 @@ bool Poller::UpdateLinks() {
 }
 
 bool Poller::HasWork() const {
-  return has_added_ || std::ranges::any_of(links_, &LinkEnd::HasWork);
+  return has_added_ || !deferred_.empty() || std::ranges::any_of(links_, &LinkEnd::HasWork);
 }
 
 void Poller::AnswerDoorbells(milliseconds patience) {
@@ -113,7 +143,7 @@ void Poller::Sleep() {
 }
 
 void Poller::Run() {
-  for (steady_clock::time_point tended; UpdateLinks();) {
+  for (steady_clock::time_point tended; RunDeferred() && UpdateLinks();) {
     bool worked = false;
     for (const auto& link : links_) {
       if (!link->HasWork()) continue;

@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -21,13 +23,18 @@ class Poller {
   bool Add(std::shared_ptr<LinkEnd> link);
   // After a sequentially consistent store that gives a link work.
   void Wake();
+  // As LinkEnd's.
+  void Defer(LinkEnd::Task task);
 
  private:
-  // These two are called with the lock held.
+  // The lock is held.
   bool OpenFiles();
-  bool StartThread();
 
   void Run();
+  // Returns false where another thread has taken over meanwhile.
+  bool RunDeferred();
+  // A spare thread, which takes over from one that stays in a deferred task.
+  void StandBy();
   // Returns false where there are none, and the thread is to end.
   bool UpdateLinks();
   bool HasWork() const;
@@ -36,11 +43,15 @@ class Poller {
 
   std::atomic<int> load_ = 0;
   std::atomic<bool> asleep_ = false, has_added_ = false;
-  std::mutex mutex_;  // Guards the two below, and the opening of the files.
+  std::atomic<bool> has_spare_ = false;
+  std::atomic<uint64_t> turn_ = 0;  // Odd during a deferred task. Whoever makes it even goes on.
+  std::mutex mutex_;                // Guards the two below, and the opening of the files.
   std::vector<std::shared_ptr<LinkEnd>> added_;
   bool running_ = false;
   Descriptor events_, alarm_;
-  std::vector<std::shared_ptr<LinkEnd>> links_;  // The thread's own.
+  // These are the thread's own.
+  std::vector<std::shared_ptr<LinkEnd>> links_;
+  std::deque<LinkEnd::Task> deferred_;
 };
 
 }  // namespace rondo::link

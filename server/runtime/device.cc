@@ -304,7 +304,7 @@ void Device::TakeTurn() {
     const int64_t mark = launched ? backend_->Mark() : 0;
     options_.on_batch(*this, lane->running->loaded().model(), lane->running->sequences());
     if (launched && backend_->ok()) {
-      launched_.push_back({lane, std::move(lane->running), mark, began});
+      launched_.push_back({lane, std::move(lane->running), mark});
       lock = Lock();
       return lanes_.Charge(*lane, {});
     }
@@ -324,9 +324,10 @@ void Device::AwaitLaunched(bool until_news) {
   ++pulse_;
   Launched ended = std::move(launched_.front());
   launched_.pop_front();
-  if (!launched_.empty()) launched_.front().began = Clock::now();
+  if (!launched_.empty()) launched_.front().batch->NoteBeginning();
   // Only a device that has failed for good fails what it has launched.
-  End(*ended.lane, std::move(ended.batch), backend_->ok() ? Status() : Finish(), ended.began);
+  const Clock::time_point began = ended.batch->began();
+  End(*ended.lane, std::move(ended.batch), backend_->ok() ? Status() : Finish(), began);
 }
 
 Status Device::Finish() {
@@ -364,7 +365,10 @@ void Device::End(Lane& lane, std::unique_ptr<RunningBatch> batch, const Status& 
   std::unique_lock lock = Lock();
   if (status) jobs.front().loaded->costs_[jobs.front().size].Note(batch->work(), batch->age());
   if (again) {
-    for (Job& job : jobs) job.alone = true;
+    for (Job& job : jobs) {
+      job.alone = true;
+      job.call.staged.reset();  // A launch takes memory for the largest batch.
+    }
     lane.waiting.PushFirst(std::exchange(jobs, {}));
     lanes_.Wake(lane);
     news_ = true;

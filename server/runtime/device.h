@@ -94,7 +94,6 @@ class Device {
     Lane* lane;
     std::unique_ptr<RunningBatch> batch;
     int64_t mark;
-    Clock::time_point began;  // On the device, as far as is known.
   };
 
   explicit Device(Options options);

@@ -104,7 +104,7 @@ class DeviceTest : public ::testing::Test {
 
   std::future<Result<Outcome>> SubmitStaged() {
     return testing::Submit(
-        {.call = {.lengths = {0}, .stream_rows = {StreamRow()}}, .loaded = loaded_});
+        {.call = {.steps = 1, .lengths = {1}, .stream_rows = {StreamRow()}}, .loaded = loaded_});
   }
 
   // Returns once the device is held inside that job's first window.
@@ -157,7 +157,7 @@ TEST_F(DeviceTest, OneStagedBatchIsLaunchedBehindAnotherAndTheRestFormTheNext) {
   EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}));
 }
 
-TEST_F(DeviceTest, AStagedBatchThatFindsNoMemoryIsLaunchedAgainJobByJob) {
+TEST_F(DeviceTest, AStagedBatchThatFindsNoMemoryRunsAgainJobByJob) {
   for (int batch = 0; batch < 2; ++batch) {
     SubmitStaged();
     entered_.acquire();
@@ -166,7 +166,7 @@ TEST_F(DeviceTest, AStagedBatchThatFindsNoMemoryIsLaunchedAgainJobByJob) {
   auto one = SubmitStaged(), other = SubmitStaged();
   Drain();
   EXPECT_TRUE(one.get() && other.get());
-  EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}, Steps{0}, Steps{0}));
+  EXPECT_THAT(windows_, ElementsAre(Steps{0}, Steps{0}, Steps{0, 0}, Steps{1}, Steps{1}));
 }
 
 TEST_F(DeviceTest, AReplyAmongOthersIsDeliveredAtItsOrigin) {

@@ -39,6 +39,9 @@ class RunningBatch {
   double work() const { return work_; }
   // Whether all of it takes about one window at most.
   bool IsShort(int64_t window_work) const;
+  // For one that has waited on the device behind another.
+  void NoteBeginning() { began_ = Clock::now(); }
+  Clock::time_point began() const { return began_; }
   Seconds age() const { return Clock::now() - began_; }
   bool abandoned() const;
 
@@ -58,7 +61,7 @@ class RunningBatch {
   std::vector<Reply> replies_;
   int64_t sequences_ = 0;
   double work_ = 0;
-  const Clock::time_point began_ = Clock::now();
+  Clock::time_point began_ = Clock::now();
   std::optional<Stepper> stepper_;
 };
 

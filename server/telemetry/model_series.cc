@@ -154,7 +154,8 @@ void RequestCounts::Collect(const std::string& model, Families& families) const 
 }
 
 void ModelSeries::AddDevice(const std::string& device) {
-  batch_sizes.try_emplace(device, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096});
+  batch_sizes.try_emplace(
+      device, Buckets{1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384});
 }
 
 void ModelSeries::Collect(const std::string& model, Families& families) const {

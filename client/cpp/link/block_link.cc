@@ -38,7 +38,7 @@ bool BlockLink::IsOpen() const {
   return poll(&watched, 1, 0) <= 0;
 }
 
-std::unique_ptr<BlockLink::Block> BlockLink::Take(size_t bytes) {
+std::unique_ptr<BlockLink::Block> BlockLink::Take(size_t bytes, Deadline deadline) {
   std::unique_lock lock(mutex_);
   used_ = steady_clock::now();
   for (auto at = idle_.end(); at != idle_.begin();) {
@@ -51,7 +51,7 @@ std::unique_ptr<BlockLink::Block> BlockLink::Take(size_t bytes) {
   lock.unlock();
   const std::scoped_lock turn(asking_);
   link::Packet answer{"", Descriptor()};
-  if (auto memory = SharedBlock::Share(socket_, link::kAddBlock, Rounded(bytes), answer))
+  if (auto memory = SharedBlock::Share(socket_, link::kAddBlock, Rounded(bytes), answer, deadline))
     return std::make_unique<Block>(weak_from_this(), *std::move(memory), std::move(answer.bytes));
   lock.lock();
   full_until_ = steady_clock::now() + kPauseAfterRefusal;

@@ -28,7 +28,7 @@ class BlockLink : public std::enable_shared_from_this<BlockLink> {
 
   bool IsOpen() const;
   // One with so many bytes at least. Null where the server or the system has no room.
-  std::unique_ptr<Block> Take(size_t bytes);
+  std::unique_ptr<Block> Take(size_t bytes, Deadline deadline);
   // Only for a block that no call can touch any more.
   void Give(std::unique_ptr<Block> block);
   // Drops the blocks that have been idle for a while. Returns whether it has been so itself.

@@ -65,7 +65,7 @@ std::shared_ptr<BlockLink> Links::ForBlocks(const std::shared_ptr<const Connecti
   lock.lock();
   auto found = for_blocks_.find(invitation->socket());
   if (found == for_blocks_.end() || !found->second.link->IsOpen()) {
-    Descriptor socket = AcceptInvitation(*invitation);
+    Descriptor socket = AcceptInvitation(*invitation, deadline);
     if (!socket) {
       NoteFailure(connection->address);
       return nullptr;

@@ -26,7 +26,9 @@ class ReplySizes {
     const auto [last_sent, received] = found->second;
     // The weights' gradients do not grow with the inputs.
     if (kind.backward) return received + std::max(sent, last_sent) - last_sent;
-    return std::min(received * sent / std::max<size_t>(last_sent, 1), kMostBytes);
+    // Nor do the states, which may have been most of the last reply.
+    return std::min({received * sent / std::max<size_t>(last_sent, 1),
+                     kMostGrowth * std::max(sent, received), kMostBytes});
   }
 
   void Note(const Kind& kind, size_t sent, size_t received) {
@@ -35,7 +37,7 @@ class ReplySizes {
   }
 
  private:
-  static constexpr size_t kMostBytes = 1 << 30;
+  static constexpr size_t kMostBytes = 1 << 30, kMostGrowth = 4;
 
   struct Sizes {
     size_t sent = 0, received = 0;

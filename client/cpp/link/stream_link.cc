@@ -7,6 +7,9 @@
 #include <climits>
 #include <deque>
 #include <utility>
+#include <vector>
+
+#include "client/cpp/link/serial_tasks.h"
 
 namespace rondo {
 namespace {
@@ -17,25 +20,43 @@ using link::Kind;
 constexpr size_t kRingBytes = 1 << 20;
 // Enough of a stream's requests to keep it busy. More would only wait in the server's memory.
 constexpr size_t kAheadBytes = 128 << 10;
-constexpr size_t kMostKeptResponse = 64 << 10;
+constexpr size_t kMostKeptResponse = 64 << 10, kMostKeptResponses = 32;
 // A server that has gone silent is given up after twice this.
 constexpr std::chrono::seconds kKeepalive(10);
 constexpr std::chrono::seconds kLongestUnused(2);
 
+using Response = std::unique_ptr<v1::StreamResponse>;
+
+// Their memory serves again.
+thread_local std::vector<Response> spare_responses;
+
+Response TakeResponse() {
+  if (spare_responses.empty()) return std::make_unique<v1::StreamResponse>();
+  Response spare = std::move(spare_responses.back());
+  spare_responses.pop_back();
+  return spare;
+}
+
 }  // namespace
 
-// Only the link's thread ends it.
+// Only the link's thread ends it. What it tells its owner may block in a caller's callback.
 class StreamLink::Transport final : public CallTransport {
  public:
   Transport(StreamLink& link, uint32_t number, Owner& owner)
-      : link_(link), number_(number), owner_(owner) {}
+      : link_(link), link_owner_(link.shared_from_this()), number_(number), owner_(owner) {}
 
-  void Receive(v1::StreamResponse& response) {
-    if (!response.handover()) NoteAnswer();
-    owner_.Received(response);
+  void Receive(Response response, size_t bytes) {
+    Tell([this, response = std::move(response), bytes]() mutable {
+      if (!response->handover()) NoteAnswer();
+      owner_.Received(*response);
+      if (bytes <= kMostKeptResponse && spare_responses.size() < kMostKeptResponses)
+        spare_responses.push_back(std::move(response));
+    });
   }
 
-  void End(const grpc::Status& status) { owner_.Ended(status); }
+  void End(const grpc::Status& status) {
+    Tell([&owner = owner_, status] { owner.Ended(status); });
+  }
 
  private:
   bool ready() const override {
@@ -59,6 +80,13 @@ class StreamLink::Transport final : public CallTransport {
   void Cancel() override { Stop(grpc::Status::CANCELLED); }
   bool uses_shared_memory() const override { return true; }
 
+  // The task may destroy this transport.
+  void Tell(Task task) {
+    StreamLink& link = link_;
+    std::shared_ptr<SerialTasks> tasks = tasks_;
+    if (tasks->Add(std::move(task))) link.Defer([tasks = std::move(tasks)] { tasks->Run(); });
+  }
+
   // It does not wait for the server, which may be frozen.
   void Stop(grpc::Status status) {
     if (std::exchange(stopped_, true)) return;
@@ -78,6 +106,8 @@ class StreamLink::Transport final : public CallTransport {
   }
 
   StreamLink& link_;
+  const std::shared_ptr<LinkEnd> link_owner_;
+  const std::shared_ptr<SerialTasks> tasks_ = std::make_shared<SerialTasks>();
   const uint32_t number_;
   Owner& owner_;
   std::deque<size_t> unanswered_;  // Their sizes.
@@ -143,9 +173,9 @@ bool StreamLink::TakeFrame(const link::FrameHeader& header, std::string_view byt
   if (header.kind == Kind::kMessage) {
     lock.unlock();
     if (call == nullptr) return true;
-    if (!response_.ParseFromString(bytes)) return false;
-    call->Receive(response_);
-    if (bytes.size() > kMostKeptResponse) v1::StreamResponse().Swap(&response_);
+    Response response = TakeResponse();
+    if (!response->ParseFromString(bytes)) return false;
+    call->Receive(std::move(response), bytes.size());
     return true;
   }
   v1::Error ending;

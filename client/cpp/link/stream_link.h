@@ -56,8 +56,7 @@ class StreamLink final : public link::LinkEnd {
 
   // These are for its own thread.
   std::string pieces_;
-  v1::StreamResponse response_;  // Its memory serves again.
-  bool heard_ = true;            // Since it was last tended.
+  bool heard_ = true;  // Since it was last tended.
   std::chrono::steady_clock::time_point last_heard_;
   std::optional<std::chrono::steady_clock::time_point> pinged_;
   std::string cause_ = "the link of shared memory has impossible contents";

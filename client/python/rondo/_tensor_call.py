@@ -23,6 +23,7 @@ from rondo.v1 import rondo_pb2
 _ALIGNMENT = 64
 _LEAST_SHARED_BYTES = 4 << 10  # Of one tensor among large ones.
 _MOST_REPLY_SIZES = 1024
+_MOST_GROWTH = 4
 # A server that does not know a block says the first, and one that knows no blocks the second.
 _UNKNOWN_BLOCK = re.compile("block of shared memory| has 0 bytes; ")
 _REFUSALS = StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION
@@ -50,7 +51,8 @@ class ReplySizes:
         last_sent, received = last
         if isinstance(request, rondo_pb2.BackwardRequest):  # The weights' gradients do not grow.
             return received + max(sent - last_sent, 0)
-        return received * sent // last_sent
+        # Nor do the states, which may have been most of the last reply.
+        return min(received * sent // last_sent, _MOST_GROWTH * max(sent, received))
 
     def note(self, request: Message, sent: int, received: int) -> None:
         if len(self._last) >= _MOST_REPLY_SIZES:

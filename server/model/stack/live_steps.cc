@@ -52,7 +52,7 @@ class LiveSteps::Rows final : public StagedCall {
   DType type = DType::kF32, reply_type = DType::kF32;
   std::optional<Shape> y_shape;
   std::byte *y = nullptr, *states = nullptr;
-  int64_t state_bytes = 0;
+  int64_t bytes = 0, state_bytes = 0;
 
   std::array<std::vector<Step>, kMostSteps> steps;
   std::vector<int32_t> others;   // The rows that have no step, or no such slot.
@@ -140,8 +140,8 @@ void LiveSteps::Stage(Call& call) const {
   const auto rows = std::make_shared<Rows>();
   rows->most_rows = step_.max_batch();
   const int64_t size = step_.arena().size();
-  Write(call, *rows, size - size / kLateShare);
-  call.staged = rows;
+  if (Write(call, *rows, size - size / kLateShare) || rows->bytes <= size / kLateShare)
+    call.staged = rows;
 }
 
 bool LiveSteps::Write(const Call& call, Rows& rows, int64_t end) const {
@@ -155,7 +155,8 @@ bool LiveSteps::Write(const Call& call, Rows& rows, int64_t end) const {
   const int64_t y_bytes = HostArena::Padded(y_count * SizeOf(rows.type));
   rows.state_bytes =
       std::ranges::count(call.stream_rows, true, &StreamRow::exported) * table_.bytes();
-  rows.block = step_.arena().Take(x_bytes + y_bytes + rows.state_bytes, end);
+  rows.bytes = x_bytes + y_bytes + rows.state_bytes;
+  rows.block = step_.arena().Take(rows.bytes, end);
   if (!rows.block) return false;
   rows.y = rows.block.get() + x_bytes;
   rows.states = rows.y + y_bytes;

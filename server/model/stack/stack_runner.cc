@@ -41,7 +41,7 @@ class WeightGradients {
   std::map<std::string, Buffer> sums_;
 };
 
-// With one step, taking the last changes nothing.
+// A last-step layer is left out: each step of a row then writes the same row of y.
 std::vector<FusedStep::Dense> ForOneStep(std::span<const Operation> operations) {
   std::vector<FusedStep::Dense> layers;
   for (const Operation& operation : operations) {

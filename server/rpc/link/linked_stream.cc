@@ -67,7 +67,6 @@ bool LinkedStream::EndInput() {
 }
 
 void LinkedStream::Deliver(Request request) {
-  const Intake::Turn turn(*server().intake, static_cast<int64_t>(request.size));
   held_.Free(request.held);
   const std::string_view bytes(request.bytes.get(), request.size);
   stream_->Received(ReadStreamMessage(bytes, std::move(request.bytes), server().limits));

@@ -10,6 +10,7 @@ cc_library(
         "joined_tensors.cc",
         "message.cc",
         "pending_message.cc",
+        "pending_reply.cc",
         "sequence_queues.cc",
         "sequences.cc",
         "stream.cc",

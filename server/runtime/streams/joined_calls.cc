@@ -7,6 +7,8 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/step_arguments.h"
+
 namespace rondo {
 namespace {
 
@@ -14,7 +16,7 @@ namespace {
 constexpr int64_t kMostSteps = 1024, kMostBytes = int64_t{2} << 20;
 // A stack's quickest pass takes a few steps of each row. Leaving it pays only for many chunks, of
 // rows that do not share their trip with many others already.
-constexpr int64_t kFewSteps = 4, kManyRows = 64;
+constexpr int64_t kFewSteps = StepArguments::kMostSteps, kManyRows = 64;
 constexpr size_t kManyChunks = 32;
 
 int64_t MostSteps(const Model& model, const Call& first, size_t waiting) {

@@ -5,6 +5,7 @@
 #include <forward_list>
 #include <memory>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <string_view>
@@ -145,7 +146,11 @@ class PendingMessage {
     return context_.sequences.DetailsOf(SequenceOf(entry));
   }
   // The entries of its job, in the order of their rows.
-  auto RowsOf(const Group& group);
+  auto RowsOf(const Group& group) {
+    return entries_ | std::views::filter([index = &group - groups_.data()](const Entry& entry) {
+             return entry.has_row && entry.group == index;
+           });
+  }
   Extra& ExtraOf(Entry& entry);
   const Remainder& RemainderOf(const Entry& entry) const;
   // For an entry with no error: its chunk's rows, and the steps that those make.

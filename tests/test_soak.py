@@ -85,13 +85,15 @@ class Soak:
         wide = nn.ModuleDict({"rnn": nn.GRU(1, 1), "out": nn.Linear(1, WIDE)})
         save_model(folder, "wide", wide, {"after": [{"linear": "out"}]})
         self.publish()
-        self.servers = [self.start() for _ in range(3)]
+        self.servers = [self.start(index) for index in range(3)]
         self.addresses = [server.address for server in self.servers]
         self.servers[0].peers = self.addresses[1:]
 
-    def start(self, *flags):
+    def start(self, index, *flags):
         own = ["--devices=cpu", "--cpu-threads=1", "--poll-seconds=0.1", "--tape-seconds=1"]
         own.append(f"--max-memory-bytes={MEMORY}")
+        if index == 1:  # Streams then move between gRPC and shared memory.
+            own.append("--allow-shared-memory")
         return self.stack.enter_context(Server(self.folder, *own, *flags))
 
     def count(self, what, number=1):
@@ -120,7 +122,7 @@ class Soak:
         if turn % 6 < 2:  # Its successor serves a version that none of its sequences are on.
             self.publish()
             self.count("versions during restarts")
-        self.servers[index] = self.start(f"--listen={self.addresses[index]}")
+        self.servers[index] = self.start(index, f"--listen={self.addresses[index]}")
         self.count(how)
 
     def stream_in_python(self, _):

@@ -126,7 +126,7 @@ bool HostMemory::HasRoom(int64_t bytes) noexcept {
   if (bytes >= kLargeBytes) return HasRoomBelow(Ceiling(/*large=*/true), bytes);
   const int64_t taken = std::max(bytes, kLeastSmallBytes);
   std::atomic<int64_t>& own_credit = shards[OwnShard()].credit;
-  if ((own_credit -= taken) >= 0 || (small_credit -= taken) >= 0) return true;
+  if (own_credit.fetch_sub(taken) >= taken || small_credit.fetch_sub(taken) >= taken) return true;
   const int64_t ceiling = Ceiling(/*large=*/false), wanted = kLargeBytes + bytes;
   const int64_t room = RoomBelow(ceiling, wanted), limit = limit_bytes;
   if (room < wanted && !HasRoomBelow(ceiling, wanted)) return false;

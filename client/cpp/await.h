@@ -4,7 +4,6 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "base/result.h"
@@ -20,18 +19,18 @@ template <typename T>
 Result<T> Await(bool shared_memory, auto start) {
   constexpr std::chrono::microseconds kSpin(200);
   struct Answer {
-    std::optional<Result<T>> result;
+    Result<T> result = std::unexpected(Error());
     std::atomic<int> given = 0;  // Of a type that the system can wait on.
   };
   const auto answer = std::make_shared<Answer>();
   start([answer](Result<T> result) {
-    answer->result.emplace(std::move(result));
+    answer->result = std::move(result);
     answer->given = 1;
     answer->given.notify_one();
   });
   if (shared_memory) awaiting_spinners.SpinUntil([&] { return answer->given != 0; }, kSpin);
   answer->given.wait(0);
-  return std::move(answer->result).value();
+  return std::move(answer->result);
 }
 
 }  // namespace rondo

@@ -90,10 +90,11 @@ Result<v1::Execution> Caller::Call() const {
 
 void Caller::Send(Tally& tally, Clock::time_point due) {
   if (!stream_) return tally.Add(due, rows_ * load_.steps, Call());
+  Stream& stream = *stream_;
   ReplaceSequences();
   const int64_t steps = LengthenChunks();
   request_.x = FirstRows(values_.x, {steps});
-  stream_->Send(request_, [&tally, due, steps](Result<StreamReply> reply) {
+  stream.Send(request_, [&tally, due, steps](Result<StreamReply> reply) {
     tally.Add(due, steps, std::move(reply).and_then(ExecutionUnlessFailed));
   });
 }

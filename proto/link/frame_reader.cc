@@ -25,18 +25,23 @@ std::optional<Piece> FrameReader::Next() {
   if (broken_) return std::nullopt;
   written_ = written;
   if (written_ - read_ < needed()) return std::nullopt;
-  if (!header_) {
-    auto* const to = reinterpret_cast<char*>(&header_.emplace());
-    for (size_t done = 0; done < sizeof(FrameHeader);) {
-      const size_t copied = Peek(sizeof(FrameHeader) - done).copy(to + done, sizeof(FrameHeader));
-      Advance(copied);
-      done += copied;
-    }
-    offset_ = 0;
-    if (header_->length > 0 && written_ == read_) return std::nullopt;
+  const bool begins = !header_;
+  const FrameHeader header = header_ ? *header_ : header_.emplace(ReadHeader());
+  if (begins && header.length > 0 && written_ == read_) return std::nullopt;
+  return Piece{header, offset_,
+               Peek(std::min({written_ - read_, header.length - offset_, kMostPieceBytes}))};
+}
+
+FrameHeader FrameReader::ReadHeader() {
+  FrameHeader header;
+  auto* const to = reinterpret_cast<char*>(&header);
+  for (size_t done = 0; done < sizeof(header);) {
+    const size_t copied = Peek(sizeof(header) - done).copy(to + done, sizeof(header));
+    Advance(copied);
+    done += copied;
   }
-  return Piece{*header_, offset_,
-               Peek(std::min({written_ - read_, header_->length - offset_, kMostPieceBytes}))};
+  offset_ = 0;
+  return header;
 }
 
 void FrameReader::Release(const Piece& piece) {

@@ -35,6 +35,7 @@ class FrameReader {
   // The least that Next can use.
   uint64_t needed() const { return header_ ? 1 : sizeof(FrameHeader); }
   std::string_view Peek(size_t most) const;
+  FrameHeader ReadHeader();
   void Advance(size_t bytes);
 
   const Rings& rings_;

@@ -23,7 +23,7 @@ constexpr std::chrono::microseconds kSpin(100);
 // A busy thread needs no doorbell, but a socket's end also comes that way.
 constexpr milliseconds kTendPeriod(50), kLongestSleep(1000);
 constexpr milliseconds kLongestTask(20);
-constexpr int kMostThreads = 16, kClientEighths = 2, kServerEighths = 4;
+constexpr int kMostThreads = 16, kClientEighths = 2, kServerEighths = 3;
 
 Spinners spinners;
 

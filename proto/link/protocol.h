@@ -30,7 +30,7 @@ enum class Kind : uint32_t {  // NOLINT(performance-enum-size)
 
 struct FrameHeader {
   uint32_t stream = 0;
-  Kind kind{};
+  Kind kind = Kind::kPing;
   uint32_t length = 0;
 };
 

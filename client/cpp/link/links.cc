@@ -10,7 +10,7 @@ namespace rondo {
 namespace {
 
 constexpr std::chrono::seconds kPauseAfterFailure(30), kSweepPeriod(1);
-constexpr int kMostLinks = 16;  // To one server, while they have room.
+constexpr int kMostLinks = 12;  // To one server, while they have room.
 
 }  // namespace
 

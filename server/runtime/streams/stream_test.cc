@@ -30,7 +30,8 @@ TEST_P(StreamTest, ChunksFromAnyCallShareABatchThatNoUnaryCallJoins) {
   for (const SequenceId id : {0, 1, 2}) {
     const Answer answer = callers[id].Receive();
     EXPECT_EQ(script_.Misses(answer, {chunks[id]}), "");
-    EXPECT_EQ(answer.batch_size, 3);
+    // On a GPU, a short chunk does not wait for the longer ones.
+    EXPECT_EQ(answer.batch_size, !on_gpu() ? 3 : id == 0 ? 1 : 2);
   }
   EXPECT_EQ(unary.Misses(ValueOf(outcome.get()).tensors), "");
 }

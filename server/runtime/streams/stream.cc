@@ -122,14 +122,20 @@ void Stream::Begin(Item& item) {
   for (size_t index = 0; index < jobs.size(); ++index) Submit(item, index, std::move(jobs[index]));
 }
 
-void Stream::Submit(Item& item, size_t index, Job job) {
+void Stream::SendToDevice(Job job, const auto& take) {
   job.origin = transport_.executor();
   job.abandoned = [this] { return aborted(); };
-  job.done = [self = shared_from_this(), &item, index](Result<Outcome> outcome) {
-    self->Update([&] { self->Record(item, index, std::move(outcome)); });
+  job.done = [self = shared_from_this(), take](Result<Outcome> outcome) {
+    self->Update([&] { take(std::move(outcome)); });
   };
   if (const Status admitted = Device::Submit(std::move(job)); !admitted)
-    Record(item, index, std::unexpected(admitted.error()));
+    take(std::unexpected(admitted.error()));
+}
+
+void Stream::Submit(Item& item, size_t index, Job job) {
+  SendToDevice(std::move(job), [this, &item, index](Result<Outcome> outcome) {
+    Record(item, index, std::move(outcome));
+  });
 }
 
 void Stream::Record(Item& item, size_t job, Result<Outcome> outcome) {
@@ -162,13 +168,7 @@ bool Stream::Join(Job& job) {
   }
   job.call = calls.Join();
   joined_ = std::make_unique<Joined>(std::move(calls), job.loaded, job.unwritten_bytes);
-  job.origin = transport_.executor();
-  job.abandoned = [this] { return aborted(); };
-  job.done = [self = shared_from_this()](Result<Outcome> outcome) {
-    self->Update([&] { self->EndJoined(std::move(outcome)); });
-  };
-  if (const Status admitted = Device::Submit(std::move(job)); !admitted)
-    EndJoined(std::unexpected(admitted.error()));
+  SendToDevice(std::move(job), [this](Result<Outcome> outcome) { EndJoined(std::move(outcome)); });
   return true;
 }
 

@@ -100,6 +100,8 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   bool HasVersions(Item& item);
   PendingMessage& Prepare(Item& item);
   void Begin(Item& item);
+  // `take` gets the outcome, or the refusal, within an update.
+  void SendToDevice(Job job, const auto& take);
   void Submit(Item& item, size_t index, Job job);
   void Record(Item& item, size_t job, Result<Outcome> outcome);
   void Settle(Item& item);

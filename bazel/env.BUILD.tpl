@@ -62,6 +62,8 @@ cc_toolchain(
 
 toolchain(name = "toolchain", toolchain = ":cc", toolchain_type = "@bazel_tools//tools/cpp:toolchain_type")
 
+cc_library(name = "beast", linkopts = ["-lssl", "-lcrypto"])
+
 cc_library(name = "cli11")
 
 # With the headers of cuBLAS and cuDNN, which are loaded on first use.
@@ -87,5 +89,7 @@ cc_library(name = "json")
 cc_library(name = "onnxruntime", linkopts = ["-lonnxruntime"])
 
 cc_library(name = "prometheus", linkopts = ["-lprometheus-cpp-pull", "-lprometheus-cpp-core"])
+
+cc_library(name = "sndfile", linkopts = ["-lsndfile"])
 
 cc_library(name = "spdlog", defines = ["SPDLOG_COMPILED_LIB", "SPDLOG_FMT_EXTERNAL"], linkopts = ["-lspdlog", "-lfmt"])

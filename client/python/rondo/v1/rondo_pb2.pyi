@@ -280,7 +280,7 @@ class NamedSteps(_message.Message):
     def __init__(self, inputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
-    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution", "outputs", "frames")
+    __slots__ = ("y", "snapshots", "errors", "refusal", "handover", "execution", "outputs", "frames", "rows")
     class OutputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -288,6 +288,13 @@ class StreamResponse(_message.Message):
         key: str
         value: Tensor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class RowsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Rows
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Rows, _Mapping]] = ...) -> None: ...
     Y_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
@@ -296,6 +303,7 @@ class StreamResponse(_message.Message):
     EXECUTION_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     y: Tensor
     snapshots: _containers.RepeatedCompositeFieldContainer[SequenceSnapshot]
     errors: _containers.RepeatedCompositeFieldContainer[SequenceError]
@@ -304,7 +312,14 @@ class StreamResponse(_message.Message):
     execution: Execution
     outputs: _containers.MessageMap[str, Tensor]
     frames: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., outputs: _Optional[_Mapping[str, Tensor]] = ..., frames: _Optional[_Iterable[int]] = ...) -> None: ...
+    rows: _containers.MessageMap[str, Rows]
+    def __init__(self, y: _Optional[_Union[Tensor, _Mapping]] = ..., snapshots: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[SequenceError, _Mapping]]] = ..., refusal: _Optional[_Union[Error, _Mapping]] = ..., handover: _Optional[bool] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., outputs: _Optional[_Mapping[str, Tensor]] = ..., frames: _Optional[_Iterable[int]] = ..., rows: _Optional[_Mapping[str, Rows]] = ...) -> None: ...
+
+class Rows(_message.Message):
+    __slots__ = ("counts",)
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -331,7 +346,7 @@ class SequenceSnapshot(_message.Message):
     def __init__(self, id: _Optional[int] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state", "remainder", "config", "frame")
+    __slots__ = ("format", "model", "model_version", "model_hash", "position", "state", "remainder", "config", "frame", "sample_rate", "samples")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -341,6 +356,8 @@ class Snapshot(_message.Message):
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     FRAME_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     format: int
     model: str
     model_version: int
@@ -350,7 +367,9 @@ class Snapshot(_message.Message):
     remainder: Tensor
     config: bytes
     frame: int
-    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., remainder: _Optional[_Union[Tensor, _Mapping]] = ..., config: _Optional[bytes] = ..., frame: _Optional[int] = ...) -> None: ...
+    sample_rate: int
+    samples: int
+    def __init__(self, format: _Optional[int] = ..., model: _Optional[str] = ..., model_version: _Optional[int] = ..., model_hash: _Optional[str] = ..., position: _Optional[int] = ..., state: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., remainder: _Optional[_Union[Tensor, _Mapping]] = ..., config: _Optional[bytes] = ..., frame: _Optional[int] = ..., sample_rate: _Optional[int] = ..., samples: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("model_version", "device", "kernel", "batch_size", "queue_seconds", "compute_seconds", "model_hash")
@@ -413,7 +432,7 @@ class ExplainResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame", "no_gradients_reason", "module")
+    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame", "no_gradients_reason", "module", "pipeline")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -445,6 +464,7 @@ class ModelInfo(_message.Message):
     FRAME_FIELD_NUMBER: _ClassVar[int]
     NO_GRADIENTS_REASON_FIELD_NUMBER: _ClassVar[int]
     MODULE_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
     name: str
     refusal: str
     version: int
@@ -476,7 +496,40 @@ class ModelInfo(_message.Message):
     frame: int
     no_gradients_reason: str
     module: str
-    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ..., no_gradients_reason: _Optional[str] = ..., module: _Optional[str] = ...) -> None: ...
+    pipeline: PipelineInfo
+    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ..., no_gradients_reason: _Optional[str] = ..., module: _Optional[str] = ..., pipeline: _Optional[_Union[PipelineInfo, _Mapping]] = ...) -> None: ...
+
+class PipelineInfo(_message.Message):
+    __slots__ = ("sample_rate", "delay_seconds", "outputs", "members")
+    SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
+    DELAY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    sample_rate: int
+    delay_seconds: float
+    outputs: _containers.RepeatedCompositeFieldContainer[PipelineOutput]
+    members: _containers.RepeatedCompositeFieldContainer[PipelineMember]
+    def __init__(self, sample_rate: _Optional[int] = ..., delay_seconds: _Optional[float] = ..., outputs: _Optional[_Iterable[_Union[PipelineOutput, _Mapping]]] = ..., members: _Optional[_Iterable[_Union[PipelineMember, _Mapping]]] = ...) -> None: ...
+
+class PipelineOutput(_message.Message):
+    __slots__ = ("name", "audio", "start_seconds", "row_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    AUDIO_FIELD_NUMBER: _ClassVar[int]
+    START_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ROW_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    audio: bool
+    start_seconds: float
+    row_seconds: float
+    def __init__(self, name: _Optional[str] = ..., audio: _Optional[bool] = ..., start_seconds: _Optional[float] = ..., row_seconds: _Optional[float] = ...) -> None: ...
+
+class PipelineMember(_message.Message):
+    __slots__ = ("model", "version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    version: int
+    def __init__(self, model: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("name", "type", "shape")

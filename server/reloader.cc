@@ -8,6 +8,7 @@
 #include "base/format.h"
 #include "base/host_memory.h"
 #include "base/text.h"
+#include "server/loader/pipeline_files.h"
 
 namespace rondo {
 namespace {
@@ -17,6 +18,7 @@ constexpr int64_t kMostPatience = 128;  // Polls.
 bool AreSame(const Model& a, const Model& b) {
   if (a.version != b.version) return false;
   if (a.stamp == b.stamp) return true;
+  if (a.pipeline || b.pipeline) return false;
   // An ONNX file also gives names and layouts, which its hash leaves out.
   return !a.from_onnx && !b.from_onnx && a.identity.hash == b.identity.hash &&
          a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
@@ -59,11 +61,22 @@ Status Reloader::Scan(bool at_once) {
     Known& known = known_[files.name];
     known.seen = StampOf(files);
     const bool changed = known.seen != known.taken;
-    const bool due = changed ? known.seen == seen[files.name] : IsWorthRetrying(known);
+    const bool due = changed ? known.seen == seen[files.name]
+                             : known.members != StampOfMembers(files) || IsWorthRetrying(known);
     if (due || (at_once && (changed || !known.problem.empty() || known.patience > 0)))
       Take(files, known);
   }
   return {};
+}
+
+std::string Reloader::StampOfMembers(const ModelFiles& files) const {
+  std::string stamp;
+  for (const std::string& name : files.members) {
+    const CatalogEntry entry = runtime_.EntryOf(name);
+    const Model* model = entry.served ? entry.served->model.get() : nullptr;
+    stamp += Format("\n{} {}", model ? model->version : -1, model ? model->stamp : entry.refusal);
+  }
+  return stamp;
 }
 
 int64_t Reloader::Room() const {
@@ -93,8 +106,12 @@ Result<std::shared_ptr<const Version>> Reloader::Choose(const ModelFiles& files,
                                                         const std::string& stamp,
                                                         const CatalogEntry& before,
                                                         std::vector<Error>& refused) const {
-  RONDO_ASSIGN(Model model, LoadModel(files, limits_, refused));
-  model.stamp = stamp;
+  const auto served = [&](const std::string& name) {
+    return runtime_.Find(name).transform([](const auto& version) { return version->model; });
+  };
+  RONDO_ASSIGN(Model model, files.is_pipeline ? LoadPipeline(files, served)
+                                              : LoadModel(files, limits_, refused));
+  model.stamp = stamp + StampOfMembers(files);
   const int64_t version = before.served ? before.served->model->version : model.version;
   // The served version's own file has gone bad, and its last good state beats an older version.
   if (model.version < version && files.versions.contains(version) && files.policy.Allows(version))
@@ -155,6 +172,7 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   known.patience =
       lacked_memory ? std::clamp<int64_t>(again ? 2 * known.patience : 0, 1, kMostPatience) : 0;
   known.polls = 0;
+  known.members = StampOfMembers(files);
   known.room = again ? std::max(known.room, room) : room;
   known.problem = entry.refusal + Join(entry.notes, "; ");
   std::ranges::copy(files.notes, std::back_inserter(entry.notes));

@@ -36,12 +36,15 @@ class Reloader {
   // A stamp is empty for a model that the folder lacks.
   struct Known {
     std::string taken, seen;  // Stamps.
+    std::string members;      // Of a pipeline: their stamp when it was taken.
     std::string problem;
     int64_t patience = 0, polls = 0;  // Before the next try, or zero for none; and since the last.
     int64_t room = 0;                 // The most that it has been tried with.
   };
 
   Status Scan(bool at_once);
+  // It differs whenever another version of a member is served.
+  std::string StampOfMembers(const ModelFiles& files) const;
   // It grows as memory is freed, on the host or on a device.
   int64_t Room() const;
   bool IsWorthRetrying(Known& known) const;

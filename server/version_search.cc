@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "server/loader/model_hash.h"
+#include "server/loader/pipeline_files.h"
 
 namespace rondo {
 namespace {
@@ -92,6 +93,7 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
                         .frame = request.frame};
   Found present = runtime_.FindFor(request.model, wanted);
   if (present) return present;
+  if (request.config && IsConfigOfPipeline(*request.config)) return Recompose(request, wanted);
   if (search.stamp.empty()) ListCandidates(search);
   Known& known = known_[request.model];
   const bool current = known.stamp == search.stamp;
@@ -124,6 +126,21 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
   return Place(*std::move(model), known);
 } catch (const std::bad_alloc&) {
   return OutOfHostMemory();
+}
+
+VersionSearch::Found VersionSearch::Recompose(const VersionRequest& request,
+                                              const Snapshot& wanted) {
+  const auto loaded = [&](const v1::MemberVersion& member) -> std::shared_ptr<const Model> {
+    const Found found =
+        runtime_.FindFor(member.model(), {.model_hash = member.hash(), .config = member.config()});
+    return found && (*found)->model->config == member.config() ? (*found)->model : nullptr;
+  };
+  RONDO_ASSIGN(Model model, LoadPipelineOfSnapshot(wanted.config.value_or(""),
+                                                   {loaded, options_.folder, options_.limits}));
+  model.name = request.model;
+  model.version = request.number;
+  if (!wanted.IsOf(model)) return Fail(Code::kNotFound, "the snapshot's config has another hash");
+  return Place(std::move(model), known_[request.model]);
 }
 
 VersionSearch::Found VersionSearch::Place(Model model, Known& known) {

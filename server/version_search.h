@@ -73,6 +73,8 @@ class VersionSearch {
   // Absent where the search goes on.
   std::optional<Found> Advance(Search& search);
   void ListCandidates(Search& search);
+  // For the snapshot of a pipeline, which lists all that that is made of.
+  Found Recompose(const VersionRequest& request, const Snapshot& wanted);
   Found Place(Model model, Known& known);
 
   Runtime& runtime_;

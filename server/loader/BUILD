@@ -50,6 +50,7 @@ cc_library(
     name = "repository",
     srcs = [
         "discovery.cc",
+        "pipeline_files.cc",
         "repository.cc",
         "stray_configs.cc",
         "stray_configs.h",
@@ -59,6 +60,7 @@ cc_library(
     hdrs = [
         "discovery.h",
         "model_files.h",
+        "pipeline_files.h",
         "repository.h",
         "triton_config.h",
         "weights_files.h",
@@ -74,6 +76,7 @@ cc_library(
         "//files:safetensors",
         "//proto:triton",
         "//server/loader/onnx",
+        "//server/loader/pipeline",
     ],
 )
 

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "server/loader/config.h"
 #include "server/loader/folders.h"
+#include "server/loader/pipeline_files.h"
 #include "server/loader/stray_configs.h"
 #include "server/loader/weights_files.h"
 
@@ -177,6 +178,7 @@ Result<std::vector<ModelFiles>> FindModels(const fs::path& folder) {
   for (const auto& [name, flat] : FindFlatFiles(paths)) {
     if (std::optional files = Gather(folder / name, flat)) models.push_back(*std::move(files));
   }
+  AddPipelines(paths, models);
   RefuseStrayConfigs(folder, paths, models);
   for (ModelFiles& files : models) {
     if (const std::string quoted = Quoted(files.name); quoted != '"' + files.name + '"') {

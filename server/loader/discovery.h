@@ -3,6 +3,7 @@
 //   NAME.safetensors, with an optional NAME.json
 //   NAME/VERSION/model.safetensors, with an optional NAME/config.json
 //   or the first as version 1, beside later versions that share its config
+//   either config alone, for a pipeline
 //
 // .onnx may stand in place of .safetensors, and NAME/config.pbtxt may choose among the versions.
 #pragma once
@@ -17,7 +18,8 @@
 
 namespace rondo {
 
-// By name. Hidden files, and those that look like neither weights nor a config, are passed over.
+// By name, and then the pipelines, each after its members. Hidden files, and those that look like
+// neither weights nor a config, are passed over.
 Result<std::vector<ModelFiles>> FindModels(const std::filesystem::path& folder);
 
 // Where one model's weights are, without a look at other models or for stray configs.

@@ -22,6 +22,8 @@ struct ModelFiles {
   std::vector<std::filesystem::path> passed_over;
   std::string refusal;             // Where it cannot be served, whatever its weights hold.
   std::vector<std::string> notes;  // Of files that are out of place.
+  bool is_pipeline = false;        // Then it has a config, and no versions.
+  std::vector<std::string> members;
 };
 
 }  // namespace rondo

@@ -66,8 +66,14 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
   const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
   RONDO_ASSIGN(const std::string json, read_config());
+  RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
+  if (!config.pipeline().empty() || config.sample_rate() > 0 || !config.outputs().empty() ||
+      !config.members().empty()) {
+    return Invalid(
+        R"("pipeline", "sampleRate" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
+  }
   RONDO_ASSIGN(Model model, Build(weights, format, json, limits));
-  RONDO_ASSIGN(model.config, ParseConfig(json).transform(ConfigBytes));
+  model.config = ConfigBytes(config);
   return model;
 } catch (const std::bad_alloc&) {
   return Fail(Code::kResourceExhausted,

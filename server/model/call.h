@@ -40,6 +40,7 @@ struct Preparation {
   virtual ~Preparation() = default;
 };
 
+class AudioChunks;
 struct GraphPass;
 struct TrainStep;
 
@@ -195,11 +196,14 @@ struct Call {
   int64_t work = 1;  // Of a step, as Model's.
   std::shared_ptr<Preparation> preparation;
   std::shared_ptr<StagedCall> staged;   // Where its runner has staged it.
+  std::shared_ptr<AudioChunks> audio;   // Of a pipeline's request, which its steps are cut from.
   std::shared_ptr<NamedTensors> owned;  // What the checks have made, and the views above show.
 };
 
 // That the model can take a sequence chunk by chunk.
 Status CheckHasSequences(const Model& model);
+// That it has each of those outputs, and that none comes twice.
+Status CheckWantedOutputs(const Model& model, std::span<const std::string> wanted);
 // That it has a backward pass.
 Status CheckHasGradients(const Model& model);
 // That a tensor, if it is there, is floats of that shape, which is `meaning`.

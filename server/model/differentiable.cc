@@ -19,8 +19,9 @@ std::vector<std::string> GradientNames(const Model& model) {
   const auto add = [&](const Port& port) {
     if (IsFloat(port.type) && !port.name.empty()) names.push_back(GradientName(port.name));
   };
-  for (const Port& input : model.signature.inputs) add(input);
-  for (const Port& state : model.signature.states) add(state);
+  const Signature& signature = model.pipeline ? model.listed_signature() : model.signature;
+  for (const Port& input : signature.inputs) add(input);
+  for (const Port& state : signature.states) add(state);
   for (const std::string& name : model.differentiable->weights | std::views::keys)
     names.push_back(GradientName(name));
   return names;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "server/model/pipeline.h"
 #include "server/model/rearrange.h"
 
 namespace rondo {
@@ -108,6 +109,7 @@ Result<std::string> Assemble(const Model& model, std::span<const Part> parts,
 }  // namespace
 
 std::vector<Port> FirstStatePorts(const Model& model) {
+  if (model.pipeline) return {{Pipeline::kRateInput, DType::kI64, {}}};
   return PartsByName(model) | std::views::transform(&Part::port) | std::ranges::to<std::vector>();
 }
 

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "server/model/pipeline.h"
+
 namespace rondo {
 namespace {
 
@@ -35,6 +37,10 @@ Signature SignatureOf(const BareStack& stack) {
 }
 
 }  // namespace
+
+const Signature& Model::listed_signature() const {
+  return pipeline ? pipeline->signature : as_stored().signature;
+}
 
 Model Model::Of(BareStack stack, std::string hash) {
   Signature signature = SignatureOf(stack);

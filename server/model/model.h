@@ -23,6 +23,7 @@ struct Graph;
 }
 
 struct Differentiable;
+struct Pipeline;
 
 // A file that ONNX Runtime runs, in another process.
 struct Fallback {
@@ -68,6 +69,7 @@ struct Model {
   int64_t state_bytes() const { return BytesOf(identity.snapshot); }
   // What its own files describe, and so what is listed.
   const Model& as_stored() const { return stateless ? *stateless : *this; }
+  const Signature& listed_signature() const;
   // A well-known file trains with its config, and a causal one on whole sequences.
   const Model& as_trained() const { return expects_sequences ? *this : as_stored(); }
 
@@ -93,6 +95,8 @@ struct Model {
 
   // Null where it is no ONNX file, or the engine cannot take that.
   std::shared_ptr<const Differentiable> differentiable;
+  // Null unless it is one. Its signature and its graph are then those of a step.
+  std::shared_ptr<const Pipeline> pipeline;
   TrainingNotes training;
   std::string module;  // What rondo.save has recorded of its arguments and results.
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "server/model/audio_chunks.h"
 #include "server/model/bindings.h"
 #include "server/model/call.h"
 #include "server/model/first_states.h"
@@ -33,18 +34,11 @@ Status CheckKnown(const Model& model, std::string_view what, const std::string& 
                  Abridged(known | std::views::transform(Quoted)));
 }
 
-Status CheckNames(const Model& model, const NamedViews& inputs,
-                  std::span<const std::string> wanted) {
+Status CheckInputNames(const Model& model, const NamedViews& inputs) {
   std::vector<std::string> known = NamesOf(model.signature.inputs);
   std::ranges::move(OptionalInputs(model), std::back_inserter(known));
   for (const std::string& name : inputs | std::views::keys)
     RONDO_TRY(CheckKnown(model, "input", name, known));
-  if (!wanted.empty()) known = NamesOf(model.signature.outputs);
-  for (const std::string& name : wanted) {
-    RONDO_TRY(CheckKnown(model, "output", name, known));
-    if (std::ranges::count(wanted, name) > 1)
-      return Invalid("output {} is asked for twice", Quoted(name));
-  }
   return {};
 }
 
@@ -103,10 +97,24 @@ Status AddGraphState(const Model& model, NamedViews given, Call::Place place,
 
 }  // namespace
 
+Status CheckWantedOutputs(const Model& model, std::span<const std::string> wanted) {
+  if (wanted.empty()) return {};
+  const std::vector<std::string> known = NamesOf(model.signature.outputs);
+  for (const std::string& name : wanted) {
+    RONDO_TRY(CheckKnown(model, "output", name, known));
+    if (std::ranges::count(wanted, name) > 1)
+      return Invalid("output {} is asked for twice", Quoted(name));
+  }
+  return {};
+}
+
 Result<Call> Call::CheckNamed(const Model& model, const NamedViews& inputs,
                               std::vector<std::string> wanted, Place place,
                               const CallLimits& limits) {
-  RONDO_TRY(CheckNames(model, inputs, wanted));
+  if (Remainder none; model.pipeline)
+    return CheckAudioRequest(model, inputs, std::move(wanted), place, true, none, limits);
+  RONDO_TRY(CheckInputNames(model, inputs));
+  RONDO_TRY(CheckWantedOutputs(model, wanted));
   if (wanted.empty()) wanted = NamesOf(model.signature.outputs);
   if (model.is_stack()) {
     RONDO_ASSIGN(Call call, BindCall(model, inputs, limits));
@@ -139,6 +147,7 @@ Result<Call> Call::CheckChunks(const Model& model, const NamedViews& inputs, int
 }
 
 Call::Outputs Call::ReadOutputs(const Model& model, NamedTensors reply) const {
+  if (audio) reply = audio->Finish(reply, [](size_t) { return false; }).outputs;
   std::span<const Binding> bindings;
   if (model.is_stack()) bindings = model.stack().bindings;
   Outputs read;

@@ -66,6 +66,9 @@ struct Signature {
   // that.
   int64_t frame = 0;
   std::optional<TrainedWidths> trained;
+  // Of a well-known file for audio: the rate that it was trained for, and the samples by which its
+  // outputs lag.
+  int64_t sample_rate = 0, delay = 0;
 };
 
 // What snapshots rely on. It follows from a model's files alone, and so never changes.

@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
+#include "server/model/audio_progress.h"
 
 namespace rondo {
 namespace {
@@ -13,10 +14,34 @@ namespace {
 // A config's file has 1 MiB at most, and two of its characters can become a double.
 constexpr size_t kMaxConfigBytes = 4 << 20;
 
+// Far enough from the end that no change of rate overflows it.
+constexpr int64_t kMostSamples = int64_t{1} << 56;
+
+Status CheckRemainder(const Snapshot& snapshot, const Model& model) {
+  const int64_t values = snapshot.remainder ? snapshot.remainder->shape[0] : 0;
+  const int64_t rate = snapshot.sample_rate, samples = snapshot.samples;
+  if (model.pipeline || snapshot.format == Snapshot::kFormatOfPipeline) {
+    if (model.pipeline && rate >= Pipeline::kLowestRate && rate <= Pipeline::kHighestRate &&
+        samples >= 0 && samples <= kMostSamples &&
+        values == AudioProgress(*model.pipeline, rate, samples).KeptValues()) {
+      return {};
+    }
+    return Invalid(
+        "the snapshot has {} samples at a rate of {}, and a remainder of {}; model {} wrote no "
+        "such snapshot",
+        samples, rate, values, Quoted(model.name));
+  }
+  if (values == 0 || values < model.signature.frame) return {};
+  return Fail(Code::kFailedPrecondition,
+              "the snapshot has {} values of an incomplete frame; model {} needs a larger "
+              R"("frame" than that in its config)",
+              values, Quoted(model.name));
+}
+
 }  // namespace
 
 Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view state,
-                      std::string_view remainder) {
+                      const Remainder& remainder) {
   Snapshot snapshot{kFormat, model.name, model.version, model.identity.hash, position};
   snapshot.config = model.config;
   snapshot.frame = model.signature.frame;
@@ -24,18 +49,24 @@ Snapshot Snapshot::Of(const Model& model, int64_t position, std::string_view sta
     snapshot.state.push_back({port.type, port.shape, state.substr(0, BytesOf(port))});
     state.remove_prefix(BytesOf(port));
   }
-  if (remainder.empty()) return snapshot;
-  snapshot.format = kFormatWithRemainder;
-  snapshot.remainder = {DType::kF32, {std::ssize(remainder) / SizeOf(DType::kF32)}, remainder};
+  if (remainder && !remainder->values.empty()) {
+    snapshot.format = kFormatWithRemainder;
+    snapshot.remainder = {DType::kF32, {std::ssize(remainder->values)}, remainder->bytes()};
+  }
+  if (!model.pipeline) return snapshot;
+  snapshot.format = kFormatOfPipeline;
+  snapshot.sample_rate = remainder ? remainder->sample_rate : model.pipeline->sample_rate;
+  snapshot.samples = remainder ? remainder->samples : 0;
   return snapshot;
 }
 
 Status Snapshot::Check() const {
-  if (format != (remainder ? kFormatWithRemainder : kFormat)) {
+  const bool of_pipeline = sample_rate != 0 || samples != 0;
+  if (format != (of_pipeline ? kFormatOfPipeline : remainder ? kFormatWithRemainder : kFormat)) {
     return Invalid(
-        "the snapshot has format {} and {} remainder; this server reads format {} without one, and "
-        "format {} with one",
-        format, remainder ? "a" : "no", kFormat, kFormatWithRemainder);
+        "the snapshot has format {} and {} remainder; this server reads format {} without one, "
+        "format {} with one, and format {} with a sample rate",
+        format, remainder ? "a" : "no", kFormat, kFormatWithRemainder, kFormatOfPipeline);
   }
   if (remainder && (remainder->type != DType::kF32 || remainder->shape.size() != 1 ||
                     remainder->bytes.empty())) {
@@ -61,6 +92,12 @@ bool Snapshot::IsOf(const Model& candidate) const {
          (!candidate.has_callers_config || config == candidate.config);
 }
 
+Remainder Snapshot::CopyRemainder() const {
+  if (format == kFormat) return nullptr;
+  return std::make_shared<const Leftover>(remainder ? remainder->ToFloats() : std::vector<float>(),
+                                          sample_rate, samples);
+}
+
 Result<std::string> Snapshot::StateFor(const Model& model) const {
   const std::vector<Port>& layout = model.identity.snapshot;
   const auto fits = [](const TensorView& tensor, const Port& port) {
@@ -73,12 +110,7 @@ Result<std::string> Snapshot::StateFor(const Model& model) const {
     return Invalid("the snapshot's state is {}; model {} needs {}", Abridged(state | describe),
                    Quoted(model.name), Abridged(layout | describe));
   }
-  if (remainder && remainder->shape[0] >= model.signature.frame) {
-    return Fail(Code::kFailedPrecondition,
-                "the snapshot has {} values of an incomplete frame; model {} needs a larger "
-                R"("frame" than that in its config)",
-                remainder->shape[0], Quoted(model.name));
-  }
+  RONDO_TRY(CheckRemainder(*this, model));
   std::string bytes;
   bytes.reserve(model.state_bytes());
   for (const TensorView& tensor : state) bytes += tensor.bytes;

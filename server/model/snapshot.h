@@ -10,21 +10,23 @@
 #include "base/result.h"
 #include "base/tensor.h"
 #include "server/model/model.h"
+#include "server/model/remainder.h"
 
 namespace rondo {
 
 // It owns no bytes or names.
 struct Snapshot {
-  static constexpr uint32_t kFormat = 1, kFormatWithRemainder = 2;
+  static constexpr uint32_t kFormat = 1, kFormatWithRemainder = 2, kFormatOfPipeline = 3;
 
-  // `state` has `model.state_bytes()`, and `remainder` any number of values in f32.
+  // `state` has `model.state_bytes()`. It views the remainder.
   static Snapshot Of(const Model& model, int64_t position, std::string_view state,
-                     std::string_view remainder);
+                     const Remainder& remainder);
 
   // What holds for a snapshot of any model.
   Status Check() const;
   // Whether its sequence would go on under that model as it began.
   bool IsOf(const Model& candidate) const;
+  Remainder CopyRemainder() const;
   // The state as it is stored, for a model that it is of.
   Result<std::string> StateFor(const Model& model) const;
 
@@ -34,9 +36,10 @@ struct Snapshot {
   std::string_view model_hash;
   int64_t position = 0;
   std::vector<TensorView> state;
-  std::optional<TensorView> remainder;     // The values after the last complete frame.
+  std::optional<TensorView> remainder;     // Leftover's values.
   std::optional<std::string_view> config;  // The model's. Release 0.1.0 wrote none.
   int64_t frame = 0;                       // The model's, where there is a config.
+  int64_t sample_rate = 0, samples = 0;    // As in Leftover.
 };
 
 }  // namespace rondo

@@ -28,6 +28,12 @@ std::string BatchAxisRemedy(const TensorView& x, Axes axes) {
 
 Status AddGraphX(const Model& model, const TensorView& x, Axes axes, Call& call) {
   RONDO_TRY(CheckHasSequences(model));
+  if (model.pipeline) {
+    return Fail(Code::kFailedPrecondition,
+                R"(model {} is a pipeline, so it takes x only in a stream; send a whole recording )"
+                R"(by the name "audio")",
+                Quoted(model.name));
+  }
   if (model.signature.inputs.size() > 1) {
     return Fail(Code::kFailedPrecondition,
                 "model {} is a graph with several inputs, so it takes no x; send them by name",

@@ -5,6 +5,7 @@
 #include "base/format.h"
 #include "server/model/differentiable.h"
 #include "server/model/first_states.h"
+#include "server/model/pipeline.h"
 
 namespace rondo {
 namespace {
@@ -25,6 +26,25 @@ void Describe(const BareStack& stack, v1::ModelInfo& info) {
   info.set_vocabulary_size(stack.embedding ? stack.embedding->extent.rows : 0);
 }
 
+void Describe(const Pipeline& pipeline, v1::PipelineInfo& info) {
+  info.set_sample_rate(pipeline.sample_rate);
+  info.set_delay_seconds(pipeline.DelaySeconds());
+  for (const Pipeline::Output& output : pipeline.outputs) {
+    v1::PipelineOutput& message = *info.add_outputs();
+    message.set_name(output.name);
+    message.set_audio(output.audio);
+    if (output.audio) continue;
+    const auto rate = static_cast<double>(output.timing.rate);
+    message.set_start_seconds(static_cast<double>(-output.timing.lag) / rate);
+    message.set_row_seconds(static_cast<double>(output.timing.hop) / rate);
+  }
+  for (const std::shared_ptr<const Model>& member : pipeline.members) {
+    v1::PipelineMember& message = *info.add_members();
+    message.set_model(member->name);
+    message.set_version(member->version);
+  }
+}
+
 void DescribeStates(const Model& model, v1::ModelInfo& info) {
   for (const Port& port : FirstStatePorts(model)) {
     const bool held = std::ranges::any_of(model.signature.states, [&](const StatePort& state) {
@@ -40,24 +60,26 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_hash(stored.identity.hash);
   info.set_sequences(version.sequences());
   info.set_version(model.version);
-  info.set_format(model.from_onnx ? "onnx" : "safetensors");
+  info.set_format(model.pipeline ? "pipeline" : model.from_onnx ? "onnx" : "safetensors");
   info.set_engine(model.is_stack() ? "native" : "graph");
   info.set_engine_reason(model.engine_reason);
   info.set_batch_first(model.batch_first);
   info.set_streamable(CheckHasSequences(model) &&
                       (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);
+  if (model.pipeline) Describe(*model.pipeline, *info.mutable_pipeline());
   for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
   if (const Status has = CheckHasGradients(model); !has)
     info.set_no_gradients_reason(has.error().message);
   info.set_module(stored.module);
   info.set_precision(Name(model.precision));
-  info.set_input_size(model.signature.input_size);
-  info.set_output_size(model.signature.output_size);
+  const Signature& widths = model.pipeline ? model.listed_signature() : model.signature;
+  info.set_input_size(widths.input_size);
+  info.set_output_size(widths.output_size);
   info.set_frame(model.signature.frame);
   info.set_last_step(model.signature.last_step);
-  for (const Port& port : stored.signature.inputs) Describe(port, *info.add_inputs());
-  for (const Port& port : stored.signature.outputs) Describe(port, *info.add_outputs());
+  for (const Port& port : model.listed_signature().inputs) Describe(port, *info.add_inputs());
+  for (const Port& port : model.listed_signature().outputs) Describe(port, *info.add_outputs());
   if (CheckHasSequences(model)) DescribeStates(model, info);
   for (const std::unique_ptr<LoadedModel>& loaded : version.For({}).loaded) {
     v1::Placement& message = *info.add_placements();

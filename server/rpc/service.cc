@@ -1,5 +1,6 @@
 #include "server/rpc/service.h"
 
+#include <optional>
 #include <utility>
 
 #include "rondo/v1/rondo.pb.h"
@@ -42,11 +43,14 @@ Result<Call> CheckBackward(const Model& model, const Request& request, const Cal
   return call;
 }
 
-// `write` fills in the response.
-Status Submit(Job job, UnaryCall& call, const auto& write) {
+// `write` fills in the response. It alone holds the call's blocks of shared memory, and lets go of
+// them before the reply is sent, so that a caller who then drops one has its room back at once.
+Status Submit(Job job, UnaryCall& call, auto write) {
   job.abandoned = [&call] { return call.cancelled(); };
-  job.done = [&call, &model = job.loaded->model(), write](Result<Outcome> outcome) {
-    if (outcome) write(model, *outcome);
+  job.done = [&call, &model = job.loaded->model(),
+              write = std::optional(std::move(write))](Result<Outcome> outcome) mutable {
+    if (outcome && write) (*write)(model, *outcome);
+    write.reset();
     call.End(outcome);
   };
   return Device::Submit(std::move(job));
@@ -69,7 +73,7 @@ class RondoService final : public GuardedService {
     call.set_model(request.model());
     RONDO_ASSIGN(const auto version, server().runtime.Find(request.model()));
     const Model& model = *version->model;
-    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
+    RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     RONDO_ASSIGN(const Request read, ReadRequest(request, shared->finder()));
     RONDO_TRY(CheckLayout(model, request.batch_first(), request.time_first()));
     bool keeps = request.keep_tape() && MayKeepTape(call, model, read);
@@ -82,7 +86,7 @@ class RondoService final : public GuardedService {
     const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
     if (model.is_stack()) shared->PlaceY(job.call);
     return Submit(std::move(job), call,
-                  [&, this, tape, shared](const Model& own, Outcome& outcome) {
+                  [&, this, tape, shared = std::move(shared)](const Model& own, Outcome& outcome) {
                     WriteResponse(own, outcome, response);
                     shared->Place(response);
                     if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));
@@ -92,7 +96,7 @@ class RondoService final : public GuardedService {
   Status Backward(UnaryCall& call, const v1::BackwardRequest& request,
                   v1::BackwardResponse& response) {
     call.set_model(request.model());
-    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
+    RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     RONDO_ASSIGN(Request read, ReadRequest(request, shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
     Job job;
@@ -110,18 +114,18 @@ class RondoService final : public GuardedService {
       job.loaded = tape->loaded();
     }
     const bool renames = job.call.by_name && !job.call.graph_pass;
-    return Submit(
-        std::move(job), call,
-        [&response, tape, converted, renames, shared](const Model& model, Outcome& outcome) {
-          if (renames) NameGradients(outcome.tensors);
-          WriteResponse(model, outcome, response);
-          shared->Place(*response.mutable_gradients());
-        });
+    return Submit(std::move(job), call,
+                  [&response, tape, converted, renames, shared = std::move(shared)](
+                      const Model& model, Outcome& outcome) {
+                    if (renames) NameGradients(outcome.tensors);
+                    WriteResponse(model, outcome, response);
+                    shared->Place(*response.mutable_gradients());
+                  });
   }
 
   Status Infer(UnaryCall& call, const v1::InferRequest& request, v1::InferResponse& response) {
     call.set_model(request.model());
-    RONDO_ASSIGN(const auto shared, SharedTensors::Of(server(), call.caller(), request));
+    RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     Request read;
     RONDO_ASSIGN(read.inputs, ViewsOf("input", request.inputs(), shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
@@ -141,7 +145,8 @@ class RondoService final : public GuardedService {
     const auto tape = keeps ? std::make_shared<Tape>(job.loaded, job.call) : nullptr;
     const Call named = job.call;
     return Submit(std::move(job), call,
-                  [&, this, named, converted, tape, shared](const Model& own, Outcome& outcome) {
+                  [&, this, named, converted, tape, shared = std::move(shared)](const Model& own,
+                                                                                Outcome& outcome) {
                     WriteResponse(own, named, outcome, response);
                     shared->Place(*response.mutable_outputs());
                     if (tape) response.set_tape(server().tapes.Keep(call.caller(), tape));

@@ -32,6 +32,8 @@ Result<Snapshot> ReadSnapshot(const v1::Snapshot& message) {
                     message.model_hash(), message.position()};
   if (message.has_config()) snapshot.config = message.config();
   snapshot.frame = message.frame();
+  snapshot.sample_rate = message.sample_rate();
+  snapshot.samples = message.samples();
   RONDO_ASSIGN(snapshot.remainder,
                ReadIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
   RONDO_TRY(snapshot.Check());

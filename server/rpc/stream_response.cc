@@ -110,6 +110,8 @@ void WriteSnapshot(int field, const Snapshot& snapshot, Output& to) {
     if (!snapshot.config) return;
     out.OptionalBytes(Of::kConfigFieldNumber, *snapshot.config);
     out.Integer(Of::kFrameFieldNumber, static_cast<uint32_t>(snapshot.frame));
+    out.Integer(Of::kSampleRateFieldNumber, static_cast<uint32_t>(snapshot.sample_rate));
+    out.Integer(Of::kSamplesFieldNumber, snapshot.samples);
   });
 }
 
@@ -159,6 +161,13 @@ size_t WriteReply(const StreamReply& reply, Output to) {
     });
   }
   to.Integers(Of::kFramesFieldNumber, reply.frames);
+  for (const auto& [name, counts] : reply.rows) {
+    to.Message(Of::kRowsFieldNumber, [&](Output& out) {
+      out.OptionalBytes(kKey, name);
+      out.Message(kValue,
+                  [&](Output& rows) { rows.Integers(v1::Rows::kCountsFieldNumber, counts); });
+    });
+  }
   return to.size();
 }
 

@@ -232,6 +232,11 @@ class TrainingService final : public GuardedService {
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
     RONDO_ASSIGN(std::shared_ptr<const Version> version, server().runtime.Find(request.model()));
+    if (version->model->pipeline) {
+      return Fail(Code::kFailedPrecondition,
+                  "model {} is a pipeline, and has no weights of its own; train its members",
+                  Quoted(request.model()));
+    }
     if (&version->model->as_trained() != version->model.get()) version = version->stateless;
     RONDO_ASSIGN(const Reservation room, RoomFor(*version->model, 6));
     RONDO_ASSIGN(TrainerState state, request.checkpoint().empty() ? Begin(*version->model, request)

@@ -216,6 +216,7 @@ Result<Model> BuildOnnxModel(std::string_view bytes, const std::filesystem::path
   const v1::ModelConfig config = completed.value_or(stored);
   RONDO_ASSIGN(Model model, Build(bytes, folder, config, limits));
   model.signature.trained = known->WidthsUnder(config);
+  known->DescribeAudio(config, model.signature);
   if (!completed) return model;
   stored.clear_frame();
   RONDO_ASSIGN(Model stateless, Build(bytes, folder, stored, limits));

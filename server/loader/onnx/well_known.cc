@@ -86,4 +86,13 @@ std::optional<TrainedWidths> WellKnown::WidthsUnder(const v1::ModelConfig& confi
   return trained;
 }
 
+void WellKnown::DescribeAudio(const v1::ModelConfig& config, Signature& signature) const {
+  for (const WellKnownFile& row : kWellKnownFiles) {
+    if (row.sha256 != sha256_ || !HasConstantsOf(ParseConfig(row.config).value(), config)) continue;
+    signature.sample_rate = row.sample_rate;
+    signature.delay = row.delay;
+    return;
+  }
+}
+
 }  // namespace rondo::onnx

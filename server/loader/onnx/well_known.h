@@ -27,6 +27,8 @@ class WellKnown {
 
   // Nothing where any width that runs is right, or where callers keep the state themselves.
   std::optional<TrainedWidths> WidthsUnder(const v1::ModelConfig& config) const;
+  // Gives it the rate and the delay that the file has under that config.
+  void DescribeAudio(const v1::ModelConfig& config, Signature& signature) const;
 
  private:
   std::string sha256_;

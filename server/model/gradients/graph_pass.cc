@@ -7,15 +7,30 @@
 #include "base/text.h"
 #include "server/model/differentiable.h"
 #include "server/model/first_states.h"
+#include "server/model/pipeline.h"
 
 namespace rondo {
 namespace {
 
-// What a graph's checks take in place of a stack that came from that file.
-Model AsGraph(const Model& stack) {
-  Model graph = Model::Of(stack.differentiable->signature, GraphSource(), "");
-  graph.name = stack.name;
+// A stack from a file, and a pipeline, are differentiated as another graph than they run as.
+bool HasOwnGraph(const Model& model) { return model.is_stack() || model.pipeline; }
+
+// What a graph's checks take in place of such a model.
+Model AsGraph(const Model& model) {
+  Model graph = Model::Of(model.differentiable->signature, GraphSource(), "");
+  graph.name = model.name;
   return graph;
+}
+
+Status CheckRecording(const Model& model, const Request& request) {
+  if (request.inputs && request.inputs->size() == 1 &&
+      IsFloat(request.inputs->begin()->second.type)) {
+    return {};
+  }
+  return Invalid(
+      R"(pipeline {} has gradients for a recording by the name "audio" alone, as floats )"
+      "at its own rate of {}",
+      Quoted(model.name), model.pipeline->sample_rate);
 }
 
 // The axes that a request by names has before those of the model's first input.
@@ -163,7 +178,7 @@ void GraphPass::OwnInputs() {
 }
 
 const Signature& GraphSignature(const Model& model) {
-  return model.is_stack() ? model.differentiable->signature : model.signature;
+  return HasOwnGraph(model) ? model.differentiable->signature : model.signature;
 }
 
 bool TakesGraphPass(const Model& model, const Request& request) {
@@ -176,9 +191,10 @@ Result<Call> CheckGraphPass(const Model& model, const Request& request, const Ca
     return Fail(Code::kFailedPrecondition, "model {} has gradients only by x and dy",
                 Quoted(model.name));
   }
+  if (model.pipeline) RONDO_TRY(CheckRecording(model, request));
   std::string states;
-  RONDO_ASSIGN(Call call, model.is_stack() ? CheckInputs(AsGraph(model), request, limits, states)
-                                           : CheckInputs(model, request, limits, states));
+  RONDO_ASSIGN(Call call, HasOwnGraph(model) ? CheckInputs(AsGraph(model), request, limits, states)
+                                             : CheckInputs(model, request, limits, states));
   if (call.tokens == 0)
     return Invalid("the inputs have no steps; model {} needs one for this", Quoted(model.name));
   const Signature& signature = GraphSignature(model);

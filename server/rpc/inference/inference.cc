@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "proto/inference_types.h"
+#include "server/model/audio_chunks.h"
 #include "server/model/call.h"
 #include "server/model/first_states.h"
 #include "server/model/rearrange.h"
@@ -148,27 +149,25 @@ class Inference {
 
   const NamedViews& inputs() const { return inputs_; }
 
-  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, Call::Place place, Remainder& remainder,
-                      const CallLimits& limits) {
+  Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, const Membership& sequence,
+                      Remainder& remainder, const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
     DropPaddingAxes(loaded->model(), inputs_);
     model_ = &loaded->model();
-    framed_ = model_->signature.frame > 0 && place != Call::Place::kAlone;
-    RONDO_ASSIGN(
-        call_,
-        framed_ ? CheckFramedRequest(*model_, inputs_, std::move(wanted_), place, remainder, limits)
-                : Call::CheckNamed(*model_, inputs_, std::move(wanted_), place, limits));
+    RONDO_ASSIGN(call_, Check(sequence, remainder, limits));
     response_.set_model_version(std::to_string(loaded->model().version));
     return Job{.call = call_, .abandoned = abandoned_, .loaded = std::move(loaded)};
   }
 
   // While the job still holds the model.
   Status Write(Outcome& outcome) {
+    if (framed_) JoinOutputs(*model_, outcome.tensors);
+    // This comes first, since it completes a pipeline's remainder.
+    Call::Outputs outputs = call_.ReadOutputs(*model_, std::move(outcome.tensors));
     // Its client may have put those regions to another use.
     if (!shared_outputs_.empty() && abandoned_())
       return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
-    if (framed_) JoinOutputs(*model_, outcome.tensors);
-    for (auto& [name, tensor] : call_.ReadOutputs(*model_, std::move(outcome.tensors))) {
+    for (auto& [name, tensor] : outputs) {
       auto& output = *response_.add_outputs();
       output.set_name(name);
       output.set_datatype(InferenceName(tensor.type));
@@ -187,6 +186,18 @@ class Inference {
 
  private:
   using Slices = std::map<std::string, RegionSlice>;  // By tensor.
+
+  Result<Call> Check(const Membership& sequence, Remainder& remainder, const CallLimits& limits) {
+    const Call::Place place = sequence.place();
+    if (place == Call::Place::kAlone || model_->signature.frame == 0)
+      return Call::CheckNamed(*model_, inputs_, std::move(wanted_), place, limits);
+    if (model_->pipeline) {
+      return CheckAudioRequest(*model_, inputs_, std::move(wanted_), place, sequence.end, remainder,
+                               limits);
+    }
+    framed_ = true;
+    return CheckFramedRequest(*model_, inputs_, std::move(wanted_), place, remainder, limits);
+  }
 
   Status CheckInputCounts(const CallLimits& limits) const {
     const int raw = request_.raw_input_contents_size();
@@ -277,9 +288,9 @@ void Infer(ServerContext& server, const std::string& caller, std::string_view pe
     done(std::unexpected(written.error()));
   };
   const auto begin = [&]() -> Status {
-    const auto make = [inference, &server, place = sequence->place()](
-                          std::shared_ptr<LoadedModel> loaded, Remainder& remainder) {
-      return Metered([&] { return inference->MakeJob(loaded, place, remainder, server.limits); });
+    const auto make = [inference, &server, member = *sequence](std::shared_ptr<LoadedModel> loaded,
+                                                               Remainder& remainder) {
+      return Metered([&] { return inference->MakeJob(loaded, member, remainder, server.limits); });
     };
     if (sequence->start && !server.serving)
       return Fail(Code::kUnavailable, "the server is stopping; start the sequence on another");

@@ -9,6 +9,7 @@ cc_library(
         "joined_calls.cc",
         "joined_tensors.cc",
         "message.cc",
+        "pending_frames.cc",
         "pending_message.cc",
         "pending_reply.cc",
         "sequence_queues.cc",

@@ -36,13 +36,15 @@ Result<int64_t> NamedWidth(const Model& model, const TensorView& tensor, int64_t
 int64_t Append(std::string_view given, DType type, int64_t frame, Remainder& remainder,
                std::string& frames) {
   const int64_t begin = std::ssize(frames), values = std::ssize(given) / SizeOf(type);
-  if (remainder) frames += *remainder;
+  if (remainder) frames += remainder->bytes();
   const size_t kept = frames.size();
   frames.resize(kept + values * kValueBytes);
   if (values > 0) Convert(given.data(), type, &frames[kept], DType::kF32, values);
   const int64_t count = (std::ssize(frames) - begin) / (frame * kValueBytes);
   const size_t end = begin + count * frame * kValueBytes;
-  remainder = end < frames.size() ? std::make_shared<const std::string>(frames, end) : nullptr;
+  const std::string_view rest = std::string_view(frames).substr(end);
+  const TensorView left{DType::kF32, {std::ssize(rest) / kValueBytes}, rest};
+  remainder = rest.empty() ? nullptr : std::make_shared<const Leftover>(left.ToFloats());
   frames.resize(end);
   return count;
 }
@@ -50,7 +52,8 @@ int64_t Append(std::string_view given, DType type, int64_t frame, Remainder& rem
 Result<Frames> Cut(const TensorView& given, std::span<const int64_t> lengths, Shape step,
                    std::span<Remainder> remainders, const CallLimits& limits) {
   int64_t bytes = Elements(given.shape) * kValueBytes;
-  for (const Remainder& remainder : remainders) bytes += remainder ? std::ssize(*remainder) : 0;
+  for (const Remainder& remainder : remainders)
+    bytes += remainder ? std::ssize(remainder->bytes()) : 0;
   // Twice, since 16-bit values grow. Forks can make far more of a small message.
   if (bytes / 2 > limits.message_bytes) {
     return Fail(Code::kResourceExhausted,

@@ -2,20 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "server/model/call.h"
+#include "server/model/remainder.h"
 #include "server/runtime/streams/message.h"
 
 namespace rondo {
 
-// A sequence's values after its last complete frame, in f32. Null where there are none.
-using Remainder = std::shared_ptr<const std::string>;
-
-// In these, the model has a frame.
+// In these, the model has a frame, and is no pipeline.
 
 // How many values each row of a checked message's chunks has.
 Result<int64_t> RowWidth(const Model& model, const StreamMessage& message);

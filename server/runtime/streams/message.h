@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -68,6 +70,8 @@ struct StreamReply {
   std::optional<Tensor> y;
   NamedTensors outputs;
   std::vector<int64_t> frames;  // Each chunk's steps in the outputs, where the model has a frame.
+  // In place of those for a pipeline whose results are in `outputs`.
+  std::map<std::string, std::vector<int64_t>, std::less<>> rows;
   std::vector<std::pair<SequenceId, Snapshot>> snapshots;  // They view the jobs' outcomes.
   std::vector<std::pair<SequenceId, Error>> errors;
   bool handover = false;

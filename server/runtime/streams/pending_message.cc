@@ -36,8 +36,10 @@ bool HaveEqualOutputs(const Model& a, const Call& of_a, const Model& b, const Ca
 }  // namespace
 
 int64_t PendingMessage::SnapshotBytes(const Model& model) {
-  return model.state_bytes() + model.signature.frame * SizeOf(DType::kF32) +
-         std::ssize(model.name) + std::ssize(model.config) + kItemBytes;
+  const int64_t kept =
+      model.pipeline ? AudioProgress::MostKeptValues(*model.pipeline) : model.signature.frame;
+  return model.state_bytes() + kept * SizeOf(DType::kF32) + std::ssize(model.name) +
+         std::ssize(model.config) + kItemBytes;
 }
 
 PendingMessage::Extra& PendingMessage::ExtraOf(Entry& entry) {
@@ -115,19 +117,24 @@ Status PendingMessage::Open() {
   const Result<std::shared_ptr<const Version>> version = context_.runtime.Find(context_.model);
   const int64_t count = std::ssize(message_.opens);
   std::string& states = given_.emplace_front();
-  if (version) {
-    const Model& model = *(*version)->model;
-    RONDO_ASSIGN(states, Metered([&] {
-                   return message_.first_inputs.empty()
-                              ? FirstStates(model, message_.h0, message_.c0, count, context_.limits)
-                              : JoinedFirstStates(model, message_.first_inputs, count,
-                                                  context_.limits);
-                 }));
+  std::vector<Remainder> remainders;
+  if (const Model* model = version ? (*version)->model.get() : nullptr;
+      model != nullptr && model->pipeline && !message_.first_inputs.empty()) {
+    RONDO_ASSIGN(remainders, FirstRemainders(*model, message_.first_inputs, count));
+  } else if (model != nullptr) {
+    RONDO_ASSIGN(
+        states, Metered([&] {
+          return message_.first_inputs.empty()
+                     ? FirstStates(*model, message_.h0, message_.c0, count, context_.limits)
+                     : JoinedFirstStates(*model, message_.first_inputs, count, context_.limits);
+        }));
   }
   const size_t bytes = states.size() / count;
   for (const auto [row, id] : std::views::enumerate(message_.opens)) {
     Entry* entry = Create(id, Origin::kOpened, [&] { return SlotOn(version, context_); });
-    if (entry != nullptr) Give(std::string_view(states).substr(row * bytes, bytes), *entry);
+    if (entry == nullptr) continue;
+    Give(std::string_view(states).substr(row * bytes, bytes), *entry);
+    if (!remainders.empty()) ExtraOf(*entry).remainder = remainders[row];
   }
   return {};
 }
@@ -144,8 +151,8 @@ void PendingMessage::Import(const ImportedVersions& versions) {
       Give(given_.emplace_front(*std::move(state)), *entry);
       sequence.position = snapshot->position;
       if (!snapshot->config) DetailsOf(*entry).position_without_config = snapshot->position;
-      if (const std::optional<TensorView>& remainder = snapshot->remainder)
-        ExtraOf(*entry).remainder = std::make_shared<const std::string>(remainder->bytes);
+      if (Remainder remainder = snapshot->CopyRemainder())
+        ExtraOf(*entry).remainder = std::move(remainder);
     } else {
       Refuse(id, state.error());
     }
@@ -179,13 +186,18 @@ void PendingMessage::Reset() {
     const std::shared_ptr<const std::string>& state = DetailsOf(*entry).after_reset;
     entry->resets = true;
     entry->from = StreamRow::kNoSlot;
-    ExtraOf(*entry) = {.given = state ? std::string_view(*state) : std::string_view()};
+    Extra& extra = ExtraOf(*entry);
+    extra = {state ? std::string_view(*state) : std::string_view(), AfterReset(extra.remainder)};
   }
 }
 
 Result<Call> PendingMessage::CheckChunks(const Model& model) const {
   const int64_t count = std::ssize(message_.chunks);
   const CallLimits& limits = context_.limits;
+  if (audio_) {
+    const TensorView frames = audio_->frames();
+    return Call::CheckChunks(model, {{Pipeline::kInput, frames}}, frames.shape[0], count, limits);
+  }
   if (const std::optional<TensorView>& x = message_.x) {
     RONDO_ASSIGN(Call call,
                  Call::CheckChunks(model, frames_ ? frames_->view() : *x, count, limits));
@@ -240,54 +252,6 @@ std::vector<PendingMessage::Entry*> PendingMessage::Claim(ChunkErrors& errors) {
   return fed;
 }
 
-void PendingMessage::RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame,
-                                       const Result<int64_t>& width) {
-  for (const Entry* entry : fed) {
-    if (entry == nullptr) continue;
-    const Sequence& sequence = SequenceOf(*entry);
-    const int64_t own = sequence.model().signature.frame;
-    if (!width) {
-      if (own > 0) Refuse(sequence.id, width.error());
-    } else if ((own > 0 ? own : *width) != frame) {
-      Refuse(sequence.id, {Code::kInvalidArgument,
-                           "the sequence is on a version of the model whose frame differs from "
-                           "another chunk's; send it in a message of its own"});
-    }
-  }
-}
-
-Status PendingMessage::CutFrames(std::span<Entry* const> fed) {
-  const auto has_frame = [](const Group& of) { return of.address->model().signature.frame > 0; };
-  if (std::ranges::none_of(groups_, has_frame)) return {};
-  const auto framed = std::ranges::find_if(fed, [&](const Entry* entry) {
-    return entry != nullptr && has_frame(groups_[entry->group]);
-  });
-  if (framed == fed.end()) return {};
-  const Model& model = SequenceOf(**framed).model();
-  const Result<int64_t> width = RowWidth(model, message_);
-  RefuseOtherFrames(fed, model.signature.frame, width);
-  if (!width) return {};
-  std::vector<Remainder> remainders(fed.size());
-  for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
-    if (entry != nullptr) remainder = RemainderOf(*entry);
-  }
-  // Whole frames need no copy.
-  if (*width == model.signature.frame && *width > 1 &&
-      std::ranges::all_of(remainders, std::logical_not())) {
-    reply_.frames.assign(message_.lengths.begin(), message_.lengths.end());
-    return {};
-  }
-  RONDO_ASSIGN(Frames frames,
-               Metered([&] { return CutChunks(model, message_, remainders, context_.limits); }));
-  for (auto [remainder, entry] : std::views::zip(remainders, fed)) {
-    if (entry != nullptr) ExtraOf(*entry).remainder = std::move(remainder);
-  }
-  frames_ = std::move(frames.values);
-  reply_.frames = std::move(frames.counts);
-  lengths_ = reply_.frames;
-  return {};
-}
-
 void PendingMessage::CheckChunk(Entry& entry) {
   const Model& model = SequenceOf(entry).model();
   const Result<Call>*& chunks = groups_[entry.group].chunks;
@@ -332,7 +296,8 @@ Status PendingMessage::PlanRest(std::span<Entry* const> fed,
     if (Entry* entry = Find(id)) entry->closes = true;
   }
   CountRows();
-  if (fed_ != nullptr) reply_bytes_ += fed_->call->ReplyBytes();
+  if (fed_ != nullptr)
+    reply_bytes_ += std::max(fed_->call->ReplyBytes(), audio_ ? audio_->reply_bytes() : 0);
   return CheckReplyBytes(reply_bytes_, context_.limits);
 }
 
@@ -380,7 +345,9 @@ Call PendingMessage::MakeCall(const Group& group) {
   }
   call.steps = std::ranges::max(call.lengths);
   call.tokens = std::ranges::fold_left(call.lengths, int64_t{0}, std::plus());
-  call.bytes = message_.bytes + (frames_ ? std::ssize(frames_->bytes) : 0) + reply_bytes_;
+  call.bytes = message_.bytes + reply_bytes_;
+  if (frames_) call.bytes += std::ssize(frames_->bytes);
+  if (audio_) call.bytes += std::ssize(audio_->frames().bytes) + audio_->reply_bytes();
   return call;
 }
 

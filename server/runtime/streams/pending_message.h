@@ -13,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/model/audio_chunks.h"
 #include "server/runtime/job.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/streams/imported_versions.h"
@@ -118,6 +119,11 @@ class PendingMessage {
   // Where the model has a frame, makes the message's chunks those of whole frames.
   Status CutFrames(std::span<Entry* const> fed);
   void RefuseOtherFrames(std::span<Entry* const> fed, int64_t frame, const Result<int64_t>& width);
+  void RefuseOtherPipelines(std::span<Entry* const> fed, const Model& model);
+  Status CutAudio(std::span<Entry* const> fed, const Model& model);
+  // For each entry, whether its chunk ends its audio.
+  std::vector<bool> FindFlushes();
+  void FinishAudio();
   void CheckChunk(Entry& entry);
   Result<Call>& ChunksFor(const Model& model);
   Result<Call> CheckChunks(const Model& model) const;
@@ -173,6 +179,7 @@ class PendingMessage {
   const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
   std::forward_list<std::string> given_;  // The states that came in the message.
   std::optional<Tensor> frames_;          // In place of the message's tensor, where that is cut.
+  std::unique_ptr<AudioChunks> audio_;    // The same for a pipeline.
   std::unordered_set<SequenceId, SequenceHash> failed_;
   StreamReply reply_;
 };

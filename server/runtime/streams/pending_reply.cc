@@ -43,7 +43,7 @@ void PendingMessage::Collect(Group& group) {
     failed = failed.subspan(1);
   }
   NoteExecution(group);
-  if (CollectOutputs(group)) return CollectSnapshots(group);
+  if (CollectOutputs(group)) return;
   // Two graphs, of which one declared its outputs wrongly. These sequences have moved on.
   for (Entry& entry : RowsOf(group)) {
     Refuse(SequenceOf(entry).id,
@@ -86,7 +86,7 @@ bool PendingMessage::CollectOutputs(Group& group) {
 }
 
 void PendingMessage::CollectSnapshots(const Group& group) {
-  if (message_.exports.empty()) return;
+  if (message_.exports.empty() || !group.outcome) return;
   const Model& model = group.loaded->model();
   std::string_view states = group.outcome->states;
   const size_t bytes = states.empty() ? 0 : model.state_bytes();
@@ -97,10 +97,8 @@ void PendingMessage::CollectSnapshots(const Group& group) {
       const Sequence& sequence = SequenceOf(entry);
       const int64_t position = sequence.position + Sent(entry);
       // The snapshot views it, and a later message may replace the sequence's own.
-      const Remainder& remainder = ExtraOf(entry).remainder;
       reply_.snapshots.emplace_back(
-          sequence.id,
-          Snapshot::Of(model, position, states, remainder ? *remainder : std::string_view()));
+          sequence.id, Snapshot::Of(model, position, states, ExtraOf(entry).remainder));
       if (position == DetailsOf(entry).position_without_config)
         reply_.snapshots.back().second.config.reset();
     }
@@ -110,6 +108,7 @@ void PendingMessage::CollectSnapshots(const Group& group) {
 
 void PendingMessage::ShapeOutputs() {
   if (reply_.outputs.empty()) return reply_.frames.clear();
+  if (audio_) return FinishAudio();
   if (message_.inputs) return JoinOutputs(*fed_->model, reply_.outputs);
   reply_.y = std::move(reply_.outputs.extract("y").mapped());
 }
@@ -138,6 +137,9 @@ void PendingMessage::Settle(Clock::time_point now) {
     if (group.rows > 0) Collect(group);
   }
   ShapeOutputs();
+  for (const Group& group : groups_) {
+    if (group.rows > 0) CollectSnapshots(group);
+  }
   for (const Entry& entry : entries_) SettleEntry(entry, now);
 }
 

@@ -6,11 +6,17 @@ cc_library(
             "*.h",
         ],
         exclude = [
+            "emitter.h",
+            "fourier.h",
             "importer.h",
             "run_cases.cc",
         ],
     ),
-    hdrs = ["importer.h"],
+    hdrs = [
+        "emitter.h",
+        "fourier.h",
+        "importer.h",
+    ],
     # Rules only call the builder, and they compile far sooner.
     copts = ["-O1"],
     visibility = [

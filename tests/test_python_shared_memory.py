@@ -370,6 +370,13 @@ def test_a_call_that_reaches_another_replica_goes_by_grpc(models, server, want):
         assert front.calls == 3 * ["Forward"]
 
 
+def test_a_callers_own_mistake_leaves_shared_memory_on(server, client):
+    for name in ("x has 0 bytes; ", "block of shared memory"):  # As other replicas refuse blocks.
+        with pytest.raises(rondo.RondoError, match=name):
+            client.infer("masked", {"x": X, "mask": X > 0, name: X[:0]})
+        assert is_shared(client.forward("lstm", X).y, server)
+
+
 @pytest.mark.parametrize("stop", [Server.kill, Server.terminate])
 def test_calls_and_streams_go_on_with_the_next_server(models, want, stop):
     with Server(models, *FLAGS) as first:

@@ -24,7 +24,8 @@ _ALIGNMENT = 64
 _LEAST_SHARED_BYTES = 4 << 10  # Of one tensor among large ones.
 _MOST_REPLY_SIZES = 1024
 _MOST_GROWTH = 4
-# A server that does not know a block says the first, and one that knows no blocks the second.
+# A server that does not know a block says the first, and one that knows no blocks the second. So
+# may any other, of the caller's own tensors and names. The same call by gRPC tells which it was.
 _UNKNOWN_BLOCK = re.compile("block of shared memory| has 0 bytes; ")
 _REFUSALS = StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION
 
@@ -86,6 +87,9 @@ class TensorCall:
         self._attempted = False
         self._whole: Serialized | None = None
         self._room: Lease | None = None
+        self._refusal: str | None = (
+            None  # Perhaps of its blocks, by another replica than the link's.
+        )
 
     def attempt(self, connection: Connection, timeout: float | None) -> Plan[Any]:
         """Returns the response."""
@@ -98,8 +102,7 @@ class TensorCall:
         self._attempted = True
         response = (yield from self._attempt_shared(connection, left)) if may_share else None
         if response is None:
-            self._whole = self._whole or Serialized.of(self._request, self._parts)
-            response = yield UnaryCall(connection, self._whole, left())
+            response = yield from self._attempt_whole(connection, left())
             if may_share and not isinstance(response, Message):  # So it is large.
                 self._note_size(response)
         return response
@@ -112,6 +115,19 @@ class TensorCall:
         data = room.whole[place.offset : place.offset + place.size]
         # A small tensor, such as a state that is carried on, does not hold on to a large block.
         return data if room.block.kept and place.size >= LARGE_BYTES else data.copy()
+
+    def _attempt_whole(self, connection: Connection, timeout: float | None) -> Plan[Any]:
+        self._whole = self._whole or Serialized.of(self._request, self._parts)
+        refusal, self._refusal = self._refusal, None
+        try:
+            return (yield UnaryCall(connection, self._whole, timeout))
+        except RondoError as error:
+            if error.message == refusal:  # So the blocks were not the cause.
+                refusal = None
+            raise
+        finally:
+            if refusal is not None:
+                self._links.avoid(connection.address)
 
     def _attempt_shared(
         self, connection: Connection, left: Callable[[], float | None]
@@ -177,8 +193,8 @@ class TensorCall:
                 room.block.unanswered = False
             if not (refused and _UNKNOWN_BLOCK.search(error.message)):
                 raise
-            if self._pool.link_to(link.address) is link:  # So the address has other replicas.
-                self._links.avoid(link.address)
+            if self._pool.link_to(link.address) is link:
+                self._refusal = error.message
             return None
         received = self._note_size(response)
         if room is not None:

@@ -44,9 +44,9 @@ def messages(monkeypatch):
     """The number of chunks in each message that has any."""
     counts, send = [], ReconnectingCall.send
 
-    def counting(call, request):
+    def counting(call, request, *more):
         counts.extend([len(request.chunks.ids)] if request.chunks.ids else [])
-        return send(call, request)
+        return send(call, request, *more)
 
     monkeypatch.setattr(ReconnectingCall, "send", counting)
     return counts

@@ -35,7 +35,8 @@ class Member:
 
     id: int
     version: str = ""  # The model's hash, once it is open.
-    error: BaseException | None = None  # Why it did not open.
+    is_pipeline: bool = False  # Likewise.
+    error: BaseException | None = None  # Why it is not open, and never will be.
     busy: bool = False  # Whether one of its requests is ready or sent.
     backlog: deque["Request"] = field(default_factory=deque)  # Those after that one.
 
@@ -51,6 +52,7 @@ class Request:
     # Requests share a message only where this is equal, so that a response splits in one way.
     group: Hashable = None
     reset: bool = False
+    last: bool = False  # A feed that also closes a pipeline's sequence, and so gets its tail.
     # An open that has h0, c0 or a snapshot. It is a whole message.
     message: rondo_pb2.StreamRequest | None = None
     most_shared: int = 1 << 30  # How many requests its message may have.
@@ -79,6 +81,13 @@ class Batch:
             return message
         lengths = [request.steps for request in self.requests]
         message.resets.extend([request.member.id for request in self.requests if request.reset])
+        message.closes.extend(
+            [
+                request.member.id
+                for request in self.requests
+                if request.last and request.member.is_pipeline
+            ]
+        )
         message.chunks.ids.extend(ids)
         message.chunks.lengths.extend(lengths)
         self._join(message.chunks if self._has_x() else message.chunks.named, sum(lengths))
@@ -90,13 +99,15 @@ class Batch:
             snapshots = {taken.id: taken.snapshot for taken in response.snapshots}
             return [snapshots.get(request.member.id) for request in self.requests]
         frames = response.frames[:]
-        if self._has_x():
+        if self._has_x() and not response.outputs:
             return self._split(response.y, frames)
-        outputs = {name: self._split(rows, frames) for name, rows in response.outputs.items()}
-        return [
-            {name: outputs[name][index] for name in sorted(outputs)}
-            for index in range(len(self.requests))
-        ]
+        results: list[dict[str, Rows | None]] = [{} for _ in self.requests]
+        for name in sorted(response.outputs):
+            counts = response.rows[name].counts[:] if name in response.rows else frames
+            parts = self._split(response.outputs[name], counts)
+            for result, part in zip(results, parts, strict=True):
+                result[name] = part
+        return results
 
     def _has_x(self) -> bool:
         return any(name is None for name, _, _ in self.requests[0].layouts)

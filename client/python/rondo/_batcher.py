@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from grpc import StatusCode
 
+from rondo._audio import is_of_pipeline
 from rondo._batch import Action, Batch, Member, Request, make_batches
 from rondo._connections import Connections, is_forked
 from rondo._errors import RondoError, is_past_limit
@@ -180,8 +181,12 @@ class Batcher:
             if errors and request.member.id in errors:
                 self._fail(request, errors[request.member.id], batch)
                 continue
+            member = request.member
             if request.action == Action.OPEN and result is not None:
-                request.member.version, result = result.model_hash, None
+                member.version, member.is_pipeline = result.model_hash, is_of_pipeline(result)
+                result = None
+            elif request.last and member.is_pipeline:
+                self._end(member, ValueError("the sequence is closed"))
             self._finish(request, result)
 
     def _fail(self, request: Request, error: BaseException, batch: Batch) -> None:
@@ -195,12 +200,15 @@ class Batcher:
             self._message_bytes = _MESSAGE_BYTES
         member = request.member
         if request.action == Action.OPEN:
-            member.error = error
-            while member.backlog:
-                self._finish(member.backlog.pop(), error)
+            self._end(member, error)
         if request.action == Action.CLOSE and getattr(error, "code", None) != StatusCode.NOT_FOUND:
             self._unclosed.append(Request(member, Action.CLOSE, running_future()))
         self._finish(request, error)
+
+    def _end(self, member: Member, error: BaseException) -> None:
+        member.error = error
+        while member.backlog:
+            self._finish(member.backlog.pop(), error)
 
     def _finish(self, request: Request, result: object) -> None:
         member, future, request.finished = request.member, request.future, True

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from rondo import _environment, _sequence
+from rondo._audio import with_rate
 from rondo._batcher import Batchers, StreamSettings
 from rondo._block_pool import LARGE_BYTES, BlockPool
 from rondo._connections import Connection, Connections, Tls, UnaryCall, is_forked
@@ -163,7 +164,10 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
 
     @operation
     def infer(self, model: str, inputs: Named) -> Plan[dict[str, Array]]:
-        """One call of any model, with tensors under its own names and in its own shapes."""
+        """One call of any model, with tensors under its own names and in its own shapes.
+
+        A pipeline takes a whole recording as "audio", and perhaps its "sample_rate".
+        """
         if not isinstance(inputs, Mapping):
             raise TypeError("inputs needs to be a dict from the model's input names to tensors")
         request = rondo_pb2.InferRequest(model=model)
@@ -195,6 +199,7 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         h0: Array = None,
         c0: Array = None,
         inputs: Named | None = None,
+        sample_rate: int | None = None,
         snapshot: rondo_pb2.Snapshot | None = None,
         snapshot_steps: int = 1024,
         snapshot_bytes: int = 256 << 10,
@@ -203,10 +208,12 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         """One caller's own sequence. Feeds of many that are pending together share a message.
 
         It begins from `h0` and `c0` [layers, 1, hidden], from held inputs and first states by name
-        in `inputs`, or from a `snapshot`. Where it cannot open, its `with` or its first request
-        raises the reason. The other arguments are those of `stream`.
+        in `inputs`, or from a `snapshot`. A pipeline's may state its `sample_rate`. Where it cannot
+        open, its `with` or its first request raises the reason.
+        The other arguments are those of `stream`.
         """
         _check_snapshots(snapshot_steps, snapshot_bytes)
+        inputs = with_rate(inputs, sample_rate, 1)
         settings = StreamSettings(model, snapshot_steps, snapshot_bytes, resume_timeout)
         batcher, member = self._batchers.join(settings)
         return self._own_sequence(batcher, _sequence.open_request(member, h0, c0, inputs, snapshot))

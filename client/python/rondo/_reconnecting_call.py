@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +13,7 @@ from typing import TypeAlias
 import grpc
 from grpc import StatusCode
 
+from rondo._audio import ChunkForm, add_flush, is_of_pipeline, widen_token_ids
 from rondo._connections import Connection, Connections, is_forked
 from rondo._errors import (
     RondoError,
@@ -46,6 +47,8 @@ Answer: TypeAlias = tuple[rondo_pb2.StreamResponse, dict[int, RondoError]]
 class _Pending:
     request: rondo_pb2.StreamRequest
     wanted: int  # How many of its exports are the caller's.
+    # Where its chunks suit only a pipeline: what it needs if the model turns out to be none.
+    otherwise: Callable[[rondo_pb2.StreamRequest], None] | None = None
     wire: bytes = b""
     # The stream's own exports that follow its reply. Later requests wait for them.
     postponed: list[int] = field(default_factory=list)
@@ -59,6 +62,14 @@ class _Pending:
             self.postponed += exports[kept:]
             del exports[kept:]
         self.wire = self.request.SerializeToString()
+
+
+def _widen(request: rondo_pb2.StreamRequest) -> None:
+    widen_token_ids(request.chunks.x)
+
+
+def _remove_flush(request: rondo_pb2.StreamRequest) -> None:
+    request.ClearField("chunks")
 
 
 class _GrpcCall:
@@ -92,6 +103,9 @@ class ReconnectingCall:
 
     It first restores the sequences, and only once that has succeeded carries the requests that have
     no reply. A request counts as answered once the snapshots that are due after it have come too.
+
+    Only a snapshot tells whether the model is a pipeline. So a request that depends on that waits
+    for the earlier ones, until there has been one.
     """
 
     def __init__(
@@ -111,22 +125,31 @@ class ReconnectingCall:
         self._first_failure = 0.0
         self._restoration_bytes = RESTORATION_BYTES
 
-    def send(self, request: rondo_pb2.StreamRequest) -> Future[Answer]:
-        request.model = self._model
+    def send(
+        self, request: rondo_pb2.StreamRequest, form: ChunkForm | None = None
+    ) -> Future[Answer]:
         self._connections.check_open()
+        pending, chunks = _Pending(request, len(request.exports)), request.chunks
         with self._lock:
-            if self._ending:
-                raise ValueError("the stream has ended")
-            pending = _Pending(request, len(request.exports))
-            self._log.plan(request)
-            pending.keep_exports(self._log.snapshots_within(_ADDED_BYTES))
-            self._pending.append(pending)
-            if self._thread is None:
-                self._thread = running_future()
-                threading.Thread(target=self._work, name="rondo stream", daemon=True).start()
-            elif self._call is not None and self._call.restored:
-                self._write(self._call)
-            return pending.answer
+            if chunks.x.type == rondo_pb2.DATA_TYPE_I16:
+                is_pipeline = self._is_for_pipeline(request)
+                if is_pipeline is None:
+                    pending.otherwise = _widen
+                    self._try_opens(request.opens)
+                elif not is_pipeline:
+                    _widen(request)
+            return self._enqueue(pending, form)
+
+    def close(self, ids: list[int]) -> tuple[Future[Answer], ChunkForm]:
+        """Flushes a pipeline's sequences. Their tails have the form of the first one's chunks."""
+        self._connections.check_open()
+        pending = _Pending(rondo_pb2.StreamRequest(closes=ids), 0)
+        with self._lock:
+            is_pipeline, form = self._log.is_pipeline(ids[0]), self._log.form(ids[0])
+            if is_pipeline is not False:
+                add_flush(pending.request, form)
+                pending.otherwise = None if is_pipeline else _remove_flush
+            return self._enqueue(pending, form), form
 
     def end(self) -> Future[None] | None:
         """Takes no more requests. Returns what to wait for, until every one has its reply."""
@@ -147,6 +170,31 @@ class ReconnectingCall:
             call = self._call
         if call is not None:
             call.transport.cancel()
+
+    def _enqueue(self, pending: _Pending, form: ChunkForm | None) -> Future[Answer]:
+        if self._ending:
+            raise ValueError("the stream has ended")
+        pending.request.model = self._model
+        self._log.plan(pending.request, form)
+        pending.keep_exports(self._log.snapshots_within(_ADDED_BYTES))
+        self._pending.append(pending)
+        if self._thread is None:
+            self._thread = running_future()
+            threading.Thread(target=self._work, name="rondo stream", daemon=True).start()
+        elif self._call is not None and self._call.restored:
+            self._write(self._call)
+        return pending.answer
+
+    def _is_for_pipeline(self, request: rondo_pb2.StreamRequest) -> bool | None:
+        if request.imports:
+            return is_of_pipeline(request.imports[0].snapshot)
+        return self._log.is_pipeline(request.chunks.ids[0]) if request.chunks.ids else False
+
+    def _try_opens(self, opens: rondo_pb2.Opens) -> None:
+        """Gets a snapshot of sequences that are yet to open, and leaves them closed."""
+        if opens.ids:
+            trial = rondo_pb2.StreamRequest(opens=opens, exports=opens.ids[:1], closes=opens.ids)
+            self._enqueue(_Pending(trial, 1), None)
 
     def _work(self) -> None:
         while True:
@@ -221,7 +269,16 @@ class ReconnectingCall:
         while call.written < len(pending):
             if call.written > 0 and pending[call.written - 1].postponed:
                 return
-            call.transport.send(pending[call.written].wire)
+            first = pending[call.written]
+            if first.otherwise is not None:
+                is_pipeline = self._is_for_pipeline(first.request)
+                if is_pipeline is None and call.written > 0:
+                    return
+                if not is_pipeline:
+                    first.otherwise(first.request)
+                    first.wire = first.request.SerializeToString()
+                first.otherwise = None
+            call.transport.send(first.wire)
             call.written += 1
         if self._ending and not pending:
             call.transport.send(None)
@@ -288,7 +345,7 @@ class ReconnectingCall:
             largest = max(self._pending, key=lambda pending: len(pending.wire))
             if largest.refusal is not None:
                 return error
-            largest.refusal, largest.postponed = error, []
+            largest.refusal, largest.postponed, largest.otherwise = error, [], None
             largest.wire = rondo_pb2.StreamRequest(model=self._model).SerializeToString()
             return None
         # Slots may come free, but a replica that lacks a version is unlikely to get it.

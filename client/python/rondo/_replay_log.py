@@ -6,8 +6,9 @@ from itertools import chain
 
 import grpc
 
+from rondo._audio import ChunkForm, is_of_pipeline
 from rondo._errors import RondoError, from_message
-from rondo._restoration import RESTORATION_BYTES, RestorationBuilder
+from rondo._restoration import RESTORATION_BYTES, ReplySize, RestorationBuilder
 from rondo._steps import Kind, Run, pack, step_bytes
 from rondo.v1 import rondo_pb2
 
@@ -30,6 +31,7 @@ class _Track:
     next_position: int = 0
     steps_unsaved: int = 0
     bytes_unsaved: int = 0
+    form: ChunkForm | None = None
 
     def rebase(self, latest: rondo_pb2.Snapshot) -> None:
         # A part of a message keeps the whole of it alive.
@@ -46,13 +48,26 @@ class ReplayLog:
         self._tracks: dict[int, _Track] = {}
         self._kinds: dict[Kind, Kind] = {}
         self._planned = self._settled = 0  # Requests.
-        # The most that the server has sent for a snapshot, and for a step's outputs.
-        self._state_bytes = self._step_reply_bytes = 0
+        self._state_bytes = 0  # The most that the server has sent for a snapshot.
+        self._reply_size = ReplySize()
+        self._is_pipeline: bool | None = None  # By the latest snapshot.
 
     def measure(self, response: rondo_pb2.StreamResponse) -> None:
         """Learns the size of snapshots from any response."""
         if response.snapshots:
             self._state_bytes = max(self._state_bytes, response.snapshots[0].ByteSize())
+            self._learn_kind(response.snapshots[0].snapshot)
+
+    def is_pipeline(self, id_: int) -> bool | None:
+        """Whether that sequence is a pipeline's. None until any sequence has had a snapshot."""
+        track = self._tracks.get(id_)
+        if track is None or track.snapshot is None:
+            return self._is_pipeline
+        return is_of_pipeline(track.snapshot)
+
+    def form(self, id_: int) -> ChunkForm:
+        track = self._tracks.get(id_)
+        return (track and track.form) or ChunkForm()
 
     def ignore_steps(self) -> None:
         """Only bytes then make a snapshot due. With a frame, a step may be a single value."""
@@ -62,7 +77,7 @@ class ReplayLog:
         """How many take no more bytes than that. One, until one has been measured."""
         return size // self._state_bytes if self._state_bytes else 1
 
-    def plan(self, request: rondo_pb2.StreamRequest) -> None:
+    def plan(self, request: rondo_pb2.StreamRequest, form: ChunkForm | None = None) -> None:
         """Gives the chunks their positions, and appends the exports that are due."""
         self._planned += 1
         for id_ in request.opens.ids:
@@ -70,7 +85,7 @@ class ReplayLog:
         for given in request.imports:
             self._begin(given.id, min(given.snapshot.position, 1 << 62))
         for id_, parent in zip(request.forks.ids, request.forks.parents, strict=True):
-            self._begin(id_, self._touch(parent).next_position)
+            self._begin(id_, self._touch(parent).next_position, self._tracks[parent].form)
         # A first snapshot ties a sequence to its version of the model. One that follows a reset
         # leaves no reset to replay.
         due = [*request.opens.ids, *request.forks.ids, *request.resets]
@@ -80,6 +95,7 @@ class ReplayLog:
         for id_, length in zip(chunks.ids[:], lengths, strict=True):
             track = self._touch(id_)
             positions.append(track.next_position)
+            track.form = form or track.form
             track.next_position += length
             track.steps_unsaved += length
             track.bytes_unsaved += length * size
@@ -103,6 +119,7 @@ class ReplayLog:
         for given in request.imports:
             if given.id not in errors:
                 self._tracks[given.id].rebase(given.snapshot)
+                self._learn_kind(given.snapshot)
         self._record(request.chunks, response, errors)
         for taken in response.snapshots:
             self._tracks[taken.id].rebase(taken.snapshot)
@@ -128,7 +145,7 @@ class ReplayLog:
 
     def restoration(self, message_bytes: int = RESTORATION_BYTES) -> list[rondo_pb2.StreamRequest]:
         """The messages that bring a new call to where the settled requests left off."""
-        builder = RestorationBuilder(message_bytes, self._step_reply_bytes)
+        builder = RestorationBuilder(message_bytes, self._reply_size)
         for id_, track in self._tracks.items():
             if track.snapshot is not None:
                 builder.add(id_, track.snapshot, track.journal)
@@ -140,6 +157,11 @@ class ReplayLog:
         track.snapshot, track.journal = None, []
         track.lost = RondoError(cause.code, f"sequence {id_} could not resume: {cause}")
 
+    def _learn_kind(self, snapshot: rondo_pb2.Snapshot) -> None:
+        self._is_pipeline = is_of_pipeline(snapshot)
+        if self._is_pipeline:
+            self.ignore_steps()
+
     def _touch(self, id_: int) -> _Track:
         track = self._tracks.get(id_) or self._tracks.setdefault(id_, _Track())
         # Only now is it known which of the earlier chunks ran.
@@ -148,9 +170,9 @@ class ReplayLog:
         track.last_request = self._planned
         return track
 
-    def _begin(self, id_: int, position: int) -> None:
+    def _begin(self, id_: int, position: int, form: ChunkForm | None = None) -> None:
         track = self._touch(id_)
-        track.next_position = position
+        track.next_position, track.form = position, form
         # Sequences that begin together should not all want their snapshots together.
         track.steps_unsaved = id_ % self._snapshot_steps
         track.bytes_unsaved = self._snapshot_bytes // _PHASES * (id_ % _PHASES)
@@ -165,8 +187,12 @@ class ReplayLog:
         if (steps := sum(lengths)) == 0:
             return
         size = sum(len(tensor.data) for tensor in (response.y, *response.outputs.values()))
-        self._step_reply_bytes = max(self._step_reply_bytes, size // steps)
         kind, data = pack(chunks, steps)
+        if self._is_pipeline:
+            self._reply_size.audio_sent += len(data)
+            self._reply_size.audio_received += size
+        else:
+            self._reply_size.most_for_step = max(self._reply_size.most_for_step, size // steps)
         if len(self._kinds) >= _MOST_KINDS:
             self._kinds.clear()
         # This loop takes most of a large message's time, so equal kinds are one object.

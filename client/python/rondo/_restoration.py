@@ -1,6 +1,7 @@
 """The messages that make sequences again on a new call."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rondo._steps import Kind, Run, unpack
 from rondo.v1 import rondo_pb2
@@ -8,6 +9,19 @@ from rondo.v1 import rondo_pb2
 RESTORATION_BYTES = 1 << 20
 # What a sequence counts as in a message, at least.
 _SEQUENCE_BYTES = 1024
+
+
+@dataclass
+class ReplySize:
+    """Foresees the bytes of a replayed chunk's outputs."""
+
+    most_for_step: int = 1
+    # A pipeline's outputs come in bursts, so it has their sums.
+    audio_sent: int = 0
+    audio_received: int = 0
+
+    def of(self, steps: int, sent: int) -> int:
+        return steps * self.most_for_step + sent * self.audio_received // max(self.audio_sent, 1)
 
 
 class _Message:
@@ -30,8 +44,8 @@ class RestorationBuilder:
     Fewer bytes also mean fewer sequences and steps.
     """
 
-    def __init__(self, message_bytes: int, step_reply_bytes: int) -> None:
-        self._message_bytes, self._step_reply_bytes = message_bytes, max(step_reply_bytes, 1)
+    def __init__(self, message_bytes: int, reply_size: ReplySize) -> None:
+        self._message_bytes, self._reply_size = message_bytes, reply_size
         # A message has one turn of each sequence at most, one version and one kind of step.
         self._groups: dict[tuple[int, str, Kind], list[_Message]] = {}
 
@@ -57,12 +71,12 @@ class RestorationBuilder:
         return [message.finish() for key in in_order for message in self._groups[key]]
 
     def _bytes_of(self, run: Run) -> int:
-        return len(run.data) + run.steps * self._step_reply_bytes
+        return len(run.data) + self._reply_size.of(run.steps, len(run.data))
 
     def _cut(self, run: Run) -> Iterator[Run]:
         """Into runs that each fit a message."""
         size = len(run.data) // run.steps
-        most = max(self._message_bytes // (size + self._step_reply_bytes), 1)
+        most = max(self._message_bytes * run.steps // self._bytes_of(run), 1)
         for first in range(0, run.steps, most):
             steps = min(most, run.steps - first)
             yield Run(run.kind, steps, run.data[first * size : (first + steps) * size])

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from rondo._audio import ChunkForm, with_rate
 from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Outcome, Plan, operation
-from rondo._reconnecting_call import ReconnectingCall
-from rondo._tensors import Array, Decoder, Named, fill, fill_named
+from rondo._reconnecting_call import Answer, ReconnectingCall
+from rondo._tensors import Array, Decoder, Named, fill, fill_named, raw_chunk
 from rondo.v1 import rondo_pb2
 from rondo.v1.rondo_pb2 import Execution, Snapshot
 
@@ -21,9 +22,13 @@ class StreamReply:
     snapshots: dict[int, Snapshot]
     errors: dict[int, RondoError]
     execution: Execution
-    outputs: dict[str, Array]  # In place of y, where the chunks went by names.
+    # In place of y, where the chunks went by names or a pipeline has several outputs.
+    outputs: dict[str, Array]
     # Where the model has a frame: each chunk's rows of y, one for each frame that it completed.
+    # Likewise for a pipeline, where a sample of audio is a row.
     frames: list[int]
+    # For a pipeline whose results are in `outputs`: each chunk's rows of each of them.
+    rows: dict[str, list[int]] = field(default_factory=dict)
 
 
 class SequenceError(RondoError):
@@ -45,7 +50,8 @@ def _integers(values: Iterable[int]) -> list[int]:
 
 
 def _add_x(chunks: rondo_pb2.Chunks, x: Array, steps: list[int], meaning: str) -> None:
-    fill(chunks, x=x)
+    chunks.x.type, shape, chunks.x.data = raw_chunk(x)
+    chunks.x.shape.extend(shape)
     if chunks.x.shape[:1] != [sum(steps)]:
         raise ValueError(
             f"x has shape {chunks.x.shape[:]}; it needs to begin with {sum(steps)}, the {meaning}"
@@ -87,6 +93,14 @@ def _add_chunks(
     request.chunks.lengths.extend(steps)
 
 
+def _reply(answer: Answer, exports: set[int], decoder: Decoder) -> StreamReply:
+    response, errors = answer
+    snapshots = {one.id: one.snapshot for one in response.snapshots if one.id in exports}
+    y, outputs = decoder.decode(response.y), decoder.decode_named(response.outputs)
+    rows = {name: response.rows[name].counts[:] for name in sorted(response.rows)}
+    return StreamReply(y, snapshots, errors, response.execution, outputs, response.frames[:], rows)
+
+
 class _Stream:
     def __init__(self, call: ReconnectingCall) -> None:
         self._call = call
@@ -104,6 +118,7 @@ class _Stream:
         h0: Array = None,
         c0: Array = None,
         first_inputs: Named | None = None,
+        sample_rate: int | Array = None,
         imports: Mapping[int, Snapshot] | None = None,
         forks: Mapping[int, int] | None = None,
         resets: Iterable[int] = (),
@@ -115,28 +130,28 @@ class _Stream:
     ) -> Plan[StreamReply]:
         """One message, whose parts take effect in this order. `forks` maps new ids to parents.
 
-        `h0`, `c0` and `first_inputs` are for the opens, and `ids`, `x` and `lengths` are as in
-        `feed_many`. A sequence with an error is in the reply's `errors`, and no part has changed
-        it.
+        `h0`, `c0`, `first_inputs` and `sample_rate` are for the opens, and `ids`, `x` and `lengths`
+        are as in `feed_many`. A sequence with an error is in the reply's `errors`, and no part has
+        changed it. A pipeline's sequence gives its tail where it has a chunk, which may be empty,
+        and is closed but not exported.
         """
         request = rondo_pb2.StreamRequest(
             resets=_integers(resets), exports=_integers(exports), closes=_integers(closes)
         )
         request.opens.ids.extend(_integers(opens))
         fill(request.opens, h0=h0, c0=c0)
-        fill_named(request.opens.inputs, first_inputs)
+        fill_named(
+            request.opens.inputs, with_rate(first_inputs, sample_rate, len(request.opens.ids))
+        )
         for id_, snapshot in (imports or {}).items():
             request.imports.add(id=id_, snapshot=snapshot)
         if forks:
             request.forks.ids.extend(forks.keys())
             request.forks.parents.extend(forks.values())
         _add_chunks(request, _integers(ids), x, lengths)
-        wanted = set(request.exports)
-        response, errors = yield Outcome(self._call.send(request))
-        snapshots = {one.id: one.snapshot for one in response.snapshots if one.id in wanted}
-        decoder = Decoder.like_any(x) if isinstance(x, Mapping) else Decoder.like(x)
-        y, outputs = decoder.decode(response.y), decoder.decode_named(response.outputs)
-        return StreamReply(y, snapshots, errors, response.execution, outputs, response.frames[:])
+        wanted, decoder = set(request.exports), Decoder.like(x)
+        answer = yield Outcome(self._call.send(request, ChunkForm.of(request.chunks, decoder)))
+        return _reply(answer, wanted, decoder)
 
     send = operation(_send)
 
@@ -148,18 +163,27 @@ class _Stream:
 
     def _feed(self, x: Array, **parts: Any) -> Plan[Array]:  # noqa: ANN401
         reply = yield from self._send_checked(x=x, **parts)
-        return reply.outputs if isinstance(x, Mapping) else reply.y
+        return reply.outputs if reply.outputs or isinstance(x, Mapping) else reply.y
 
     @operation
     def open(
-        self, *ids: int, h0: Array = None, c0: Array = None, inputs: Named | None = None
+        self,
+        *ids: int,
+        h0: Array = None,
+        c0: Array = None,
+        inputs: Named | None = None,
+        sample_rate: int | Array = None,
     ) -> Plan[None]:
         """New sequences, under ids of your choice. h0 and c0 are [layers, len(ids), hidden].
 
         `inputs` has what a sequence takes once, by name: held inputs, and any first states. Each
         has the model's own shape, and those of several sequences are joined along the first axis.
+
+        A pipeline's sequences may state their `sample_rate`: one for all, or one for each.
         """
-        yield from self._send_checked(opens=ids, h0=h0, c0=c0, first_inputs=inputs)
+        yield from self._send_checked(
+            opens=ids, h0=h0, c0=c0, first_inputs=inputs, sample_rate=sample_rate
+        )
 
     @operation
     def feed(self, id: int, x: Array, *, reset: bool = False) -> Plan[Array]:
@@ -169,7 +193,8 @@ class _Stream:
         a dict too. With `reset`, the sequence first goes back to the model's first state.
 
         A model with a frame takes any number of values, as [values] or [rows, values], and gives a
-        row for each frame that they complete.
+        row for each frame that they complete. A pipeline likewise takes mono samples, as int16 or
+        floats. With several outputs, it gives a dict.
         """
         steps = 1 if isinstance(x, Mapping) else len(x)
         return (yield from self._feed(x, ids=[id], lengths=[steps], resets=[id] if reset else ()))
@@ -187,8 +212,8 @@ class _Stream:
 
         x holds their chunks one after another with no padding, and so does the result. Where x is a
         dict by names, the steps of each tensor are joined along its first axis. The sequences in
-        `resets` first go back to the model's first state. For a model with a frame, `send` also
-        tells how many rows of the result each chunk has.
+        `resets` first go back to the model's first state. For a model with a frame and for a
+        pipeline, `send` also tells how many rows of the result each chunk has.
         """
         return (yield from self._feed(x, ids=ids, lengths=lengths, resets=resets))
 
@@ -207,9 +232,17 @@ class _Stream:
         yield from self._send_checked(imports={id: snapshot})
 
     @operation
-    def close(self, id: int, *more: int) -> Plan[None]:
-        """Ends those sequences. The stream goes on."""
-        yield from self._send_checked(closes=[id, *more])
+    def close(self, id: int, *more: int) -> Plan[Array]:
+        """Ends those sequences. The stream goes on.
+
+        For a pipeline it returns their tails: the outputs that were still to come. They are joined
+        as by `feed_many`, and are of the kind that the first sequence was last fed.
+        """
+        answer, form = self._call.close([id, *more])
+        reply = _reply((yield Outcome(answer)), set(), form.decoder)
+        if reply.errors:
+            raise SequenceError(reply)
+        return reply.outputs or reply.y
 
     def _end(self, *, cancel: bool = False) -> Plan[None]:
         """Ends every sequence, once each request has its reply or, with `cancel`, has failed."""

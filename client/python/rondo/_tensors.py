@@ -14,6 +14,7 @@ from rondo.v1 import rondo_pb2
 Array: TypeAlias = Any
 Named: TypeAlias = Mapping[str, Array]
 
+_LITTLE_ENDIAN = sys.byteorder == "little"
 _BF16 = rondo_pb2.DATA_TYPE_BF16
 _STORAGE: dict[rondo_pb2.DataType, np.dtype[Any]] = {
     rondo_pb2.DATA_TYPE_F16: np.dtype("<f2"),
@@ -36,7 +37,11 @@ _TYPES: _Types = {
     key: type_ for key, type_ in _ALL_TYPES.items() if type_ <= rondo_pb2.DATA_TYPE_I64
 }
 
+# Those of a stream's x, which for a pipeline may be 16-bit samples.
+_CHUNK_TYPES: _Types = _TYPES | {("i", 2): rondo_pb2.DATA_TYPE_I16}
+
 _STORED_AS_IS = {_STORAGE[type_]: type_ for type_ in _TYPES.values()}
+_CHUNKS_AS_IS = {_STORAGE[type_]: type_ for type_ in _CHUNK_TYPES.values()}
 
 # A tensor's type, shape and bytes.
 Raw: TypeAlias = tuple["rondo_pb2.DataType", tuple[int, ...], bytes]
@@ -84,6 +89,13 @@ def raw(name: str, array: Array, *, by_name: bool = False) -> Raw:
         return type_, array.shape, array.tobytes()
     type_, shape, data = stored(name, array, by_name=by_name)
     return type_, shape, data.tobytes()
+
+
+def raw_chunk(x: Array) -> Raw:
+    if type(x) is np.ndarray and (type_ := _CHUNKS_AS_IS.get(x.dtype)):
+        return type_, x.shape, x.tobytes()
+    values, type_ = _read("x", x, _CHUNK_TYPES)
+    return type_, values.shape, np.asarray(values, _STORAGE[type_]).tobytes()
 
 
 def raw_named(name: str, array: Array) -> Raw:
@@ -169,7 +181,7 @@ class Decoder:
 
     @staticmethod
     def like(array: Array) -> "Decoder":
-        if type(array) is np.ndarray and array.dtype in _STORED_AS_IS:
+        if type(array) is np.ndarray and array.dtype in _CHUNKS_AS_IS:
             return _NUMPY
         if isinstance(array, Mapping):
             return Decoder.like_any(array)
@@ -200,6 +212,8 @@ class Decoder:
 
     def convert(self, type_: "rondo_pb2.DataType", stored: Array) -> Array:
         """A copy of `stored_values`, or of some of them."""
+        if self is _NUMPY and type_ != _BF16 and _LITTLE_ENDIAN:
+            return stored.copy()
         return self._adopt(type_, stored.astype(stored.dtype.newbyteorder("=")))
 
     def _adopt(self, type_: "rondo_pb2.DataType", values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Pipelines with no model, which give their input back, and sounds for them."""
+"""Pipelines with no model, and sounds for them. They give their input back, `low` below 2 kHz."""
 
 import json
 
@@ -12,6 +12,7 @@ ECHOES = {
         "pipeline": [STFT, {"istft": {}, "name": "sound"}, LEVELS],
         "outputs": ["sound", "levels"],
     },
+    "low": {"pipeline": [{"resample": {"rate": 4000}}, STFT, {"istft": {}}]},
     "levels": {"pipeline": [STFT, LEVELS]},
 }
 

@@ -1,4 +1,7 @@
-"""Runs the real programs: those in dist/bin, or in RONDO_PROGRAMS."""
+"""Runs the real programs: those in dist/bin, or in RONDO_PROGRAMS.
+
+It imports PyTorch only where that is used, since pipecat's environment has none.
+"""
 
 import json
 import os
@@ -11,9 +14,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
-
-import torch
-from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("RONDO_PROGRAMS", ROOT / "dist/bin"))
@@ -37,6 +37,8 @@ def wait_until(condition):
 
 
 def save_model(folder, name, module, config=None):
+    from safetensors.torch import save_file
+
     save_file(module.state_dict(), folder / f"{name}.safetensors")
     if config is not None:
         (folder / f"{name}.json").write_text(json.dumps(config))
@@ -167,6 +169,9 @@ class Server:
         return {model["name"]: model for model in listed}
 
     def call(self, method, model, inputs, *flags):
+        import torch
+        from safetensors.torch import load_file, save_file
+
         with tempfile.TemporaryDirectory() as folder:
             sent, received = f"{folder}/in", f"{folder}/out"
             save_file({name: torch.as_tensor(t).contiguous() for name, t in inputs.items()}, sent)

@@ -46,7 +46,8 @@ environment() {
       rm -rf "$prefix"
       create_environment --quiet --prefix "$prefix" --file "${pins[0]}" >&2
       [[ ! -e $wheels ]] ||
-        "$prefix/bin/pip" install --quiet --root-user-action=ignore --no-deps --requirement "$wheels" >&2
+        "$prefix/bin/pip" install --quiet --root-user-action=ignore --no-deps --only-binary=:all: \
+          --requirement "$wheels" >&2
       touch "$prefix/.complete"
     fi
   ) 9>"$prefix.lock"

@@ -52,6 +52,15 @@ command_soak() {
   RONDO_SOAK_SECONDS=$((minutes * 60)) pytest -q -s tests/test_soak.py
 }
 
+# conftest.py needs PyTorch, which this environment lacks.
+command_pipecat_test() {
+  no_arguments "$@"
+  [[ -n ${RONDO_PROGRAMS-} ]] || command_build
+  use_environment pipecat
+  python -c 'import pipecat' # Or the tests would skip.
+  pytest -q --noconftest tests/test_pipecat.py
+}
+
 # NVIDIA's wheel needs a newer glibc than many hosts have, so it runs on the environment's.
 command_perf_analyzer_test() {
   no_arguments "$@"

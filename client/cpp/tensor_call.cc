@@ -39,6 +39,7 @@ void TensorCall::operator()(v1::Tensor& message, const TensorView& view) {
   const bool later = view.bytes.size() >= kLeastSharedBytes;
   message = CopyToProto(later ? TensorView{view.type, view.shape} : view);
   sent_bytes_ += view.bytes.size();
+  lacks_bytes_ |= view.bytes.empty() && !std::ranges::contains(view.shape, 0);
   if (!later) return;
   parts_.push_back({&message, view.bytes});
   part_bytes_ += Aligned(view.bytes.size());
@@ -84,7 +85,7 @@ bool TensorCall::GoesAgain(const Connection& connection, const Error& error) {
   }
   // A server that does not know the block says the first, and an older one the second.
   if (!error.message.contains("block of shared memory") &&
-      !error.message.contains(" has 0 bytes; "))
+      (lacks_bytes_ || !error.message.contains(" has 0 bytes; ")))
     return false;
   if (link_->IsOpen()) links_.NoteFailure(connection.address);  // A proxy has chosen another.
   return true;

@@ -106,6 +106,7 @@ class TensorCall {
   std::vector<Part> parts_;
   ReplySizes::Kind kind_;
   size_t sent_bytes_ = 0, part_bytes_ = 0, room_bytes_ = 0;
+  bool lacks_bytes_ = false;  // A tensor of the caller's does, so any server refuses the call.
   std::shared_ptr<BlockLink> link_;
   std::unique_ptr<BlockLink::Block> block_;  // It is used again only after a reply.
 };

@@ -9,7 +9,7 @@ import torch
 from harness import Server, assert_close, save_model, wait_until
 from onnx.helper import make_node
 from onnx_files import save_graph
-from wire import Wire
+from wire import StallingWire, Wire
 
 import rondo
 from rondo._snapshot_fetch import SnapshotFetch
@@ -69,11 +69,17 @@ def test_a_replay_fits_the_limits_that_its_chunks_did(tmp_path, limit):
 @pytest.mark.parametrize("limit", ["--max-message-bytes=256KiB", "--max-steps=5"])
 def test_the_command_resumes_where_a_whole_replay_is_past_a_limit(tmp_path, limit):
     module, x = save_wide_head(tmp_path, 1000), torch.randn(300, 16, 2)
-    with Server(tmp_path, "--devices=cpu", limit) as first, ThreadPoolExecutor() as pool:
+    with (
+        Server(tmp_path, "--devices=cpu", limit) as first,
+        ThreadPoolExecutor() as pool,
+        StallingWire(first.address, 50 * 16 * 4000) as wire,  # After 50 steps.
+    ):
+        address, first.address = first.address, wire.address
         got = pool.submit(first.call, "stream", "m", {"x": x}, "--interval-ms=5")
-        wait_until(lambda: first.metric("rondo_chunks_total") > 16 * 50)
+        wait_until(wire.stalled.is_set)
         first.kill()
-        with successor(tmp_path, first, limit):
+        with Server(tmp_path, "--devices=cpu", f"--listen={address}", limit):
+            wire.resumed.set()
             assert_close({"y": got.result()["y"]}, {"y": module.fc(module.gru(x)[0])})
     assert "1 resumptions" in first.summary
 

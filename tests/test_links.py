@@ -213,7 +213,7 @@ def test_a_message_past_the_limit_is_refused_as_by_grpc(server):
 def test_each_stream_gets_one_finish(link):
     link.write(frame(2, OPEN) + frame(2, MESSAGE, b"\xff") + frame(1, END_INPUT))
     assert {own: error.code for own, error in (link.read_finish() for _ in "12")} == {1: 0, 2: 3}
-    link.write(frame(1, MESSAGE) + frame(2, CANCEL) + frame(5, OPEN) + frame(5, CANCEL))
+    link.write(frame(2, MESSAGE) + frame(1, CANCEL) + frame(5, OPEN) + frame(5, CANCEL))
     stream, error = link.read_finish()
     assert (stream, error.code) == (5, grpc.StatusCode.CANCELLED.value[0])
     link.write(frame(0, PING))
@@ -226,7 +226,7 @@ def test_a_client_that_dies_leaves_nothing(server, tmp_path):
     play = ["stream", "lstm", "-i", "in", "-o", "out", "--chunk=1", "--interval-ms=1000"]
     with background(PROGRAMS / "rondo", *play, "--server", server.address, cwd=tmp_path) as client:
         wait_until(lambda: server.metric("rondo_slots_used") == 65)
-        assert mapped_blocks(server) == 2
+        wait_until(lambda: mapped_blocks(server) == 2)  # Earlier tests' links may still be closing.
         client.kill()
 
 

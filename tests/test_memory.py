@@ -99,7 +99,9 @@ def test_a_caller_without_a_token_is_refused_before_its_message_is_read(models, 
     (tmp_path / "tokens").write_text("me infer secret-0123456789-secret\n")
     flag = f"--tokens={tmp_path / 'tokens'}"
     with within(100, models, flag, token="secret-0123456789-secret") as (server, _):
-        calls = send_at_once(server.address, FORWARD, large_request(40), 24)
+        # gRPC takes a window of some MiB for each call before the server sees that. So these are
+        # few, and any one of them is past the bound.
+        calls = send_at_once(server.address, FORWARD, large_request(160), 6)
         assert {call.code() for call in calls} == {StatusCode.UNAUTHENTICATED}
 
 

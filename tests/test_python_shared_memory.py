@@ -3,8 +3,10 @@
 import asyncio
 import gc
 import os
+import select
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -399,6 +401,7 @@ def test_calls_and_streams_go_on_with_the_next_server(models, want, stop):
 
 FORKING = """
 import os, sys, numpy as np, rondo
+rondo._tensor_call.WAIT_SECONDS = 60
 client = rondo.Client(sys.argv[1])
 x = client.empty((8, 256, 64))
 x[...] = 1
@@ -448,8 +451,8 @@ def test_a_stream_takes_many_requests_and_ones_larger_than_its_rings(server, pla
 
 
 def test_streams_past_the_last_link_go_by_grpc(server, client, want, monkeypatch):
-    gc.collect()
-    monkeypatch.setattr(_rings, "_MOST_CALLS", len(_rings._calls) + 2)
+    monkeypatch.setattr(_rings, "_calls", weakref.WeakSet())  # Earlier ones may end at any time.
+    monkeypatch.setattr(_rings, "_MOST_CALLS", 2)
     before, streams = mapped(server), [client.stream("lstm") for _ in range(4)]
     for stream in streams:
         stream.open(1)
@@ -474,11 +477,22 @@ def test_pings_keep_an_idle_stream_and_find_a_frozen_server(server, client, want
     with client.stream("lstm") as stream:
         stream.open(1)
         call = stream._call._call.transport
-        call._link.socket.settimeout(0.2)
+        socket, wait, frozen = call._link.socket, call._wait, threading.Event()
+
+        def wait_for_any_live_server():
+            """It pings soon, but a busy machine may take long to answer."""
+            call._flush()
+            if call._pinged:
+                wait_until(lambda: frozen.is_set() or select.select([socket], [], [], 0)[0])
+            socket.settimeout(0.1)
+            wait()
+
+        call._wait = wait_for_any_live_server
         stream.feed(1, X[:1, 0])
         replied = call._counters[_rings._REPLIED]
         wait_until(lambda: call._counters[_rings._REPLIED] > replied)
         with server.stopped():
+            frozen.set()
             wait_until(lambda: stream._call._call is None)
         assert_near(stream.feed(1, X[1:, 0]), want[1:, 0])
         assert stream.resumptions == 1

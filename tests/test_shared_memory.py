@@ -403,8 +403,8 @@ def test_a_client_that_spoils_its_object_during_calls_harms_no_other(
             if fault == "shrink":
                 os.truncate(memory.path, 0)
                 os.truncate(memory.path, MIB)
-            else:  # A token id that would lie far outside the embedding.
-                memory.write(np.int64([1 << 40]), ids.nbytes - 8)
+            else:  # Far outside the embedding. Only one byte differs, so no read finds a third id.
+                memory.write(np.int64([(1 << 40) + 1]), ids.nbytes - 8)
                 memory.write(ids)
 
     memory.write(ids)

@@ -78,6 +78,25 @@ class Wire:
                 self.dropped.set()
 
 
+class StallingWire(Wire):
+    """After `server_bytes` it sets `stalled`, and passes nothing more until `resumed` is set."""
+
+    def __init__(self, behind, server_bytes):
+        super().__init__(behind)
+        self._stall_at = server_bytes
+        self.stalled, self.resumed = threading.Event(), threading.Event()
+
+    def __exit__(self, *_):
+        self.resumed.set()
+        super().__exit__()
+
+    def _pass_on(self, _server, data):
+        if self.server_bytes >= self._stall_at:
+            self.stalled.set()
+            self.resumed.wait()
+        return data
+
+
 class SheddingWire(Wire):
     """After `shed`, each connection's next reply becomes what gRPC sends past its memory quota."""
 

@@ -71,6 +71,7 @@ v1::Tensor CopyToProto(const TensorView& view) {
 }
 
 Result<DType> FromProto(std::string_view name, v1::DataType type) {
+  if (type == v1::DATA_TYPE_I16) return DType::kI16;  // For a pipeline's audio.
   if (type > v1::DATA_TYPE_I64 && type <= v1::DataType_MAX) {
     return Invalid("{} has type {}; it needs floats, or i32 or i64 for token ids and lengths", name,
                    Name(kTypes[type]));

@@ -106,7 +106,7 @@ def test_int16_is_taken_where_a_model_has_integers_and_otherwise_named(server, s
     request = rondo_pb2.ForwardRequest(model="lstm", x=sent)
     with (
         grpc.insecure_channel(server.address) as channel,
-        pytest.raises(grpc.RpcError, match="x has type i16; it needs floats"),
+        pytest.raises(grpc.RpcError, match=r"x holds integers.*needs floats.*int16 audio"),
     ):
         channel.unary_unary("/rondo.v1.RondoService/Forward")(request.SerializeToString())
 

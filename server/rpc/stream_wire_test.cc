@@ -167,6 +167,8 @@ void Fill(const Snapshot& snapshot, v1::Snapshot& message) {
   if (!snapshot.config) return;
   message.set_config(*snapshot.config);
   message.set_frame(snapshot.frame);
+  message.set_sample_rate(snapshot.sample_rate);
+  message.set_samples(snapshot.samples);
 }
 
 v1::StreamResponse ResponseOf(const StreamReply& reply) {
@@ -183,6 +185,8 @@ v1::StreamResponse ResponseOf(const StreamReply& reply) {
     message.add_errors()->set_id(id);
     Fill(error, *message.mutable_errors()->rbegin()->mutable_error());
   }
+  for (const auto& [name, counts] : reply.rows)
+    (*message.mutable_rows())[name].mutable_counts()->Assign(counts.begin(), counts.end());
   message.set_handover(reply.handover);
   if (reply.outcome == nullptr) return message;
   v1::Execution& execution = *message.mutable_execution();
@@ -209,6 +213,7 @@ TEST_F(StreamWireTest, AResponseHasTheBytesThatProtobufWrites) {
     for (const char* name : {"", "a", "b"}) {
       if (Maybe()) reply.outputs[name] = AnyTensor(100);
       if (Maybe()) reply.frames.push_back(Number());
+      if (Maybe()) reply.rows[name] = reply.frames;
       if (Maybe()) reply.errors.emplace_back(Number(), Error{Code::kNotFound, text()});
       if (Maybe()) continue;
       Snapshot snapshot{static_cast<uint32_t>(Below(3)), text(), Number(), text(), Number()};
@@ -216,6 +221,8 @@ TEST_F(StreamWireTest, AResponseHasTheBytesThatProtobufWrites) {
       if (Maybe()) snapshot.remainder = state.view();
       if (Maybe()) snapshot.config = text();
       snapshot.frame = Below(2) * 512;
+      if (snapshot.config) snapshot.sample_rate = Below(2) * 44'100;
+      if (snapshot.config) snapshot.samples = Number();
       reply.snapshots.emplace_back(Number(), snapshot);
     }
     const std::string expected = InOrder(ResponseOf(reply));

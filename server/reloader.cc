@@ -9,6 +9,7 @@
 #include "base/host_memory.h"
 #include "base/text.h"
 #include "server/loader/pipeline_files.h"
+#include "server/model/pipeline.h"
 
 namespace rondo {
 namespace {
@@ -23,6 +24,12 @@ bool AreSame(const Model& a, const Model& b) {
   return !a.from_onnx && !b.from_onnx && a.identity.hash == b.identity.hash &&
          a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
          a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
+}
+
+// A model whose files are removed takes no new work, within a pipeline either.
+bool HasItsMembers(const Model& model, const Runtime& runtime) {
+  const auto is_served = [&](const auto& member) { return runtime.Find(member->name).has_value(); };
+  return !model.pipeline || std::ranges::all_of(model.pipeline->members, is_served);
 }
 
 }  // namespace
@@ -158,7 +165,7 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   std::ranges::transform(refused, std::back_inserter(entry.notes), &Error::message);
   // The weights and the config that were read may not belong together.
   if (StampOf(files) != known.seen) taken = Invalid("its files changed while they were read");
-  if (!taken && before.served) {
+  if (!taken && before.served && HasItsMembers(*before.served->model, runtime_)) {
     entry = before;
     entry.notes = {"the new files are refused: " + taken.error().message};
   } else if (!taken) {

@@ -148,6 +148,16 @@ TEST(Gradients, OfOverlappingWindowsAreFiniteDifferences) {
   }
 }
 
+TEST(Gradients, OfShiftedViewsThatTogetherReachIntoTheNextRowAreFiniteDifferences) {
+  ExpectFiniteDifferences(GraphOf({36}, [&](Builder& b, const Value& x, const Value&) {
+    // Three places, 4 apart, in each of three rows of 10.
+    const auto places = [&](int64_t first) {
+      return b.Windows(b.Slice(x, 0, first, 30), 0, 3, 10, 3, 4);
+    };
+    return b.Apply(Op::kMul, places(0), places(3));
+  }));
+}
+
 TEST(Gradients, DoNotFlowThroughWhatIsDetached) {
   const Graph graph =
       WithGradients(GraphOf({3}, [](Builder& b, const Value& x, const Value& other) {

@@ -27,6 +27,17 @@ std::pair<Layout, int64_t> RunsOf(const Layout& layout) {
   return {LayoutOf(modes.first(modes.size() - 1)), modes.back().size};
 }
 
+// From one offset to the next. The modes come by falling stride, and do not overlap.
+std::optional<int64_t> LeastDistance(const Layout& layout) {
+  std::optional<int64_t> least;
+  int64_t last = 0;
+  for (const Mode& mode : layout.modes() | std::views::reverse) {
+    least = std::min(least.value_or(mode.stride), mode.stride - last);
+    last += (mode.size - 1) * mode.stride;
+  }
+  return least;
+}
+
 // The innermost mode that steps into what the modes after it cover. They come by falling stride.
 std::optional<size_t> FindOverlap(std::span<const Mode> modes) {
   int64_t extent = 1;
@@ -162,7 +173,7 @@ std::optional<Value> Adjoint::Total() {
   for (const auto& [place, value] : std::exchange(pieces_, {})) {
     const Piece piece{place.first, place.second, value};
     const auto [starts, length] = RunsOf(piece.layout);
-    const int64_t room = starts.modes().empty() ? size_ : starts.modes().back().stride;
+    const int64_t room = LeastDistance(starts).value_or(size_);
     std::vector<std::vector<Piece>>& alike = groups[starts];
     const auto group = std::ranges::find_if(alike, [&](const std::vector<Piece>& own) {
       return own.back().offset + RunsOf(own.back().layout).second <= piece.offset &&

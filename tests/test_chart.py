@@ -1,12 +1,14 @@
 """What the Helm chart renders. test_cluster.py installs it."""
 
 import shutil
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
 import torch
 from deployment import CHART, MONITORING, in_source_tree, output, parse_yaml, read_yaml
-from harness import FREE_PORTS, ROOT, Server, run
+from harness import FREE_PORTS, ROOT, Server, reserve_address, run
 from links import OPEN, Rings, frame, invite
 from regions import SharedFile, connect, shared_input
 
@@ -142,6 +144,39 @@ def test_a_client_in_the_pod_shares_memory_over_the_socket(render, small_models,
             assert np.allclose(link.feed(1, "lstm", 0, x[:, 0]), y[:, 0], rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize("values", [[], ["http=null"]])
+def test_http_is_off_by_default_and_with_older_values(render, values):
+    assert "http" not in str(render(*values))
+
+
+@pytest.mark.parametrize(("values", "protocol"), [([], "http"), (["access.tlsSecret=a"], "https")])
+def test_both_services_lead_to_the_port_of_http(render, values, protocol):
+    objects = render("http.enabled=true", "http.port=80", *values)
+    (container,) = pod_of(objects)["containers"]
+    assert "--http-listen=0.0.0.0:8000" in container["args"]
+    assert {"name": "http", "containerPort": 8000} in container["ports"]
+    for service, own in (("", {"port": 80, "targetPort": "http"}), ("-headless", {"port": 8000})):
+        ports = objects[f"Service/a-rondo{service}"]["spec"]["ports"]
+        assert {"name": "http", "appProtocol": protocol, **own} in ports
+
+
+def test_a_pod_serves_http_to_the_allowed_origins_alone(render, small_models):
+    origins = "http.allowedOrigins={https://a.example,http://b.example:3000}"
+    (container,) = pod_of(render("variant=cpu", "http.enabled=true", origins))["containers"]
+    address = reserve_address()
+    flags = [flag.replace("$(CPU_REQUEST)", "1") for flag in container["args"]]
+    flags = [flag.replace("0.0.0.0:8000", address) for flag in flags]
+
+    def status(origin):
+        with closing(HTTPConnection(address, timeout=120)) as connection:
+            connection.request("GET", "/v1/models", headers={"Origin": origin})
+            return connection.getresponse().status
+
+    with Server(small_models, *flags, f"--models={small_models}", "--log-format=text"):
+        assert status("https://a.example") == status("http://b.example:3000") == 200
+        assert status("https://c.example") == 403
+
+
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):
     pod = pod_of(render("server.drainSeconds=100", "server.preStopSeconds=20"))
     assert pod["terminationGracePeriodSeconds"] > 120
@@ -180,6 +215,9 @@ def test_the_service_monitor_finds_each_pod_once(render):
         ([MODELS, "clients.sharedMemory=1Gi"], "needs clients.containers"),
         ([MODELS, *CLIENT, "clients.sharedMemory=much"], "sharedMemory"),
         ([MODELS, "clients.containers[0].name=app"], "image"),
+        ([MODELS, "http.allowedOrigins={https://a.example}"], "needs http.enabled"),
+        ([MODELS, "http.enabled=true", "http.allowedOrigins={a.example/}"], "allowedOrigins"),
+        ([MODELS, "http.enabled=true", "http.port=50051"], "have to differ"),
         ([MODELS, "replicaCount=3"], "replicaCount"),
         ([MODELS, "server.drainSeconds=soon"], "drainSeconds"),
         ([MODELS, "autoscaling.slotPercent=150"], "slotPercent"),

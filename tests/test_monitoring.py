@@ -124,4 +124,4 @@ def test_the_compose_file_mounts_what_exists_and_listens_on_loopback(tool, monke
     assert services.keys() == {"rondo", "prometheus", "grafana"}
     for service in services.values():
         assert all(Path(volume["source"]).exists() for volume in service["volumes"])
-        assert [port["host_ip"] for port in service["ports"]] == ["127.0.0.1"]
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}

@@ -7,7 +7,8 @@ services:
     read_only: true
     cap_drop: [ALL]
     stop_grace_period: 30s
-    ports: ["127.0.0.1:50051:50051"]
+    command: [--http-listen=0.0.0.0:8000]
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
     volumes: ["${RONDO_MODELS:-../../examples/gestures/models}:/models:ro"]
   prometheus:
     image: prom/prometheus:v3.5.0

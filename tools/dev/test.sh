@@ -61,6 +61,15 @@ command_pipecat_test() {
   pytest -q --noconftest tests/test_pipecat.py
 }
 
+command_browser_test() {
+  local prefix
+  prefix=$(environment browser)
+  command_build
+  use_environment python
+  RONDO_BROWSER=$prefix PYTHONPATH=$(echo "$prefix"/lib/python3.??/site-packages) \
+    pytest -q -rs tests/test_page.py "$@"
+}
+
 # NVIDIA's wheel needs a newer glibc than many hosts have, so it runs on the environment's.
 command_perf_analyzer_test() {
   no_arguments "$@"

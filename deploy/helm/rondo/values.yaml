@@ -59,6 +59,14 @@ access:
   # Callers need a token from the file under the key tokens.
   tokensSecret: ""
 
+# REST, WebSockets and the page, with the same TLS and tokens as gRPC.
+http:
+  enabled: false
+  # The Service's port. A pod's own is 8000.
+  port: 8000
+  # Other sites whose pages may call the server, such as https://app.example.com.
+  allowedOrigins: []
+
 # Clients that run in the server's own pod.
 clients:
   # Containers (name, image, command and so on). Each finds the server's Unix socket in RONDO_SERVER.

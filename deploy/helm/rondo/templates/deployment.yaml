@@ -10,6 +10,10 @@
 {{- if and $access.clientCertificates (not $access.tlsSecret) }}
 {{- fail "access.clientCertificates needs access.tlsSecret" }}
 {{- end }}
+{{- $http := .Values.http | default dict }}
+{{- if and $http.allowedOrigins (not $http.enabled) }}
+{{- fail "http.allowedOrigins needs http.enabled" }}
+{{- end }}
 {{- $clients := .Values.clients | default dict }}
 {{- $socket := "unix:/run/rondo/grpc.sock" }}
 {{- $sharedMounts := list }}
@@ -126,6 +130,12 @@ spec:
             {{- if $access.tokensSecret }}
             - --tokens=/secrets/tokens/tokens
             {{- end }}
+            {{- if $http.enabled }}
+            - --http-listen=0.0.0.0:8000
+            {{- end }}
+            {{- with $http.allowedOrigins }}
+            - {{ printf "--http-allow-origin=%s" (join "," .) | quote }}
+            {{- end }}
             {{- if $training.enabled }}
             - --allow-training
             {{- end }}
@@ -153,6 +163,10 @@ spec:
           ports:
             - name: grpc
               containerPort: 50051
+            {{- if $http.enabled }}
+            - name: http
+              containerPort: 8000
+            {{- end }}
             - name: metrics
               containerPort: 9464
           # The port opens only once every model is loaded or refused.

@@ -1,4 +1,10 @@
 {{- $protocol := ternary "kubernetes.io/h2c" "https" (empty .Values.access.tlsSecret) }}
+{{- $http := .Values.http | default dict }}
+{{- $httpPort := int ($http.port | default 8000) }}
+{{- $httpProtocol := ternary "http" "https" (empty .Values.access.tlsSecret) }}
+{{- if and $http.enabled (eq $httpPort (int .Values.service.port)) }}
+{{- fail "http.port and service.port have to differ" }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -14,6 +20,12 @@ spec:
       port: {{ .Values.service.port }}
       targetPort: grpc
       appProtocol: {{ $protocol }}
+    {{- if $http.enabled }}
+    - name: http
+      port: {{ $httpPort }}
+      targetPort: http
+      appProtocol: {{ $httpProtocol }}
+    {{- end }}
 ---
 # Its name resolves to every ready pod. It alone has the metrics' port, which so stays in the cluster.
 apiVersion: v1
@@ -28,5 +40,10 @@ spec:
     - name: grpc
       port: 50051
       appProtocol: {{ $protocol }}
+    {{- if $http.enabled }}
+    - name: http
+      port: 8000
+      appProtocol: {{ $httpProtocol }}
+    {{- end }}
     - name: metrics
       port: 9464

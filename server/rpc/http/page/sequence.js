@@ -3,6 +3,9 @@
 const MOST_UNANSWERED = 4;
 const CHUNKS_PER_SNAPSHOT = 100;
 const PATIENCE_SECONDS = 60;
+// A browser does not tell a page why.
+const NO_SOCKET = "The page could not open a WebSocket. The server is gone, a proxy does not pass WebSockets on, " +
+  `or the server needs --http-allow-origin ${location.origin}.`;
 
 function parseResult(data) {
   const start = 4 + new DataView(data).getUint32(0, true);
@@ -73,7 +76,7 @@ export class Sequence {
       onmessage: ({data}) => (typeof data === "string" ? this.#onText(JSON.parse(data)) : this.#onResult(parseResult(data))),
       onclose: () => {
         if (this.#snapshot) this.#resume("The connection broke, and the server has not come back.");
-        else this.#fail("The page could not open a WebSocket. The server is gone, or a proxy does not pass WebSockets on.");
+        else this.#fail(NO_SOCKET);
       },
     });
   }

@@ -3,11 +3,13 @@
 import base64
 import io
 import os
+import tempfile
 import wave
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from deployment import background
 from harness import ROOT, wait_until
 from matplotlib.image import imread
 from selenium import webdriver
@@ -25,6 +27,22 @@ PREFERENCES = {
 
 
 @contextmanager
+def sound_server(prefix):
+    """Yields the environment of a client. What it plays goes nowhere, in real time."""
+    with tempfile.TemporaryDirectory() as home:  # pytest's own can be too long for a socket.
+        env = {"HOME": home, "XDG_RUNTIME_DIR": home, "PULSE_SERVER": f"unix:{home}/socket"}
+        # No desktop's bus is there, so the programs have to look for none.
+        env |= {f"DBUS_{bus}_BUS_ADDRESS": "disabled:" for bus in ("SESSION", "SYSTEM")}
+        modules = ["null-sink", f"native-protocol-unix socket={home}/socket auth-anonymous=1"]
+        flags = ["-n", "--exit-idle-time=-1", "--disable-shm", "--realtime=no", "--log-level=error"]
+        flags += [f"--load=module-{module}" for module in modules]
+        with background(prefix / "bin/pulseaudio", *flags, env=env) as process:
+            wait_until(lambda: Path(home, "socket").exists() or process.poll() is not None)
+            assert process.poll() is None
+            yield env
+
+
+@contextmanager
 def firefox(downloads):
     prefix = Path(os.environ["RONDO_BROWSER"])
     options = webdriver.FirefoxOptions()
@@ -33,12 +51,13 @@ def firefox(downloads):
     options.enable_bidi = True
     for name, value in (PREFERENCES | {"browser.download.dir": str(downloads)}).items():
         options.set_preference(name, value)
-    env = os.environ | {"LD_LIBRARY_PATH": str(prefix / "lib"), "HOME": str(downloads.parent)}
-    service = webdriver.FirefoxService(
-        str(prefix / "bin/geckodriver"), env=env, service_args=["--allow-system-access"]
-    )
-    with webdriver.Firefox(options, service) as driver:
-        yield driver
+    with sound_server(prefix) as env:
+        env |= {"PATH": os.defpath, "LD_LIBRARY_PATH": str(prefix / "lib")}
+        service = webdriver.FirefoxService(
+            str(prefix / "bin/geckodriver"), env=env, service_args=["--allow-system-access"]
+        )
+        with webdriver.Firefox(options, service) as driver:
+            yield driver
 
 
 class Page:
@@ -51,7 +70,7 @@ class Page:
         self.driver.execute_script("""
             window.faults = [];
             for (const type of ["error", "unhandledrejection", "securitypolicyviolation"])
-              addEventListener(type, (e) => faults.push(`${e.message ?? e.reason ?? e.blockedURI}`));
+              addEventListener(type, (e) => faults.push(`${type}: ${e.message ?? e.reason}`));
         """)
         wait_until(lambda: self.find("#main").is_displayed() or self.find("#login").is_displayed())
 
@@ -69,7 +88,9 @@ class Page:
         return self.find(selector, within).get_property("textContent")
 
     def _named(self, selector, name):
-        return wait_until(lambda: [e for e in self.all(selector) if self.text(".name", e) == name])[0]
+        return wait_until(lambda: [e for e in self.all(selector) if self.text(".name", e) == name])[
+            0
+        ]
 
     def model(self, name):
         return self._named(".model", name)
@@ -135,8 +156,8 @@ class Page:
         context = self.driver.current_window_handle
         self.driver.browsing_context.set_viewport(context, {"width": width, "height": height})
         with self.driver.context(self.driver.CONTEXT_CHROME):
-            script = "Services.prefs.setIntPref('layout.css.prefers-color-scheme.content-override', arguments[0])"
-            self.driver.execute_script(script, 0 if dark else 1)
+            theme = "layout.css.prefers-color-scheme.content-override"
+            self.driver.execute_script("Services.prefs.setIntPref(...arguments)", theme, 1 - dark)
         query = "return [innerWidth, matchMedia('(prefers-color-scheme: dark)').matches]"
         wait_until(lambda: self.driver.execute_script(query) == [width, dark])
         self.wait_for_paint()

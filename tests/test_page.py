@@ -42,7 +42,9 @@ def save_meter(folder, name, keeps, gains, adds, input_name="x"):
         make_node("Mul", ["state", "keeps"], ["old"]),
         make_node("Sum", ["new", "old", "adds"], ["y"]),
     ]
-    weights = {k: np.float32([v]) for k, v in {"keeps": keeps, "gains": gains, "adds": adds}.items()}
+    weights = {
+        k: np.float32([v]) for k, v in {"keeps": keeps, "gains": gains, "adds": adds}.items()
+    }
     config = {"state": [{"input": "state", "output": "y", "keepOutput": True}], "frame": FRAME}
     inputs = {input_name: [1, FRAME], "state": [1, len(keeps)]}
     save_graph(folder, name, nodes, inputs, {"y": [1, len(keeps)]}, weights, config)

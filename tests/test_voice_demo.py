@@ -37,7 +37,7 @@ def command(mirror, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     flags = [f"--programs={PROGRAMS}", f"--work={tmp_path / 'work'}", "--port=0"]
     flags += [f"--mirror=http://127.0.0.1:{mirror.server_port}"]
-    return [sys.executable, ROOT / "examples/voice/demo.py", *flags]
+    return [sys.executable, ROOT / "examples/voice/voice.py", *flags]
 
 
 @contextmanager
@@ -65,7 +65,9 @@ def test_it_fetches_what_a_folder_lacks_cleans_speech_and_serves(command, mirror
     assert after > before + 5
     found = [tuple(map(float, own)) for own in re.findall(r"([\d.]+) s to +([\d.]+) s", output)]
     # "Americans", a pause, "ask", a pause, "country", a pause, "do".
-    for seconds, speaks in zip((1.5, 2.8, 3.5, 4.9, 6.2, 7.9, 9.3), [True, False] * 4, strict=False):
+    for seconds, speaks in zip(
+        (1.5, 2.8, 3.5, 4.9, 6.2, 7.9, 9.3), [True, False] * 4, strict=False
+    ):
         assert any(began < seconds < ended for began, ended in found) == speaks, seconds
 
 

@@ -20,7 +20,9 @@ class PublicFile:
         return hashlib.sha256(content).hexdigest() == self.sha256
 
     def is_at(self, file: Path) -> bool:
-        return file.is_file() and file.stat().st_size == self.size and self.matches(file.read_bytes())
+        return (
+            file.is_file() and file.stat().st_size == self.size and self.matches(file.read_bytes())
+        )
 
     def fetch(self, mirror: str) -> bytes:
         url = f"{mirror.rstrip('/')}/{self.path}"

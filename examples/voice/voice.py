@@ -34,7 +34,9 @@ def read_wav(path: Path) -> Values:
 
 def add_noise(speech: Path, noisy: Path) -> None:
     clean = read_wav(speech)
-    noise = np.random.default_rng(0).normal(0, clean.std() / 10 ** (NOISE_DECIBELS / 20), len(clean))
+    noise = np.random.default_rng(0).normal(
+        0, clean.std() / 10 ** (NOISE_DECIBELS / 20), len(clean)
+    )
     with wave.open(str(noisy), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
         file.writeframes(((clean + noise).clip(-1, 1) * 32767).round().astype("<i2").tobytes())
@@ -60,7 +62,9 @@ def segments(table: Path) -> Iterator[tuple[float, float]]:
 
 
 @contextmanager
-def serve(programs: Path, work: Path, port: int) -> Iterator[tuple[subprocess.Popen[bytes], str, str]]:
+def serve(
+    programs: Path, work: Path, port: int
+) -> Iterator[tuple[subprocess.Popen[bytes], str, str]]:
     """Yields the server, its address for gRPC, and the page's URL."""
     log = work / "server.log"
     command = [str(programs / "rondo-server"), f"--models={work / 'models'}"]
@@ -101,7 +105,9 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--from", dest="folder", type=Path, help="has the files, by any names")
     parser.add_argument("--mirror", default=GITHUB, metavar="URL", help=f"in place of {GITHUB}")
     parser.add_argument("--port", type=int, default=8000, help="the page's; 0 takes a free one")
-    parser.add_argument("--work", type=Path, default=HERE.parents[1] / "out/voice", help="for results")
+    parser.add_argument(
+        "--work", type=Path, default=HERE.parents[1] / "out/voice", help="for results"
+    )
     parser.add_argument("--programs", type=Path, default=Path("dist/bin"), help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.recording and not flags.recording.is_file():

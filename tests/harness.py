@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("RONDO_PROGRAMS", ROOT / "dist/bin"))
 BOUNDS = {"f32": (1e-5, 1e-4), "f16": (2e-3, 1e-2), "bf16": (1e-2, 3e-2)}
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # As the health service sends them.
+HTTP = "--http-listen=127.0.0.1:0"
 FREE_PORTS = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
 
 
@@ -107,6 +108,8 @@ class Server:
         self.peers = []  # Other addresses that `rondo` may call.
         self._status = 0
         self.metrics_url = re.search(r"metrics on (\S+/metrics)", self.log)[1]
+        http = re.search(r"HTTP on (https?://([^/]+))/", self.log)  # With the flag HTTP.
+        self.http_url, self.http_address = http.groups() if http else (None, None)
 
     def _address(self):
         assert self.process.poll() is None, self.log

@@ -29,5 +29,19 @@ cc_library(
         tags = ["manual"],
         deps = [":harness"],
     )
-    for source in glob(["*_fuzzer.cc"])
+    for source in glob(
+        ["*_fuzzer.cc"],
+        exclude = ["json_fuzzer.cc"],
+    )
 ]
+
+cc_binary(
+    name = "json_fuzzer",
+    srcs = ["json_fuzzer.cc"],
+    linkopts = ["-fsanitize=fuzzer"],
+    tags = ["manual"],
+    deps = [
+        "//server/rpc/http:json",
+        "@env//:json",
+    ],
+)

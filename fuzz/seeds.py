@@ -164,6 +164,36 @@ def stream_request(model: str, *, named: bool) -> bytes:
     return request.SerializeToString()
 
 
+def json_requests() -> list[bytes]:
+    """Each is JSON, a zero byte, and any binary tensors."""
+    tensors: list[dict[str, object]] = [
+        {"name": "x", "datatype": datatype, "shape": [2, 2], "data": data}
+        for datatype, data in {
+            "FP32": [[1.5, -2e-40], ["NaN", float("inf")]],
+            "FP16": [1, 65504, 1e-7, "-Infinity"],
+            "BF16": [1, 2, 3, 4],
+            "FP64": [1e308, 1e-320, -0.0, 1],
+            "INT64": [2**63 - 1, -(2**63), 0, 1],
+            "INT32": [1, 2, 3, -4],
+            "INT16": [1, 2, 3, -32768],
+            "INT8": [1, 2, 3, -128],
+            "UINT8": [1, 2, 3, 255],
+            "BOOL": [True, False, 0, 1],
+        }.items()
+    ]
+    tensors.append({"data": 7, "shape": [], "datatype": "INT64", "name": "\u00e9\U0001f600\n"})
+    plain = {"name": "x", "datatype": "FP32", "shape": [1]}
+    tensors.append(plain | {"parameters": {"shared_memory_region": "r"}})
+    tensors.append(plain | {"parameters": {"binary_data_size": 4}})
+    rest = {
+        "id": "a",
+        "parameters": {"sequence_id": 2**63, "sequence_start": True, "a": 0.5, "b": {"c": None}},
+        "outputs": [{"name": "y", "parameters": {"binary_data": False}}],
+    }
+    texts = [json.dumps({"inputs": [tensor]} | rest).encode() for tensor in tensors]
+    return [text + bytes(5 if b"binary_data_size" in text else 1) for text in texts]
+
+
 def main(folder: Path) -> None:
     def write(name: str, content: bytes) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -187,6 +217,8 @@ def main(folder: Path) -> None:
         write(f"snapshot/{name}_named", stream_request(name, named=True))
         for index, request in enumerate(requests(name)):
             write(f"request/{name}{index}", request)
+    for index, request in enumerate(json_requests()):
+        write(f"json/{index}", request)
     write("safetensors/config.pbtxt", TRITON_CONFIG)
     np.save(folder / "safetensors/array.npy", np.ones((2, 3), ">f4", order="F"))
     np.savez_compressed(folder / "safetensors/archive.npz", x=np.ones(2))

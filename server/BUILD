@@ -22,6 +22,7 @@ cc_binary(
         "//server/loader:repository",
         "//server/loader:trained",
         "//server/rpc:listener",
+        "//server/rpc/http",
         "//server/rpc/link",
         "//server/runtime",
         "//server/runtime/streams",

@@ -8,6 +8,7 @@
 
 #include "base/format.h"
 #include "base/version.h"
+#include "server/rpc/http/origins.h"
 #include "server/rpc/socket_file.h"
 #include "server/server.h"
 #include "server/telemetry/log.h"
@@ -192,12 +193,36 @@ void AddAccess(CLI::App& app, ServerOptions& options) {
       ->check(HostAndPort());
 }
 
+void AddHttp(CLI::App& app, ServerOptions& options) {
+  const CLI::Validator origin(
+      [](const std::string& text) {
+        return http::Origins::IsSound(text)
+                   ? ""
+                   : "needs *, or an origin in lower case with no path, such as "
+                     "https://app.example.com";
+      },
+      "");
+  app.option_defaults()->group("HTTP");
+  CLI::Option* listen =
+      app.add_option("--http-listen", options.http_listen,
+                     "Where REST, WebSockets and the page are served; by default nowhere")
+          ->check(HostAndPort());
+  app.add_option("--http-allow-origin", options.http_origins,
+                 "Other sites whose pages may call the server, with commas, or * for all")
+      ->delimiter(',')
+      ->take_all()
+      ->check(origin)
+      ->option_text("ORIGINS")
+      ->needs(listen);
+}
+
 int Main(int argc, char** argv) {
   ServerOptions options;
   std::string gpu_kernels = "auto";
   std::string log_format = "text";
   std::string log_level = "info";
-  CLI::App app("Serves recurrent networks over gRPC, forward and backward.", "rondo-server");
+  CLI::App app("Serves recurrent networks over gRPC and HTTP, forward and backward.",
+               "rondo-server");
   app.set_version_flag("--version", "rondo-server " + VersionLine());
   app.option_defaults()->take_last();  // So that an image's own flags can be overridden.
   app.add_option("--models", options.models, "The folder of models")->required()->type_name("DIR");
@@ -233,6 +258,7 @@ int Main(int argc, char** argv) {
   app.add_option("--log-format", log_format)->check(CLI::IsMember({"text", "json"}));
   app.add_option("--log-level", log_level)
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
+  AddHttp(app, options);
   AddLimits(app, options);
   AddTraining(app, options);
   AddSharedMemory(app, options);

@@ -14,6 +14,7 @@
 #include "base/version.h"
 #include "server/loader/repository.h"
 #include "server/reloader.h"
+#include "server/rpc/http/listener.h"
 #include "server/rpc/link/links.h"
 #include "server/rpc/open_files.h"
 #include "server/runtime/runtime.h"
@@ -120,6 +121,20 @@ Links::Options LinkLimits(const ServerOptions& options) {
   return {std::min(options.regions.max_regions, MostLinks()), options.regions.max_per_owner};
 }
 
+// Null where it is off.
+Result<std::unique_ptr<http::Listener>> StartHttp(const ServerOptions& options,
+                                                  const Certificates* certificates,
+                                                  ServerContext& context) {
+  if (options.http_listen.empty()) return nullptr;
+  RONDO_ASSIGN(auto listener, http::Listener::Start({options.http_listen, options.http_origins,
+                                                     options.listener.keepalive_seconds,
+                                                     options.listener.connection_seconds},
+                                                    certificates, context));
+  spdlog::info("HTTP on {}://{}/", certificates != nullptr ? "https" : "http",
+               WithPort(options.http_listen, listener->port()));
+  return listener;
+}
+
 }  // namespace
 
 Status RunServer(ServerOptions options) {
@@ -199,6 +214,13 @@ Status RunServer(ServerOptions options) {
   if (const std::string& address = options.listener.probe_address; !address.empty()) {
     spdlog::info("probes on {}", WithPort(address, listener->probe_port()));
   }
+  Result<std::unique_ptr<http::Listener>> started =
+      StartHttp(options, credentials.certificates.get(), context);
+  if (!started) {
+    listener->Drain(patience, [] {});  // Its clients may have come already.
+    return std::unexpected(started.error());
+  }
+  const std::unique_ptr<http::Listener> http = *std::move(started);
   spdlog::info("listening on {}", Join(listener->addresses(), " and "));
   std::jthread polling = Every(options.poll_seconds, [&] { reloader.Poll(); });
   const std::jthread expiring = Every(std::min(options.idle_seconds / 2, 1.0), [&] {
@@ -224,7 +246,9 @@ Status RunServer(ServerOptions options) {
   std::jthread saving([&] {  // Beside the drain, which can take all the time that there is.
     for (const Error& error : trainers.Stop()) spdlog::error("{}", error.message);
   });
-  listener->Drain(patience);
+  listener->Drain(patience, [&] {
+    if (http) http->Drain();
+  });
   saving.join();
   spdlog::info("stopped");
   return {};

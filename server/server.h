@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "base/result.h"
 #include "server/rpc/listener.h"
@@ -19,6 +20,8 @@ struct ServerOptions {
   int64_t max_model_bytes = int64_t{4} << 30;
   int64_t max_resumed_versions = 8;
   Listener::Options listener;
+  std::string http_listen;  // Empty for no HTTP.
+  std::vector<std::string> http_origins;
   std::string metrics_listen = "127.0.0.1:9464";
   DeviceOptions devices;
   CallLimits limits;

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
-from harness import Server, run, save_model, wait_until
+from harness import HTTP, Server, run, save_model, wait_until
 from inference import assert_same, infer, inputs_of, outputs_of
 from onnx import helper
 from onnx_files import save_graph
@@ -238,15 +238,20 @@ def test_what_is_not_supported_is_refused_by_name(server, client):
 @pytest.mark.skipif(
     "RONDO_PERF_ANALYZER" not in os.environ, reason="./dev perf-analyzer-test runs it"
 )
-@pytest.mark.parametrize("mode", ["--sync", "--async", "--streaming"])
+@pytest.mark.parametrize(
+    ("protocol", "mode"),
+    [("grpc", mode) for mode in ("--sync", "--async", "--streaming")]
+    + [("http", mode) for mode in ("--sync", "--async")],
+)
 @pytest.mark.parametrize("sequences", [False, True])
 @pytest.mark.parametrize("memory", ["none", "system"])
-def test_perf_analyzer_measures_a_model(tmp_path, sequences, mode, memory):
+def test_perf_analyzer_measures_a_model(tmp_path, sequences, protocol, mode, memory):
     save_model(tmp_path, "lstm", torch.nn.LSTM(3, 5), {"expectsSequences": sequences})
-    flags = ["-i", "grpc", "-m", "lstm", "--shape", "x:2,1,3", "--concurrency-range", "4"]
+    flags = ["-i", protocol, "-m", "lstm", "--shape", "x:2,1,3", "--concurrency-range", "4"]
     flags += ["--shared-memory", memory]
-    with Server(tmp_path, "--devices=cpu", "--allow-shared-memory") as server:
-        command = [*os.environ["RONDO_PERF_ANALYZER"].splitlines(), "-u", server.address]
+    with Server(tmp_path, "--devices=cpu", "--allow-shared-memory", HTTP) as server:
+        address = server.http_address if protocol == "http" else server.address
+        command = [*os.environ["RONDO_PERF_ANALYZER"].splitlines(), "-u", address]
         done = run(*command, *flags, mode, "--request-count", "400", cwd=tmp_path)
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Unable to" not in done.stderr

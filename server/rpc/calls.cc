@@ -10,20 +10,24 @@
 
 namespace rondo {
 
+std::string_view BearerToken(std::string_view authorization) {
+  constexpr std::string_view kScheme = "Bearer ";
+  return absl::StartsWithIgnoreCase(authorization, kScheme) ? authorization.substr(kScheme.size())
+                                                            : "";
+}
+
 Result<std::string> Admit(const ServerContext& server, const grpc::ServerContextBase& context,
                           Right right) {
   if (server.tokens == nullptr) {
     const std::vector<grpc::string_ref> names = context.auth_context()->GetPeerIdentity();
     return names.empty() ? "" : std::string(names[0].begin(), names[0].end());
   }
-  constexpr std::string_view kScheme = "Bearer ";
   std::string_view value;
   const auto& metadata = context.client_metadata();
   if (const auto found = metadata.find("authorization"); found != metadata.end()) {
     value = {found->second.begin(), found->second.end()};
   }
-  return server.tokens->Admit(
-      absl::StartsWithIgnoreCase(value, kScheme) ? value.substr(kScheme.size()) : "", right);
+  return server.tokens->Admit(BearerToken(value), right);
 }
 
 Result<LocalClient> AdmitToSharedMemory(const ServerContext& server, const std::string& caller,

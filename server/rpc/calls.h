@@ -10,6 +10,9 @@
 
 namespace rondo {
 
+// Of an Authorization header's value. Empty where that has none.
+std::string_view BearerToken(std::string_view authorization);
+
 // The caller's name: its token's, or else its certificate's, or else empty.
 Result<std::string> Admit(const ServerContext& server, const grpc::ServerContextBase& context,
                           Right right);

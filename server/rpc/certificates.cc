@@ -13,10 +13,21 @@ namespace {
 
 namespace tls = grpc::experimental;
 
-// gRPC would take such files, and then fail every handshake.
-Status CheckUsable(const Certificates::Files& files) {
-  const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_server_method()),
-                                                                  SSL_CTX_free);
+// No session is resumed, so each connection is checked against the present files.
+void Configure(SSL_CTX* context, bool checks_clients) {
+  SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
+  SSL_CTX_set_num_tickets(context, 0);
+  SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
+  SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_RELEASE_BUFFERS);
+  if (checks_clients)
+    SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
+}
+
+// gRPC would take the files that this refuses, and then fail every handshake.
+Result<std::shared_ptr<SSL_CTX>> MakeContext(const Certificates::Files& files) {
+  std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
+  Configure(context.get(), !files.client_authority.empty());
   SSL_CTX_set_default_passwd_cb(context.get(), [](char*, int, int, void*) { return 0; });
   if (SSL_CTX_use_certificate_chain_file(context.get(), files.certificate.c_str()) != 1) {
     return Invalid("{} holds no certificate in PEM (--tls-certificate)",
@@ -32,7 +43,7 @@ Status CheckUsable(const Certificates::Files& files) {
     return Invalid("{} holds no certificate in PEM (--tls-client-ca)",
                    JsonString(files.client_authority.native()));
   }
-  return {};
+  return context;
 }
 
 }  // namespace
@@ -55,13 +66,20 @@ Result<bool> Certificates::Refresh() {
     RONDO_ASSIGN(authority, ReadFile(files_.client_authority));
   }
   if (texts == texts_ && !key.empty()) return false;
-  RONDO_TRY(CheckUsable(files_));
+  RONDO_ASSIGN(std::shared_ptr<SSL_CTX> context, MakeContext(files_));
   absl::Status status = provider_->UpdateIdentityKeyCertPair(
       std::vector<tls::IdentityKeyOrSignerCertPair>{{key, certificate}});
   if (!authority.empty()) status.Update(provider_->UpdateRoot(authority));
   if (!status.ok()) return Invalid("gRPC refuses the certificates: {}", status.message());
   texts_ = std::move(texts);
+  const std::scoped_lock lock(mutex_);
+  context_ = std::move(context);
   return true;
+}
+
+std::shared_ptr<SSL_CTX> Certificates::Context() const {
+  const std::scoped_lock lock(mutex_);
+  return context_;
 }
 
 std::shared_ptr<grpc::ServerCredentials> Certificates::Credentials() const {

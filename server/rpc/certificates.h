@@ -4,10 +4,13 @@
 #include <array>
 #include <filesystem>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 
 #include "base/result.h"
+
+struct ssl_ctx_st;
 
 namespace grpc {
 class ServerCredentials;
@@ -18,7 +21,7 @@ class InMemoryCertificateProvider;
 
 namespace rondo {
 
-// One thread at a time may call it.
+// Any thread may call Context, and one at a time the rest.
 class Certificates {
  public:
   struct Files {  // In PEM.
@@ -33,6 +36,8 @@ class Certificates {
   Result<bool> Refresh();
 
   std::shared_ptr<grpc::ServerCredentials> Credentials() const;
+  // For a new connection of HTTP.
+  std::shared_ptr<ssl_ctx_st> Context() const;
 
  private:
   explicit Certificates(Files files);
@@ -40,6 +45,8 @@ class Certificates {
   Files files_;
   std::array<std::string, 3> texts_;
   std::shared_ptr<grpc::experimental::InMemoryCertificateProvider> provider_;
+  mutable std::mutex mutex_;  // Guards the one below.
+  std::shared_ptr<ssl_ctx_st> context_;
 };
 
 }  // namespace rondo

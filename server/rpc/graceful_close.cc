@@ -5,13 +5,11 @@
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server_builder.h>
 #include <netdb.h>
-#include <spdlog/spdlog.h>
 #include <sys/un.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <condition_variable>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -69,12 +67,11 @@ void RunInGrpc(std::chrono::milliseconds delay, std::function<void()> task) {
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(std::shared_ptr<EventEngine> engine, std::unique_ptr<Endpoint> socket,
-             std::shared_ptr<Intake> intake, bool find_user, absl::AnyInvocable<void()> on_closed)
+             std::shared_ptr<Intake> intake, bool find_user)
       : engine_(std::move(engine)),
         socket_(std::move(socket)),
         intake_(std::move(intake)),
-        peer_(intake_->Connect(find_user ? PeerUser(*socket_) : std::nullopt)),
-        on_closed_(std::move(on_closed)) {}
+        peer_(intake_->Connect(find_user ? PeerUser(*socket_) : std::nullopt)) {}
 
   const EventEngine::ResolvedAddress& shown_address() const { return shown_address_; }
 
@@ -182,7 +179,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (timer_ != EventEngine::TaskHandle::kInvalid) engine_->Cancel(timer_);
     lock.unlock();
     socket.reset();
-    on_closed_();
+    OpenConnections::Remove();
   }
 
   std::shared_ptr<EventEngine> engine_;
@@ -191,7 +188,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::shared_ptr<Intake::Peer> peer_;
   const EventEngine::ResolvedAddress shown_address_ =
       Numbered(socket_->GetPeerAddress(), peer_->number());
-  absl::AnyInvocable<void()> on_closed_;
 
   std::atomic<int64_t> writing_ = 0;  // The bytes of the one write that may be under way.
   std::atomic<steady_clock::time_point> arrival_;
@@ -259,22 +255,16 @@ class GracefulClose::SocketWrapper final : public EventEngine {
     quota_.Resize(2 * intake_->limit());
   }
 
-  void Await(std::chrono::system_clock::time_point deadline) const {
-    std::unique_lock lock(open_->mutex);
-    open_->changed.wait_until(lock, deadline, [&] { return open_->count == 0; });
-  }
-
   absl::StatusOr<std::unique_ptr<Listener>> CreateListener(
       Listener::AcceptCallback on_accept, Callback on_shutdown, const EndpointConfig& config,
       std::unique_ptr<MemoryAllocatorFactory> allocators) override {
     return inner_->CreateListener(
-        [inner = inner_, open = open_, intake = intake_, find_users = find_users_,
+        [inner = inner_, intake = intake_, find_users = find_users_,
          on_accept = std::move(on_accept)](std::unique_ptr<Endpoint> socket,
                                            MemoryAllocator allocator) mutable {
-          open->AwaitRoom();
-          open->Add(1);
-          on_accept(std::make_unique<Handle>(std::make_shared<Connection>(
-                        inner, std::move(socket), intake, find_users, [open] { open->Add(-1); })),
+          OpenConnections::AddOnceThereIsRoom();
+          on_accept(std::make_unique<Handle>(
+                        std::make_shared<Connection>(inner, std::move(socket), intake, find_users)),
                     std::move(allocator));
         },
         std::move(on_shutdown), SocketConfig(config, quota_), std::move(allocators));
@@ -302,46 +292,15 @@ class GracefulClose::SocketWrapper final : public EventEngine {
   bool Cancel(TaskHandle handle) override { return inner_->Cancel(handle); }
 
  private:
-  struct Open {
-    // gRPC accepts no other connection meanwhile, so they wait in the kernel's backlog.
-    void AwaitRoom() {
-      std::unique_lock lock(mutex);
-      const auto has_room = [&] { return count < MostConnections(); };
-      if (!has_room() && !std::exchange(warned, true)) {
-        spdlog::warn(
-            "new clients wait while {} connections are open; raise the hard limit of open files "
-            "(ulimit -Hn)",
-            count);
-      }
-      changed.wait(lock, has_room);
-    }
-
-    void Add(int64_t connections) {
-      const std::scoped_lock lock(mutex);
-      count += connections;
-      changed.notify_all();
-    }
-
-    std::mutex mutex;
-    std::condition_variable changed;
-    int64_t count = 0;
-    bool warned = false;
-  };
-
   std::shared_ptr<EventEngine> inner_ = grpc_event_engine::experimental::GetDefaultEventEngine();
   std::shared_ptr<Intake> intake_;
   bool find_users_;
   grpc::ResourceQuota quota_;
-  std::shared_ptr<Open> open_ = std::make_shared<Open>();
 };
 
 GracefulClose::GracefulClose(std::shared_ptr<Intake> intake, bool find_users)
     : engine_(std::make_shared<SocketWrapper>(std::move(intake), find_users)) {}
 
 void GracefulClose::Attach(grpc::ServerBuilder& builder) const { builder.SetEventEngine(engine_); }
-
-void GracefulClose::Await(std::chrono::system_clock::time_point deadline) const {
-  engine_->Await(deadline);
-}
 
 }  // namespace rondo

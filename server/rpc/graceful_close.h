@@ -5,7 +5,6 @@
 // connection stays open, and is read, until its client closes it or has had time to read all.
 #pragma once
 
-#include <chrono>
 #include <memory>
 
 #include "server/rpc/intake.h"
@@ -22,10 +21,8 @@ class GracefulClose {
   // The connections tell the intake what they receive, and with `find_users` whose they are.
   GracefulClose(std::shared_ptr<Intake> intake, bool find_users);
 
-  // The server's connections close this way.
+  // The server's connections close this way. Until then they are among the OpenConnections.
   void Attach(grpc::ServerBuilder& builder) const;
-  // Waits until all of them are closed.
-  void Await(std::chrono::system_clock::time_point deadline) const;
 
  private:
   class SocketWrapper;

@@ -197,11 +197,12 @@ void Listener::AwaitSequences(Seconds patience) {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
 }
 
-void Listener::Drain(std::chrono::seconds patience) {
+void Listener::Drain(std::chrono::seconds patience, const std::function<void()>& on_refusing) {
   ReportNotServing();
   const auto deadline = std::chrono::system_clock::now() + patience;
   context_.streams.HandOver();
   AwaitSequences(Seconds(patience) * kSequencesShare);
+  on_refusing();
   const auto stopped = std::async(std::launch::async, [&] { server_->Shutdown(deadline); });
   // A health watch never ends by itself, so all that remains goes once the passes have been quiet.
   for (bool quiet = false; stopped.wait_for(kLinger) == std::future_status::timeout;) {
@@ -209,7 +210,7 @@ void Listener::Drain(std::chrono::seconds patience) {
     if (std::exchange(quiet, running == 0) && running == 0)
       grpc_server_cancel_all_calls(server_->c_server());
   }
-  graceful_close_.Await(deadline);
+  OpenConnections::AwaitNone(deadline);
   // The streams of links are no calls of gRPC's.
   while (calls() > 0 && std::chrono::system_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::milliseconds(5));

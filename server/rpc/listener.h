@@ -3,6 +3,7 @@
 
 #include <array>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -53,7 +54,8 @@ class Listener {
 
   // Hands the streams over, lets the sequences that cannot move end, refuses new calls, and waits
   // for the calls in progress and for their replies to arrive. They are cancelled after `patience`.
-  void Drain(std::chrono::seconds patience);
+  // It calls `on_refusing` when other listeners are to refuse new calls too.
+  void Drain(std::chrono::seconds patience, const std::function<void()>& on_refusing);
 
  private:
   explicit Listener(ServerContext& context);

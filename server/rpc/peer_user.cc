@@ -38,9 +38,9 @@ std::optional<uid_t> UnixUser(int connection) {
 }
 
 // Returns the family, which for an address of IPv4 is that, even on a socket of IPv6.
-uint8_t Split(const EventEngine::ResolvedAddress& address, void* host, uint16_t& port) {
-  const auto& four = *reinterpret_cast<const sockaddr_in*>(address.address());
-  const auto& six = *reinterpret_cast<const sockaddr_in6*>(address.address());
+uint8_t Split(const sockaddr_storage& address, void* host, uint16_t& port) {
+  const auto& four = *reinterpret_cast<const sockaddr_in*>(&address);
+  const auto& six = *reinterpret_cast<const sockaddr_in6*>(&address);
   port = four.sin_port;
   if (four.sin_family == AF_INET) {
     std::memcpy(host, &four.sin_addr, sizeof(four.sin_addr));
@@ -59,7 +59,8 @@ bool IsEstablished(int connection) {
 }
 
 // The owner of the socket at the other end, as `ss -e` shows it.
-std::optional<uid_t> TcpUser(const EventEngine::Endpoint& endpoint, int connection) {
+std::optional<uid_t> TcpUser(const sockaddr_storage& local, const sockaddr_storage& peer,
+                             int connection) {
   struct {
     nlmsghdr header;
     inet_diag_req_v2 body;
@@ -69,8 +70,8 @@ std::optional<uid_t> TcpUser(const EventEngine::Endpoint& endpoint, int connecti
   question.header.nlmsg_flags = NLM_F_REQUEST;
   inet_diag_sockid& id = question.body.id;
   question.body.sdiag_protocol = IPPROTO_TCP;
-  question.body.sdiag_family = Split(endpoint.GetPeerAddress(), id.idiag_src, id.idiag_sport);
-  Split(endpoint.GetLocalAddress(), id.idiag_dst, id.idiag_dport);
+  question.body.sdiag_family = Split(peer, id.idiag_src, id.idiag_sport);
+  Split(local, id.idiag_dst, id.idiag_dport);
   id.idiag_cookie[0] = id.idiag_cookie[1] = INET_DIAG_NOCOOKIE;
 
   struct {
@@ -99,16 +100,23 @@ uid_t OverflowUser() {
 
 }  // namespace
 
-std::optional<uid_t> PeerUser(EventEngine::Endpoint& connection) {
+std::optional<uid_t> PeerUser(int connection) {
   static const uid_t overflow = OverflowUser();
+  sockaddr_storage local{}, peer{};
+  socklen_t local_size = sizeof(local), peer_size = sizeof(peer);
+  if (getsockname(connection, reinterpret_cast<sockaddr*>(&local), &local_size) != 0 ||
+      getpeername(connection, reinterpret_cast<sockaddr*>(&peer), &peer_size) != 0) {
+    return std::nullopt;
+  }
+  const std::optional<uid_t> user =
+      local.ss_family == AF_UNIX ? UnixUser(connection) : TcpUser(local, peer, connection);
+  return user == overflow ? std::nullopt : user;
+}
+
+std::optional<uid_t> PeerUser(EventEngine::Endpoint& connection) {
   auto* const extension = static_cast<EndpointSupportsFdExtension*>(
       connection.QueryExtension("io.grpc.event_engine.extension.endpoint_supports_fd"));
-  if (extension == nullptr) return std::nullopt;
-  const int descriptor = extension->GetWrappedFd();
-  const std::optional<uid_t> user = connection.GetLocalAddress().address()->sa_family == AF_UNIX
-                                        ? UnixUser(descriptor)
-                                        : TcpUser(connection, descriptor);
-  return user == overflow ? std::nullopt : user;
+  return extension == nullptr ? std::nullopt : PeerUser(extension->GetWrappedFd());
 }
 
 }  // namespace rondo

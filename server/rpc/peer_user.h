@@ -8,8 +8,10 @@
 
 namespace rondo {
 
-// Of a connection that gRPC's own engine has just accepted. It is known on a Unix socket, and for a
-// TCP client in the server's network namespace.
+// Of a socket that has just been accepted. It is known on a Unix socket, and for a TCP client in
+// the server's network namespace.
+std::optional<uid_t> PeerUser(int connection);
+// The same where gRPC's own engine has accepted it.
 std::optional<uid_t> PeerUser(grpc_event_engine::experimental::EventEngine::Endpoint& connection);
 
 }  // namespace rondo

@@ -214,6 +214,21 @@ Metrics::Totals Metrics::TotalsOf(std::string_view model) const {
           {request.sum(), queue.sum(), compute.sum()}};
 }
 
+std::vector<double> Metrics::Histogram::Bounds() {
+  return {Latencies::kBounds.begin(), Latencies::kBounds.end()};
+}
+
+Metrics::Histogram Metrics::HistogramOf(std::string_view model,
+                                        const std::vector<Method>& methods) const {
+  Latencies all;
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = models_.find(model); found != models_.end()) {
+    const RequestCounts sum = Sum(*found->second.series);
+    for (const Method method : methods) all.Add(sum.methods[std::to_underlying(method)].request);
+  }
+  return {all.sum(), {all.counts().begin(), all.counts().end()}};
+}
+
 Result<std::unique_ptr<prometheus::Exposer>> Metrics::Expose(const std::string& address,
                                                              std::function<Levels()> read) {
   gauges_ = std::make_shared<Gauges>(std::move(read));

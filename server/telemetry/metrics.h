@@ -48,6 +48,14 @@ class Metrics {
     Latency seconds{};
   };
 
+  // Of successful replies, since the model was added.
+  struct Histogram {
+    static std::vector<double> Bounds();
+
+    double seconds = 0;
+    std::vector<uint64_t> counts;  // Up to each bound from the one before, and past the last.
+  };
+
   // What is read when Prometheus asks.
   struct Levels {
     struct Device {
@@ -79,6 +87,7 @@ class Metrics {
   void RecordInferBatch(std::string_view model);
 
   Totals TotalsOf(std::string_view model) const;
+  Histogram HistogramOf(std::string_view model, const std::vector<Method>& methods) const;
 
   // Serves /metrics at HOST:PORT until the result is destroyed.
   Result<std::unique_ptr<prometheus::Exposer>> Expose(const std::string& address,

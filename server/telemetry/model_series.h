@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -39,18 +40,19 @@ class ErrorSeries {
 // A histogram of seconds. Not thread-safe.
 class Latencies {
  public:
+  static constexpr std::array kBounds = {
+      10e-6, 25e-6, 50e-6, 100e-6, 175e-6, 250e-6, 375e-6, 500e-6, 750e-6, 1e-3, 1.5e-3, 2.5e-3,
+      5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,    1.0,    2.5,    5.0,  10.0,   30.0};
+
   void Observe(double seconds);
   void Add(const Latencies& other);
 
   uint64_t count() const;
   double sum() const { return sum_; }
+  std::span<const uint64_t> counts() const { return counts_; }
   prometheus::ClientMetric Collect() const;
 
  private:
-  static constexpr std::array kBounds = {
-      10e-6, 25e-6, 50e-6, 100e-6, 175e-6, 250e-6, 375e-6, 500e-6, 750e-6, 1e-3, 1.5e-3, 2.5e-3,
-      5e-3,  10e-3, 25e-3, 50e-3,  0.1,    0.25,   0.5,    1.0,    2.5,    5.0,  10.0,   30.0};
-
   double sum_ = 0;
   std::array<uint64_t, kBounds.size() + 1> counts_{};
 };

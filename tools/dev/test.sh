@@ -72,9 +72,12 @@ command_perf_analyzer_test() {
   pip install --quiet --root-user-action=ignore --no-deps --upgrade --target "$prefix/wheel" \
     --platform manylinux_2_38_x86_64 --platform manylinux1_x86_64 \
     perf-analyzer==2.60.0 tritonclient==2.60.0
+  pip install --quiet --root-user-action=ignore --upgrade --target "$prefix/http" \
+    gevent==25.9.1 geventhttpclient==2.3.4
   RONDO_PERF_ANALYZER=$(printf '%s\n' "$libraries/ld-linux-x86-64.so.2" --library-path \
     "$libraries:$prefix/lib" "$prefix/wheel/perf_analyzer/bin/perf_analyzer") \
     pytest -q tests/test_inference_protocol.py -k perf_analyzer
   # conda-forge's tritonclient lacks utils.shared_memory.
   PYTHONPATH=$prefix/wheel pytest -q tests/test_shared_memory.py -k tritons_own
+  PYTHONPATH=$prefix/wheel:$prefix/http RONDO_REQUIRE_TRITON_HTTP=1 pytest -q tests/test_http_triton.py
 }

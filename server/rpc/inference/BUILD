@@ -2,19 +2,19 @@ cc_library(
     name = "inference",
     srcs = [
         "descriptions.cc",
-        "descriptions.h",
         "inference.cc",
         "service.cc",
         "shared_memory.cc",
-        "shared_memory.h",
     ],
     hdrs = [
+        "descriptions.h",
         "inference.h",
         "service.h",
+        "shared_memory.h",
     ],
     visibility = [
         "//fuzz:__pkg__",
-        "//server/rpc:__pkg__",
+        "//server/rpc:__subpackages__",
     ],
     deps = [
         "//base:version",

@@ -1,7 +1,6 @@
 cc_library(
     name = "link",
     srcs = [
-        "held_bytes.h",
         "linked_stream.cc",
         "linked_stream.h",
         "links.cc",

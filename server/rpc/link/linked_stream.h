@@ -9,7 +9,7 @@
 #include <string>
 
 #include "proto/link/link_end.h"
-#include "server/rpc/link/held_bytes.h"
+#include "server/rpc/held_bytes.h"
 #include "server/rpc/stream_transport.h"
 
 namespace rondo {

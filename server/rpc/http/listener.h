@@ -1,0 +1,59 @@
+// The HTTP server: its port, its threads and its connections.
+#pragma once
+
+#include <future>
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "server/rpc/certificates.h"
+#include "server/rpc/http/session.h"
+
+namespace rondo::http {
+
+// One thread at a time may call it.
+class Listener {
+ public:
+  struct Options {
+    std::string address;  // HOST:PORT. Port 0 takes a free one.
+    std::vector<std::string> allowed_origins;
+    int keepalive_seconds = 0, connection_seconds = 0;  // As for gRPC.
+  };
+
+  // `certificates` is null without TLS.
+  static Result<std::unique_ptr<Listener>> Start(const Options& options,
+                                                 const Certificates* certificates,
+                                                 ServerContext& context);
+  // Drains, and waits until every connection has closed. The streams have been handed over.
+  ~Listener();
+
+  int port() const { return socket_.port; }
+
+  // Refuses new connections, and closes each of the others once its request is answered.
+  void Drain();
+
+ private:
+  struct Thread {
+    explicit Thread(Sessions given);
+
+    Sessions sessions;
+    EventLoop loop;
+  };
+
+  Listener(const Options& options, const Certificates* certificates, ServerContext& context,
+           ListeningSocket socket);
+
+  void Accept(const std::stop_token& stop);
+
+  const ListeningSocket socket_;
+  const Certificates* certificates_;
+  const Origins origins_;
+  std::shared_ptr<std::promise<void>> lease_ = std::make_shared<std::promise<void>>();
+  EventLoop workers_;
+  std::list<Thread> threads_;
+  std::jthread accepting_;
+};
+
+}  // namespace rondo::http

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import wave
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -69,12 +68,8 @@ def models(small_models, tmp_path_factory):
     return folder
 
 
-@contextmanager
 def serve(models, *flags, http=None):
-    http = http or reserve_address()
-    with Server(models, "--devices=cpu", f"--http-listen={http}", *flags) as running:
-        running.http = http
-        yield running
+    return Server(models, "--devices=cpu", f"--http-listen={http or reserve_address()}", *flags)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +88,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def page(browser, server):
-    browser.open(server.http)
+    browser.open(server.http_address)
     browser.look()
     yield browser
     assert browser.faults() == []
@@ -133,14 +128,16 @@ def columns(values, start, rate, seconds, count):
 
 
 def assert_plotted(page, track, values, start, rate, seconds):
-    """In each column the line spans those values, to within its thickness of two pixels."""
+    """In each column the line spans those values, to the nearest pixel."""
     solid, (low, high) = page.pixels(track) > 0.45, page.scale(track)
     want = columns(values.ravel(), start, rate, seconds, len(solid))
     assert list(np.flatnonzero(solid.any(1))) == list(want)
     assert len(want) > 0.95 * len(solid)
+    thickness = 1 if values.ndim == 1 else 2  # Audio has the thinner line.
     for x, ends in want.items():
-        heights = (np.array(ends) - low) / (high - low) * solid.shape[1]
-        assert np.flatnonzero(solid[x])[[0, -1]] + 0.5 == pytest.approx(heights, abs=2), x
+        heights = (np.array(ends) - low) / (high - low) * (solid.shape[1] - thickness)
+        edges = np.flatnonzero(solid[x])[[0, -1]] + [0, 1 - thickness]
+        assert edges == pytest.approx(heights, abs=0.65), x
 
 
 @pytest.mark.parametrize("rate", [RATE, 44100])
@@ -193,7 +190,7 @@ def test_gtcrn_and_silero_are_plotted_as_the_client_gets_them(page, data, tmp_pa
     samples = write_wav(tmp_path / "noisy.wav", speech + noise, RATE)
     with serve(models) as server:
         want, clocks = infer(server, "voice", samples, RATE)
-        page.open(server.http)
+        page.open(server.http_address)
         assert page.text("#name") == "voice"
         page.stream("voice", tmp_path / "noisy.wav")
         for name in ("clean", "speech"):
@@ -234,14 +231,14 @@ def test_a_recording_outlives_its_server(page, models, end):
         wait_until(lambda: count() >= goal)
 
     with serve(models) as first:
-        page.open(first.http)
+        page.open(first.http_address)
         page.model("counter").click()
         page.find("#record").click()
         wait_for_frames(120)  # Past the page's first snapshot.
         end(first)
     page.wait_for("Resuming")
     wait_until(lambda: page.text("#connection") == "The server does not answer")
-    with serve(models, http=first.http):
+    with serve(models, http=first.http_address):
         wait_for_frames(20)
         page.find("#stop").click()
         page.wait_for("The microphone: ")
@@ -268,7 +265,8 @@ def test_the_keyboard_chooses_a_model_moves_through_time_and_plays(page, tmp_pat
     page.wait_for_paint()
     value, time = page.text(".readout", page.track("y")).split("at ")
     assert (float(value), time) == (pytest.approx(meter(samples)[22, 0], rel=0.005), "0.45 s")
-    assert press(Keys.SHIFT, Keys.TAB, Keys.TAB, Keys.TAB, Keys.SHIFT).text == "Play"
+    ActionChains(page.driver).key_down(Keys.SHIFT).send_keys(Keys.TAB * 3).key_up(Keys.SHIFT).perform()
+    assert press().text == "Play"
     assert press(Keys.ENTER).text == "Pause"
     wait_until(lambda: page.cursor() > 0.6)
     assert press(Keys.SPACE).text == "Play"
@@ -312,7 +310,7 @@ def test_names_from_files_stay_text(page, tmp_path):
     (models / "refused.json").write_text(json.dumps(config | {"pipeline": [{"model": MARKUP}]}))
     samples = write_wav(tmp_path / "sweep.wav", sweep(RATE, 1), RATE)
     with serve(models) as server:
-        page.open(server.http)
+        page.open(server.http_address)
         page.look(width=360)
         assert MARKUP in page.text(".place", page.model("refused"))
         for model, track in ((name, "y"), ("__proto__", "y"), (long, MARKUP)):
@@ -334,7 +332,7 @@ def test_a_token_is_asked_for_until_it_has_the_right(page, models, tmp_path):
     (tmp_path / "tokens").write_text(f"user infer {'u' * 16}\nadmin admin {'a' * 16}\n")
     write_wav(tmp_path / "sweep.wav", sweep(RATE, 1), RATE)
     with serve(models, f"--tokens={tmp_path / 'tokens'}") as server:
-        page.open(server.http)
+        page.open(server.http_address)
         assert not page.all(".model")
         enter("x" * 16)
         wait_until(lambda: "does not know that token" in page.find("#login-error").text)

@@ -32,11 +32,10 @@ spec:
         capabilities:
           drop: [ALL]
 ---
-# The same for REST, with `protocolVersion: v2` and `runtime: rondo-http`. KServe routes to one port.
 apiVersion: serving.kserve.io/v1alpha1
 kind: ServingRuntime
 metadata:
-  name: rondo-http
+  name: rondo-rest
 spec:
   annotations:
     prometheus.kserve.io/path: /metrics
@@ -77,6 +76,7 @@ spec:
     model:
       modelFormat:
         name: rondo
+      # For REST, these two are v2 and rondo-rest.
       protocolVersion: grpc-v2
       runtime: rondo
       storageUri: pvc://models/

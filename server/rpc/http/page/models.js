@@ -24,7 +24,7 @@ export function obstacle(model) {
   if (model.pipeline) return "";
   const cannot = (reason) => `This page cannot try it, since ${reason}`;
   if (model.inputs.length > 1 && model.engine !== "native") return cannot("it has several inputs, and the page sends only sound.");
-  if (!model.streamable) return cannot("it takes whole inputs, and the page sends a live stream.");
+  if (!model.streamable) return cannot("it does not stream. If it takes a frame or a spectrum at a time, put it into a pipeline.");
   if (model.held.length > 0) return cannot(`each sequence needs ${tensors(model.held)}, and the page sends only sound.`);
   if (Number(model.vocabularySize) > 0) return cannot("it takes token ids, and the page sends only sound.");
   if (Number(model.frame) > 0) return "";

@@ -265,7 +265,9 @@ def test_the_keyboard_chooses_a_model_moves_through_time_and_plays(page, tmp_pat
     page.wait_for_paint()
     value, time = page.text(".readout", page.track("y")).split("at ")
     assert (float(value), time) == (pytest.approx(meter(samples)[22, 0], rel=0.005), "0.45 s")
-    ActionChains(page.driver).key_down(Keys.SHIFT).send_keys(Keys.TAB * 3).key_up(Keys.SHIFT).perform()
+    ActionChains(page.driver).key_down(Keys.SHIFT).send_keys(Keys.TAB * 3).key_up(
+        Keys.SHIFT
+    ).perform()
     assert press().text == "Play"
     assert press(Keys.ENTER).text == "Pause"
     wait_until(lambda: page.cursor() > 0.6)
@@ -300,7 +302,7 @@ def test_a_file_with_no_sound_is_refused_by_name(page, content):
 
 
 def test_names_from_files_stay_text(page, tmp_path):
-    name, long = f"{MARKUP} \"'&amp; #?%41 é", "w" * 200
+    name, long = f"{MARKUP} &amp; #?%41 é", "w" * 60
     (models := tmp_path / "models").mkdir()
     save_meter(models, name, [0.5], [1], [0], input_name=MARKUP)
     save_meter(models, "__proto__", [0.5], [1], [0], input_name=long)

@@ -1,40 +1,62 @@
 // Reads sound files, and saves tracks.
 
 const MOST_BYTES = 256 << 20;
-const REMEDY = "Use `rondo stream`, which takes any length.";
+const REMEDY = "Use the command \"rondo stream\", which takes any length.";
 // The page keeps all that it plots.
 export const MOST_SECONDS = 600;
 
-// The rate in a WAV file's header. The browser's decoder does not tell it.
-function wavRate(bytes) {
+// A WAV file's rate, which the browser's decoder does not tell. Where it has 16-bit samples, also those.
+function parseWav(bytes) {
   const view = new DataView(bytes);
   const tag = (at) => String.fromCharCode(...new Uint8Array(bytes.slice(at, at + 4)));
-  if (tag(0) !== "RIFF" || tag(8) !== "WAVE") return undefined;
-  for (let at = 12; at + 16 <= bytes.byteLength; ) {
-    if (tag(at) === "fmt ") return view.getUint32(at + 12, true);
-    const size = view.getUint32(at + 4, true);
-    at += 8 + size + (size % 2);
+  const wav = {};
+  if (tag(0) !== "RIFF" || tag(8) !== "WAVE") return wav;
+  let is16Bits = false;
+  for (let at = 12, size; at + 8 <= bytes.byteLength; at += 8 + size + (size % 2)) {
+    size = Math.min(view.getUint32(at + 4, true), bytes.byteLength - at - 8);
+    if (tag(at) === "fmt ") {
+      wav.channels = view.getUint16(at + 10, true);
+      wav.rate = view.getUint32(at + 12, true);
+      is16Bits = view.getUint16(at + 8, true) === 1 && view.getUint16(at + 22, true) === 16 && wav.channels > 0;
+    }
+    if (tag(at) === "data") return is16Bits ? {...wav, pcm: new Int16Array(bytes, at + 8, size >> 1)} : wav;
   }
-  return undefined;
+  return wav;
 }
 
-// Gives {samples, rate}, with the channels averaged. `chooseRate` gets the file's own, where that is known.
-export async function readSound(file, chooseRate) {
-  if (file.size > MOST_BYTES) throw new Error(`${file.name} is too large for this page. ${REMEDY}`);
-  let sound;
-  try {
-    const bytes = await file.arrayBuffer();
-    sound = await new OfflineAudioContext(1, 1, chooseRate(wavRate(bytes))).decodeAudioData(bytes);
-  } catch {
-    throw new Error(`This browser finds no sound in ${file.name}. Try a WAV, FLAC, Ogg or MP3 file.`);
-  }
-  if (sound.duration > MOST_SECONDS) throw new Error(`${file.name} is longer than this page's ${MOST_SECONDS / 60} minutes. ${REMEDY}`);
+// Browsers scale 16-bit samples each in its own way. This is the server's.
+function mixPcm({pcm, channels}) {
+  const samples = new Float32Array(Math.floor(pcm.length / channels));
+  for (let k = 0; k < samples.length * channels; k++) samples[Math.floor(k / channels)] += pcm[k] / 32768 / channels;
+  return samples;
+}
+
+async function decode(bytes, rate) {
+  const sound = await new OfflineAudioContext(1, 1, rate).decodeAudioData(bytes);
   const samples = new Float32Array(sound.length);
   for (let channel = 0; channel < sound.numberOfChannels; channel++) {
     const [own, share] = [sound.getChannelData(channel), 1 / sound.numberOfChannels];
     for (let k = 0; k < own.length; k++) samples[k] += own[k] * share;
   }
-  return {samples, rate: sound.sampleRate};
+  return samples;
+}
+
+// Gives {samples, rate}, with the channels averaged. `chooseRate` gets the file's own, where that is known.
+export async function readSound(file, chooseRate) {
+  if (file.size > MOST_BYTES) throw new Error(`${file.name} is too large for this page. ${REMEDY}`);
+  const noSound = new Error(`This browser finds no sound in ${file.name}. Try a WAV, FLAC, Ogg or MP3 file.`);
+  let samples, rate;
+  try {
+    const bytes = await file.arrayBuffer();
+    const wav = parseWav(bytes);
+    rate = chooseRate(wav.rate);
+    samples = wav.pcm && wav.rate === rate ? mixPcm(wav) : await decode(bytes, rate);
+  } catch {
+    throw noSound;
+  }
+  if (samples.length === 0) throw noSound;
+  if (samples.length > MOST_SECONDS * rate) throw new Error(`${file.name} is longer than this page's ${MOST_SECONDS / 60} minutes. ${REMEDY}`);
+  return {samples, rate};
 }
 
 function asWav({values, rate}) {

@@ -23,8 +23,8 @@ export function obstacle(model) {
   if (model.refusal) return model.refusal;
   if (model.pipeline) return "";
   const cannot = (reason) => `This page cannot try it, since ${reason}`;
-  if (model.inputs.length > 1 && model.engine !== "native") return cannot("it has several inputs, and the page sends only sound.");
-  if (!model.streamable) return cannot("it does not stream. If it takes a frame or a spectrum at a time, put it into a pipeline.");
+  if (!model.streamable) return cannot("it does not take one stream of values. " +
+    "If it takes a frame or a spectrum at a time, put it into a pipeline.");
   if (model.held.length > 0) return cannot(`each sequence needs ${tensors(model.held)}, and the page sends only sound.`);
   if (Number(model.vocabularySize) > 0) return cannot("it takes token ids, and the page sends only sound.");
   if (Number(model.frame) > 0) return "";
@@ -49,6 +49,7 @@ export class ModelList {
   }
 
   show(models, chosen, latency) {
+    const wasEmpty = this.#rows.size === 0;
     const names = new Set(models.map((model) => model.name));
     for (const [name, row] of this.#rows) {
       if (names.has(name)) continue;
@@ -63,6 +64,7 @@ export class ModelList {
       const there = this.#element.children[index] ?? null;
       if (there !== row) this.#element.insertBefore(row, there);
     });
+    if (wasEmpty) this.#rows.get(chosen)?.scrollIntoView({block: "nearest"});
   }
 }
 

@@ -65,6 +65,7 @@ async function poll() {
 function show() {
   const model = chosenModel();
   const absent = chosen ? "The server does not have this model any more." : "Put one into the server's folder, and it appears here.";
+  byId("main").hidden = false;
   list.show(models, chosen, latency);
   setText(byId("name"), chosen ?? "No models");
   setText(byId("about"), model ? about(model) : absent);
@@ -72,7 +73,6 @@ function show() {
   byId("obstacle").hidden = !model || canTry();
   byId("sources").hidden = !canTry();
   byId("rate-choice").hidden = Boolean(model?.pipeline);
-  byId("main").hidden = false;
 }
 
 function closeTrial() {

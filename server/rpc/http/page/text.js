@@ -17,7 +17,7 @@ export function span(text) {
 
 export const rounded = (value, digits = 3) => String(Number(value.toPrecision(digits)));
 
-export const duration = (seconds) => (seconds < 1 ? `${rounded(seconds * 1000, 2)} ms` : `${rounded(seconds)} s`);
+export const duration = (seconds) => (seconds < 1 ? `${rounded(seconds * 1000, 2)}\u00a0ms` : `${rounded(seconds)}\u00a0s`);
 
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 

@@ -1,4 +1,4 @@
-"""Pipelines with no model, and sounds for them. They give their input back, `low` below 2 kHz."""
+"""Pipelines with no model, and sounds for them. They give their input back, `low` below 4 kHz."""
 
 import json
 
@@ -12,7 +12,7 @@ ECHOES = {
         "pipeline": [STFT, {"istft": {}, "name": "sound"}, LEVELS],
         "outputs": ["sound", "levels"],
     },
-    "low": {"pipeline": [{"resample": {"rate": 4000}}, STFT, {"istft": {}}]},
+    "low": {"pipeline": [{"resample": {"rate": 8000}}, STFT, {"istft": {}}]},
     "levels": {"pipeline": [STFT, LEVELS]},
 }
 

@@ -58,7 +58,7 @@ class Call:
     """It speaks a low tone and a high one. Where `low` filters them, the high one is gone."""
 
     def __init__(self, audio_filter, rate):
-        self.rate, self.spoken, self.sound = rate, 0, tones(120 * rate, rate, (311, 3701))
+        self.rate, self.spoken, self.sound = rate, 0, tones(120 * rate, rate, (311, 6701))
         self.microphone = Microphone(
             TransportParams(audio_in_enabled=True, audio_in_filter=audio_filter)
         )
@@ -154,7 +154,7 @@ def problems():
 def test_one_filter_serves_calls_in_turn_at_each_transports_rate(server, problems):
     async def main():
         audio_filter = RondoFilter("low", server.address, max_wait=PATIENT)
-        for rate in (16000, 48000, 8000):
+        for rate in (16000, 48000, 22050):
             async with call_with(audio_filter, rate) as call:
                 await call.hear(25)
                 await assert_is_the_pipelines(call, server.address)
@@ -164,7 +164,7 @@ def test_one_filter_serves_calls_in_turn_at_each_transports_rate(server, problem
     assert not problems
 
 
-def test_calls_share_a_client_and_take_the_audio_among_several_outputs(server):
+def test_calls_share_a_client_and_take_the_audio_among_several_outputs(server, problems):
     async def listen(client):
         async with call_with(RondoFilter("both", client, max_wait=PATIENT)) as call:
             await call.hear(10)
@@ -176,6 +176,7 @@ def test_calls_share_a_client_and_take_the_audio_among_several_outputs(server):
             assert await client.models()  # It is still open.
 
     asyncio.run(main())
+    assert not problems
 
 
 def test_the_enable_frame_loses_and_repeats_no_sample(server):

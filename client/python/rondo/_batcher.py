@@ -183,7 +183,8 @@ class Batcher:
                 continue
             member = request.member
             if request.action == Action.OPEN and result is not None:
-                member.version, member.is_pipeline = result.model_hash, is_of_pipeline(result)
+                member.is_pipeline = is_of_pipeline(result)  # First, since callers read both.
+                member.version = result.model_hash
                 result = None
             elif request.last and member.is_pipeline:
                 self._end(member, ValueError("the sequence is closed"))

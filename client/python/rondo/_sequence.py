@@ -136,7 +136,10 @@ class _Sequence:
         steps: int | None,
         reset: bool,
     ) -> tuple[Request, Decoder]:
-        request, decoder = _chunk(self._member, future, x, steps, reset), Decoder.like(x)
+        member = self._member
+        request, decoder = _chunk(member, future, x, steps, reset), Decoder.like(x)
+        if member.version and not member.is_pipeline:
+            return request, decoder
         for name, type_, _ in request.layouts:
             if self._form != (name, type_, decoder) and may_be_audio(name, type_):
                 self._form = ChunkForm(name, type_, decoder)

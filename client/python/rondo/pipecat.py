@@ -35,7 +35,7 @@ def _audio_output(info: ModelInfo, wanted: str | None) -> str:
         raise ValueError(f'pipeline "{info.name}" gives no audio; end it with an istft stage')
     if wanted is None and len(names) == 1:
         return names[0]
-    if wanted not in names:
+    if wanted is None or wanted not in names:
         raise ValueError(f'output needs to name audio of pipeline "{info.name}": one of {names}')
     return wanted
 

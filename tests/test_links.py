@@ -213,7 +213,7 @@ def test_a_message_past_the_limit_is_refused_as_by_grpc(server):
 def test_each_stream_gets_one_finish(link):
     link.write(frame(2, OPEN) + frame(2, MESSAGE, b"\xff") + frame(1, END_INPUT))
     assert {own: error.code for own, error in (link.read_finish() for _ in "12")} == {1: 0, 2: 3}
-    link.write(frame(2, MESSAGE) + frame(1, CANCEL) + frame(5, OPEN) + frame(5, CANCEL))
+    link.write(frame(1, MESSAGE) + frame(2, CANCEL) + frame(5, OPEN) + frame(5, CANCEL))
     stream, error = link.read_finish()
     assert (stream, error.code) == (5, grpc.StatusCode.CANCELLED.value[0])
     link.write(frame(0, PING))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
-from harness import RefusedError, Server, save_model, wait_until
+from harness import Server, save_model, wait_until
 from pipelines import STFT, assert_near, bare_stream, cut, joined, noise, save_pipeline, to_tensor
 from safetensors.torch import save_file
 
@@ -180,10 +180,10 @@ def test_forward_and_trainers_say_what_to_do_instead(served):
     with rondo.Client(served.address) as client:
         with pytest.raises(rondo.RondoError, match='by the name "audio"'):
             client.forward("filter", noise(64).reshape(1, 1, 64))
+        with pytest.raises(rondo.RondoError, match="as floats at its own rate"):
+            client.backward("filter", {"audio": np.zeros(9, np.int16)}, dy={"sound": noise(9)})
         with pytest.raises(rondo.RondoError, match="train its members"):
-            client.create_trainer("filter", rondo.SGD(0.1))
-    with pytest.raises(RefusedError, match="as floats at its own rate"):
-        served.call("backward", "filter", {"audio": np.zeros(9, np.int16), "grad.sound": noise(9)})
+            client.create_trainer("filter", rondo.Optimizer(kind="sgd", learning_rate=1))
 
 
 @pytest.mark.parametrize(

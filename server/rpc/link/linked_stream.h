@@ -40,6 +40,9 @@ class LinkedStream final : public StreamTransport,
   void AddToRequest(std::string_view bytes);
   bool EndInput();
 
+  // Whether its client may have had its last frame.
+  bool ended() const { return ended_; }
+
   void Cancel();
   // Where it holds any requests: drops them, and ends with that error.
   void Shed(const Error& error);
@@ -55,7 +58,10 @@ class LinkedStream final : public StreamTransport,
   void Read() override;
   void Write(std::string_view model, StreamReply& reply) override;
   Executor* executor() override { return &link_; }
-  void End(const Status& status) override { link_.Finish(number_, status); }
+  void End(const Status& status) override {
+    ended_ = true;
+    link_.Finish(number_, status);
+  }
 
   void Hold(Request& request, int64_t bytes);
   void Deliver(Request request);
@@ -72,7 +78,7 @@ class LinkedStream final : public StreamTransport,
   size_t waiting_bytes_ = 0;
   bool input_ended_ = false;
   // These are for other threads too.
-  std::atomic<bool> wants_request_ = false, has_waiting_ = false, reading_ = true;
+  std::atomic<bool> wants_request_ = false, has_waiting_ = false, reading_ = true, ended_ = false;
 };
 
 }  // namespace rondo

@@ -49,7 +49,8 @@ class StreamLink final : public LinkedStream::Carrier {
     if (kind == Kind::kPing) return number == 0 && length == 0 && AnswerPing();
     if (number == 0 || number > last_number_) return false;
     const auto found = streams_.find(number);
-    LinkedStream* const stream = found == streams_.end() ? nullptr : found->second.get();
+    LinkedStream* const stream =
+        found == streams_.end() || found->second->ended() ? nullptr : found->second.get();
     if (kind == Kind::kMessage) {
       if (stream != nullptr && piece.first() && !stream->BeginRequest(length)) return false;
       if (stream != nullptr) stream->AddToRequest(piece.bytes);

@@ -43,6 +43,7 @@ cc_library(
     visibility = [":__subpackages__"],
     deps = [
         "//base:text",
+        "//kernels:accuracy",
         "//kernels/testing:problem",
     ],
 )

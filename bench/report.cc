@@ -7,6 +7,7 @@
 
 #include "base/format.h"
 #include "base/text.h"
+#include "kernels/accuracy.h"
 
 namespace rondo::bench {
 namespace {
@@ -42,9 +43,9 @@ std::string Line(const Row& row) {
   const auto& [spec, batch, steps, ragged, pass, threads] = row.shape;
   const auto& [peer, best] = Fastest(row, true);
   std::string line =
-      Format(kColumns, Name(spec.cell), Name(spec.precision), Name(pass), spec.hidden_size, batch,
-             steps, std::lround(row.rondo.microseconds), std::lround(best.microseconds),
-             Format("{:.2f}", SpeedUp(row)), row.kernel, peer);
+      Format(kColumns, Name(spec.cell), NameOfPrecision(spec.precision), Name(pass),
+             spec.hidden_size, batch, steps, std::lround(row.rondo.microseconds),
+             std::lround(best.microseconds), Format("{:.2f}", SpeedUp(row)), row.kernel, peer);
   if (const auto& [name, fastest] = Fastest(row, false); name != peer) {
     line += Format("  {} takes {:.0f} us, but misses the bounds: {}\n", name, fastest.microseconds,
                    fastest.misses.substr(0, 40));
@@ -56,7 +57,8 @@ std::string Summary(std::span<const Row> rows) {
   std::map<std::string, std::vector<double>> groups;
   for (const Row& row : rows) {
     const StackSpec& spec = row.shape.spec;
-    groups[Format("{} {} {}", Name(spec.cell), Name(spec.precision), Name(row.shape.pass))]
+    groups[Format("{} {} {}", Name(spec.cell), NameOfPrecision(spec.precision),
+                  Name(row.shape.pass))]
         .push_back(SpeedUp(row));
   }
   return Summary(groups);
@@ -91,7 +93,7 @@ std::string Csv(std::span<const Row> rows) {
       if (!timing.misses.empty()) invalid.push_back(name);
     }
     csv += Format("{},{},{},{},{},{},{},{:d},{},{},{:.1f},{:.1f},{},{},{:.1f},{},{},{},{}",
-                  Name(spec.cell), Name(spec.precision), spec.hidden_size, batch, steps,
+                  Name(spec.cell), NameOfPrecision(spec.precision), spec.hidden_size, batch, steps,
                   spec.layers, spec.directions, ragged, threads, Name(pass), row.rondo.microseconds,
                   best.microseconds, peer, row.kernel, fastest.microseconds, any_peer,
                   Join(invalid, " "), row.rondo.working_bytes, best.working_bytes);

@@ -1,13 +1,19 @@
-// How close a result must be.
+// The precisions of products, and how close a result must be.
 #pragma once
 
 #include <cmath>
 #include <limits>
 #include <ranges>
+#include <string_view>
 
 #include "base/dtype.h"
 
 namespace rondo {
+
+// As a config has it.
+inline std::string_view NameOfPrecision(DType precision) {
+  return precision == DType::kI8 ? "int8" : Name(precision);
+}
 
 // Bounds on RelativeError against double precision.
 struct Bounds {
@@ -16,6 +22,7 @@ struct Bounds {
 };
 
 constexpr Bounds BoundsOf(DType precision) {
+  if (precision == DType::kI8) return {2e-2, 0};  // It has no gradients.
   if (precision == DType::kF16) return {2e-3, 1e-2};
   return precision == DType::kBF16 ? Bounds{1e-2, 3e-2} : Bounds{1e-5, 1e-4};
 }

@@ -18,6 +18,9 @@ using std::ranges::elements_of;
 // weights, and so takes as long as that many tokens do, however few it has.
 constexpr int64_t kTokensPerStep = 8, kLeastCutBatch = 64;
 
+// A longer sum of products of bytes could overflow 32 bits.
+constexpr int64_t kMostInt8Depth = 1 << 17;
+
 Matrix RowsOf(const Matrix& tokens, const Window& window) {
   return tokens.Rows(window.first_token(), window.tokens());
 }
@@ -30,9 +33,14 @@ Status CheckSpec(const StackSpec& spec) {
   if (spec.projection_size < 0 || (spec.projection_size > 0 && spec.cell != Cell::kLstm)) {
     return Invalid("a projection needs an LSTM and a positive size");
   }
-  if (!ParsePrecision(Name(spec.precision))) {
-    return Invalid("the precision is {}; a stack computes in f32, f16 or bf16",
+  if (spec.precision != DType::kI8 && !ParsePrecision(Name(spec.precision))) {
+    return Invalid("the precision is {}; a stack computes in f32, f16, bf16 or int8",
                    Name(spec.precision));
+  }
+  if (spec.precision == DType::kI8 &&
+      std::max({spec.input_size, spec.hidden_size, spec.output_size()}) > kMostInt8Depth) {
+    return Invalid("an int8 layer takes {} values at most; choose another precision",
+                   kMostInt8Depth);
   }
   return {};
 }
@@ -68,6 +76,10 @@ Result<Stack> Stack::Create(Backend& backend, const StackSpec& spec, const Stack
 Resumable Stack::AddLayer(const LayerWeights& weights) {
   const int64_t index = std::ssize(layers_);
   if (!backend_->Record(CheckLayer(spec_, index, weights))) co_return;
+  if (spec_.precision == DType::kI8 && backend_->traits().name != "cpu") {
+    backend_->Record(Fail(Code::kUnimplemented, "int8 layers run on the CPU alone"));
+    co_return;
+  }
   std::unique_ptr<Layer> layer;
   if (auto* packer = dynamic_cast<LayerPacker*>(backend_)) {
     co_yield elements_of(packer->PackLayer(spec_.at(index), weights, layer));

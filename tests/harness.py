@@ -17,7 +17,7 @@ from urllib.request import ProxyHandler, build_opener
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("RONDO_PROGRAMS", ROOT / "dist/bin"))
-BOUNDS = {"f32": (1e-5, 1e-4), "f16": (2e-3, 1e-2), "bf16": (1e-2, 3e-2)}
+BOUNDS = {"f32": (1e-5, 1e-4), "f16": (2e-3, 1e-2), "bf16": (1e-2, 3e-2), "int8": (2e-2, 0)}
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # As the health service sends them.
 FREE_PORTS = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
 

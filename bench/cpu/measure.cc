@@ -11,6 +11,7 @@
 
 #include "base/format.h"
 #include "bench/cpu/peers.h"
+#include "kernels/accuracy.h"
 #include "kernels/cpu/backend.h"
 #include "kernels/testing/runner.h"
 
@@ -103,10 +104,10 @@ std::string TimeOf(const Row& row, std::string_view library) {
 void Print(const Row& row, double share) {
   const auto& [spec, batch, steps, ragged, pass, threads] = row.shape;
   const auto& [peer, best] = Fastest(row, true);
-  std::print(kColumns, Name(spec.cell), Name(spec.precision), Name(pass), spec.input_size,
-             spec.hidden_size, batch, steps, Format("{:.1f}", row.rondo.microseconds),
-             Format("{:.1f}", best.microseconds), Format("{:.2f}", SpeedUp(row)),
-             Format("{:.0f}%", 100 * share), peer);
+  std::print(kColumns, Name(spec.cell), NameOfPrecision(spec.precision), Name(pass),
+             spec.input_size, spec.hidden_size, batch, steps,
+             Format("{:.1f}", row.rondo.microseconds), Format("{:.1f}", best.microseconds),
+             Format("{:.2f}", SpeedUp(row)), Format("{:.0f}%", 100 * share), peer);
   for (const auto& [name, timing] : row.peers) {
     if (timing.misses.empty()) continue;
     std::println("  {} takes {:.1f} us, but misses the bounds: {}", name, timing.microseconds,
@@ -195,7 +196,7 @@ Result<std::vector<Row>> MeasureOnCpu(std::span<const Shape> shapes, const CpuSe
       Result<Row> row = Measure(shape, problem, problem.Assemble(shape.pass, solved), settings);
       if (!row) {
         return Fail(row.error().code, "{} {} {} at hidden {}, batch {}: {}", Name(shape.spec.cell),
-                    Name(shape.spec.precision), Name(shape.pass), shape.spec.hidden_size,
+                    NameOfPrecision(shape.spec.precision), Name(shape.pass), shape.spec.hidden_size,
                     shape.batch, row.error().message);
       }
       rows.push_back(*std::move(row));
@@ -209,7 +210,7 @@ std::string CpuSummary(std::span<const Row> rows) {
   for (const Row& row : rows) {
     const Shape& shape = row.shape;
     const std::string_view batches = shape.batch == 1 ? ", batch 1" : ", larger batches";
-    groups[Format("{} {}{}", Name(shape.spec.precision), Name(shape.pass),
+    groups[Format("{} {}{}", NameOfPrecision(shape.spec.precision), Name(shape.pass),
                   shape.pass == Pass::kForward ? batches : "")]
         .push_back(SpeedUp(row));
   }

@@ -46,6 +46,7 @@ cc_library(
         "cells-inl.h",
         "instruction_set.cc",
         "product-inl.h",
+        "quantize-inl.h",
         "vectors-inl.h",
     ],
     deps = [

@@ -61,6 +61,10 @@ class CpuLayer : public Layer {
   }
 
   void Backward(const BackwardArguments& arguments) override {
+    if (packed_.quantized()) {
+      backend_.Record(Fail(Code::kUnimplemented, "an int8 layer has no backward pass"));
+      return;
+    }
     RunBackward(backend_, TeamFor(arguments.forward.window), packed_, arguments);
   }
 

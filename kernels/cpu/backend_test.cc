@@ -98,6 +98,23 @@ TEST_P(Cpu, ASequenceThatOutlastsItsBatchMeetsTheBoundsAndRepeatsItsBits) {
   }
 }
 
+TEST_P(Cpu, Int8MeetsItsBoundWithTheSameBitsOnAnyCountOfWorkers) {
+  std::vector<StackSpec> specs = {{{Cell::kLstm, DType::kI8, 33, 150, 70}, 2},
+                                  {{Cell::kLstm, DType::kI8, 2101, 5, 0, false}},
+                                  {{Cell::kGru, DType::kI8, 1, 67}, 2, 2}};
+  for (const Cell cell : kCells) specs.push_back({{cell, DType::kI8, 47, 131}});
+  for (const StackSpec& spec : specs) {
+    for (const Problem& problem :
+         {Repeating(spec, {104, 0, 3}, 3), Repeating(spec, {3, 1, 2}, 200)}) {
+      SCOPED_TRACE(Format("{}, batch {}", Name(spec.cell), problem.rows.size()));
+      const Results got = Run(problem, Pass::kForward, 1);
+      const Results want = problem.Assemble(Pass::kForward, problem.Solve(Pass::kForward));
+      EXPECT_EQ(testing::Misses(got, want, spec.precision), "");
+      EXPECT_TRUE(Run(problem, Pass::kForward, 3) == got);
+    }
+  }
+}
+
 TEST_P(Cpu, ADecayingStateReachesZeroWithoutDenormals) {
   // With no weights, every gate is a half, and so each step halves c.
   Problem problem = Repeating({{Cell::kLstm, DType::kF32, 8, 128}}, {160}, 8);

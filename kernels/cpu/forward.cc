@@ -24,6 +24,16 @@ class ForwardPass {
         size_(layer.spec.hidden_size),
         arguments_(arguments),
         window_(arguments.window) {
+    if (layer.quantized()) {
+      const int64_t rows = std::min(std::max(window_.batch(), kGroupTokens), window_.tokens());
+      x_bytes_ =
+          backend.Allocate(DType::kF32, {rows, OddLines(QuantizedWords(arguments.x.columns))});
+      h_bytes_ = backend.Allocate(
+          DType::kF32,
+          {window_.batch(), OddLines(QuantizedWords(std::max(size_, layer.spec.h_size())))});
+      if (cell_ == Cell::kGruResetBefore)
+        reset_bytes_ = backend.Allocate(DType::kF32, {h_bytes_.rows, h_bytes_.columns});
+    }
     if (arguments.tape != nullptr) return;
     const bool whole_rows = cell_ == Cell::kGruResetBefore || layer.projected();
     const int64_t tokens =
@@ -48,7 +58,7 @@ class ForwardPass {
       } else if (grouped || block_rows_ == 0) {
         tape = layer_.Tape(short_tape_.data, tokens);
       }
-      if (grouped) MultiplyInputs(arguments_.x.Rows(start, tokens), tape);
+      if (grouped) MultiplyInputs(Operand(arguments_.x.Rows(start, tokens), x_bytes_), tape);
       for (int64_t t = first; t < end; ++t) {
         const int64_t row = window_.offset(t) - start;
         if (t > 0 && t + 1 < end && window_.batch(t - 1) == 1 && SuitsLoneSequence(layer_)) {
@@ -65,11 +75,20 @@ class ForwardPass {
 
  private:
   struct Step {
-    Matrix x;     // Nothing, where the tape has the input products already.
     Matrix h;     // From before the step.
     Matrix tape;  // Nothing, where each block has its slots to itself.
     bool backwards;
+    // The products' operands. There is no x where the tape has the input products already.
+    Matrix x_operand, h_operand, reset_operand;
   };
+
+  // The left-hand side of a product. An int8 layer makes it in `room`.
+  Matrix Operand(const Matrix& values, const Matrix& room) const {
+    if (!layer_.quantized()) return values;
+    const Matrix bytes = room.Rows(0, values.rows).Columns(0, QuantizedWords(values.columns));
+    kernels_.quantize(values, bytes);
+    return bytes;
+  }
 
   static Matrix SlotOf(const Slots& slots, int slot) {
     Matrix matrix = slots.first;
@@ -98,10 +117,10 @@ class ForwardPass {
   }
 
   void MultiplyGate(const Step& step, int gate, const Block& block, const Slots& slots) const {
-    if (step.x.data != nullptr) MultiplyInput(step.x, gate, block, slots);
+    if (step.x_operand.data != nullptr) MultiplyInput(step.x_operand, gate, block, slots);
     const bool apart = cell_ == Cell::kGru && gate == 2;
     const bool reset = cell_ == Cell::kGruResetBefore && gate == 2;
-    kernels_.multiply({block.RowsOf(reset ? layer_.Slot(step.tape, 3) : step.h),
+    kernels_.multiply({block.RowsOf(reset ? step.reset_operand : step.h_operand),
                        layer_.recurrent[gate], block.column,
                        apart ? block.Of(layer_.biases, 3 * size_) : SlotOf(slots, gate),
                        SlotOf(slots, apart ? 3 : gate)});
@@ -111,29 +130,35 @@ class ForwardPass {
   void RunGates(const Step& step, int first, int end, const Matrix& hidden,
                 const auto& finish) const {
     const Matrix& carried = cell_ == Cell::kLstm ? arguments_.state.c : step.h;
-    team_.ForBlocks({hidden.rows, size_}, (end - first) * (step.x.columns + step.h.columns),
-                    step.backwards, [&](int worker, const Block& block) {
-                      const Slots slots = SlotsOf(step.tape, worker, block);
-                      for (int gate = first; gate < end; ++gate) {
-                        MultiplyGate(step, step.backwards ? first + end - 1 - gate : gate, block,
-                                     slots);
-                      }
-                      finish(ForwardBlock{slots, block.Of(carried), block.Of(hidden)});
-                    });
+    team_.ForBlocks(
+        {hidden.rows, size_}, (end - first) * (step.x_operand.columns + step.h_operand.columns),
+        step.backwards, [&](int worker, const Block& block) {
+          const Slots slots = SlotsOf(step.tape, worker, block);
+          for (int gate = first; gate < end; ++gate) {
+            MultiplyGate(step, step.backwards ? first + end - 1 - gate : gate, block, slots);
+          }
+          finish(ForwardBlock{slots, block.Of(carried), block.Of(hidden)});
+        });
   }
 
   void RunStep(int64_t t, bool grouped, const Matrix& tape) const {
     const int64_t rows = window_.batch(t);
     const Matrix y = arguments_.y.Rows(window_.offset(t), rows);
-    const Step step{grouped ? Matrix() : arguments_.x.Rows(window_.offset(t), rows),
-                    t == 0 ? arguments_.state.h : arguments_.y.Rows(window_.offset(t - 1), rows),
-                    tape, t % 2 == 1};
+    Step step{
+        t == 0 ? arguments_.state.h.Rows(0, rows) : arguments_.y.Rows(window_.offset(t - 1), rows),
+        tape, t % 2 == 1};
+    if (!grouped) step.x_operand = Operand(arguments_.x.Rows(window_.offset(t), rows), x_bytes_);
+    step.h_operand = Operand(step.h, h_bytes_);
     const Matrix hidden = layer_.projected() ? layer_.Unprojected(tape) : y;
     const int early_gates = cell_ == Cell::kGruResetBefore ? 1 : 0;
-    if (early_gates > 0) RunGates(step, 0, early_gates, hidden, kernels_.reset);
+    if (early_gates > 0) {
+      RunGates(step, 0, early_gates, hidden, kernels_.reset);
+      step.reset_operand = Operand(layer_.Slot(tape, 3), reset_bytes_);
+    }
     RunGates(step, early_gates, Gates(cell_), hidden,
              [&](const ForwardBlock& block) { kernels_.advance(cell_, block); });
-    if (layer_.projected()) team_.Multiply({.a = hidden, .b = layer_.projection, .to = y});
+    if (layer_.projected())
+      team_.Multiply({.a = Operand(hidden, h_bytes_), .b = layer_.projection, .to = y});
     KeepLastStates(t);
   }
 
@@ -157,6 +182,7 @@ class ForwardPass {
   // multiplies by whole rows of it; the second with `block_rows_` for each worker's current block.
   Buffer short_tape_, block_slots_;
   int64_t block_rows_ = 0;
+  Buffer x_bytes_, h_bytes_, reset_bytes_;  // For an int8 layer's operands.
 };
 
 }  // namespace

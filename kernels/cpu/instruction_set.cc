@@ -19,6 +19,7 @@
 #include "kernels/cpu/activations-inl.h"
 #include "kernels/cpu/cells-inl.h"
 #include "kernels/cpu/product-inl.h"
+#include "kernels/cpu/quantize-inl.h"
 
 namespace rondo::cpu::HWY_NAMESPACE {
 
@@ -28,6 +29,7 @@ InstructionSet Describe() {
   return {.name = name,
           .panel_width = kPanelWidth,
           .multiply = Multiply,
+          .quantize = Quantize,
           .pack = Pack,
           .sum_rows = SumRows,
           .advance = Advance,

@@ -14,7 +14,7 @@ namespace rondo::cpu {
 
 // to = a b + addend, for the columns of `b` from `first_column` on, which begins a panel.
 struct Product {
-  Matrix a;
+  Matrix a;  // For int8 panels, as `quantize` leaves it.
   const Panels& b;
   int64_t first_column = 0;
   Matrix addend;  // Nothing, `to` itself, or a repeated row. Nothing else overlaps `to`.
@@ -55,6 +55,9 @@ struct InstructionSet {
   int64_t panel_width;  // Two vectors.
 
   void (*multiply)(const Product& product);
+  // Rounds each row to bytes, at a scale of its own. `to` has QuantizedWords columns. A row that
+  // is not finite gets a scale of NaN.
+  void (*quantize)(const Matrix& from, const Matrix& to);
   // Copies `from` into f32 panels, as their rows from `first_row` on.
   void (*pack)(const Matrix& from, const Panels& to, int64_t first_row);
   // Adds the sum of the rows of `from` to the only row of `to`.

@@ -56,7 +56,7 @@ struct Step {
 }  // namespace
 
 bool SuitsLoneSequence(const PackedLayer& layer) {
-  return layer.spec.hidden_size > kBlockUnits && !layer.projected() &&
+  return layer.spec.hidden_size > kBlockUnits && !layer.projected() && !layer.quantized() &&
          layer.spec.cell != Cell::kGruResetBefore;
 }
 

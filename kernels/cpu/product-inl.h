@@ -19,6 +19,7 @@
 #include <utility>
 
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/quantize-inl.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,6 +36,7 @@ enum class Arithmetic : uint8_t {
   kF32,
   kWidened,  // Two bf16, each widened to meet an f32.
   kDot,      // Two bf16, which meet two bf16 in one instruction.
+  kBytes,    // Four int8, which meet four unsigned bytes. The sums are integers.
 };
 
 // SSE2 emulates the dot product, so that every x86 machine tests that path.
@@ -70,6 +72,12 @@ HWY_INLINE Vector MultiplyAdd(Vector a, Vector b, Vector sum) {
     sum = hn::ReorderWidenMulAccumulate(kTag, hn::BitCast(halves, a), hn::BitCast(halves, b), sum,
                                         odd);
     return hn::RearrangeToOddPlusEven(sum, odd);
+  } else if constexpr (Kind == Arithmetic::kBytes) {
+    const hn::Repartition<uint8_t, decltype(kTag)> unsigned_bytes;
+    const hn::Repartition<int8_t, decltype(kTag)> signed_bytes;
+    return hn::BitCast(kTag, hn::SumOfMulQuadAccumulate(
+                                 kIntegersTag, hn::BitCast(unsigned_bytes, a),
+                                 hn::BitCast(signed_bytes, b), hn::BitCast(kIntegersTag, sum)));
   } else {
     return hn::MulAdd(a, b, sum);
   }
@@ -151,6 +159,15 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyTiles(const Strip& given, int64_t first) {
       for (; b != end; a += strip.a_depth_stride, b += kPanelWidth) {
         Accumulate<Kind>(sums, strip, a, b);
       }
+    }
+    if constexpr (Kind == Arithmetic::kBytes) {  // The scales follow the bytes on both sides.
+      for_sums([&](Vector& sum, int64_t row, int64_t column) HWY_ATTR {
+        const float* own = b + column / kPanelWidth * strip.panel_stride + column % kPanelWidth;
+        const auto whole =
+            hn::BitCast(kIntegersTag, sum) + hn::BitCast(kIntegersTag, hn::Load(kTag, own));
+        sum = hn::ConvertTo(kTag, whole) * hn::Load(kTag, own + kPanelWidth) *
+              All(a[row * strip.a_row_stride]);
+      });
     }
     if (first + kWidth > strip.columns) {
       HWY_ALIGN float edge[Rows * kWidth];
@@ -248,7 +265,13 @@ HWY_NOINLINE void MultiplyAs(const Product& product) {
   }
 }
 
+// Bytes need no slices, since a strip of them is small.
+inline HWY_NOINLINE void MultiplyBytes(const Product& product) {
+  MultiplySlice<Arithmetic::kBytes>(product, product.a.Columns(0, product.a.columns - 1), 0);
+}
+
 inline void Multiply(const Product& product) {
+  if (product.b.type == DType::kI8) return MultiplyBytes(product);
   product.b.type == DType::kBF16 ? MultiplyAs<kBf16Arithmetic>(product)
                                  : MultiplyAs<Arithmetic::kF32>(product);
 }

@@ -33,10 +33,11 @@ Resumable PackedLayer::Pack(rondo::Backend& backend, int64_t panel_width,
     int64_t offset;
   };
   const int64_t size = spec.hidden_size;
-  const DType type = spec.precision == DType::kBF16 ? DType::kBF16 : DType::kF32;
+  const DType type = spec.precision == DType::kF16 ? DType::kF32 : spec.precision;
   std::vector<Part> parts;
   int64_t words = OddLines(CountSlots(spec.cell) * size);  // The biases come first.
   const auto plan = [&](Panels& to, Pass pass, Weight weight, int64_t first, int64_t rows) {
+    if (pass == Pass::kBackward && quantized()) return;
     const int64_t columns = spec.extent(weight).columns;
     const Matrix from{const_cast<float*>(weights[weight].data()) + first * columns, DType::kF32,
                       rows, columns};

@@ -10,12 +10,14 @@
 
 namespace rondo::cpu {
 
-// Matrices are bf16 for a bf16 layer, and otherwise f32. Those that the layer lacks are empty.
+// Matrices have the layer's precision, but f32 for f16. Those that the layer lacks are empty, and
+// an int8 layer has no backward pass.
 struct PackedLayer {
   // An operation of `backend`, which fills in all but the spec.
   Resumable Pack(rondo::Backend& backend, int64_t panel_width, const LayerWeights& weights);
 
   bool projected() const { return spec.projection_size > 0; }
+  bool quantized() const { return spec.precision == DType::kI8; }
   // The units of all gates but a GRU's n, which the reset gate touches.
   int64_t plain_gates() const {
     return (IsGru(spec.cell) ? 2 : Gates(spec.cell)) * spec.hidden_size;

@@ -77,9 +77,16 @@ Result<v1::ModelConfig> ParseConfig(std::string_view text) {
 
 Result<DType> PrecisionOf(const v1::ModelConfig& config) {
   if (config.precision().empty()) return DType::kF32;
+  if (config.precision() == "int8") return DType::kI8;
   if (const std::optional precision = ParsePrecision(config.precision())) return *precision;
-  return Invalid("the config's precision is {}; there are f32, f16 and bf16",
+  return Invalid("the config's precision is {}; there are f32, f16, bf16 and int8",
                  Quoted(config.precision()));
+}
+
+Result<DType> PrecisionOfGraph(const v1::ModelConfig& config) {
+  RONDO_ASSIGN(const DType precision, PrecisionOf(config));
+  if (precision != DType::kI8) return precision;
+  return Invalid("int8 is for native models, and this is a graph; choose f32, f16 or bf16");
 }
 
 std::string ConfigText(const v1::ModelConfig& config) {

@@ -125,7 +125,7 @@ TEST(BuildModel, APaddingIdIsOneOfTheEmbeddings) {
 TEST(BuildModel, NamesWhatIsWrongWithAConfig) {
   const std::map<std::string, std::string> causes = {
       {R"({"presicion": "f16"})", "presicion"},
-      {R"({"precision": "fp16"})", "f32, f16 and bf16"},
+      {R"({"precision": "fp16"})", "f32, f16, bf16 and int8"},
       {R"({"recurrent": {"activation": "relu"}})", "only a plain RNN"},
       {R"({"recurrent": {"resetBefore": true}})", "only a GRU"},
       {R"({"after": [{"activation": "gelu"}]})", "gelu"},

@@ -148,6 +148,7 @@ Status ByStackNames(const Model& model, Request& request) {
 
 Result<Call> CheckStackBackward(const Model& model, Request request, bool by_name,
                                 const CallLimits& limits) {
+  RONDO_TRY(CheckHasGradients(model));
   request.pass = Pass::kBackward;
   RONDO_TRY(ByStackNames(model, request));
   for (std::string_view& name : request.gradients) {

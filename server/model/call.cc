@@ -94,6 +94,12 @@ Status CheckHasSequences(const Model& model) {
 }
 
 Status CheckHasGradients(const Model& model) {
+  if (model.precision == DType::kI8) {
+    return Fail(Code::kFailedPrecondition,
+                "model {} is in int8, and so runs forward only; for gradients, serve its file "
+                "under another name and precision too",
+                Quoted(model.name));
+  }
   if (model.is_stack() || model.differentiable) return {};
   return Fail(Code::kFailedPrecondition,
               "model {} runs on ONNX Runtime, and so forward only, because {}", Quoted(model.name),

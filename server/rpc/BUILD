@@ -73,6 +73,7 @@ cc_library(
         ":messages",
         ":stream_wire",
         "//files:descriptor",
+        "//kernels:accuracy",
         "//proto:health",
         "//proto:reflection",
         "//server/rpc/inference",

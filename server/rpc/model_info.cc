@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "kernels/accuracy.h"
 #include "server/model/differentiable.h"
 #include "server/model/first_states.h"
 #include "server/model/pipeline.h"
@@ -68,11 +69,13 @@ void Describe(const Version& version, v1::ModelInfo& info) {
                       (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);
   if (model.pipeline) Describe(*model.pipeline, *info.mutable_pipeline());
-  for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
-  if (const Status has = CheckHasGradients(model); !has)
+  if (const Status has = CheckHasGradients(model)) {
+    for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
+  } else {
     info.set_no_gradients_reason(has.error().message);
+  }
   info.set_module(stored.module);
-  info.set_precision(Name(model.precision));
+  info.set_precision(NameOfPrecision(model.precision));
   const Signature& widths = model.pipeline ? model.listed_signature() : model.signature;
   info.set_input_size(widths.input_size);
   info.set_output_size(widths.output_size);

@@ -155,7 +155,7 @@ class RondoService final : public GuardedService {
 
   // Only a caller who could spend a tape gets one.
   static bool MayKeepTape(UnaryCall& call, const Model& model, const Request& request) {
-    return (model.differentiable || !TakesGraphPass(model, request)) &&
+    return CheckHasGradients(model) && (model.differentiable || !TakesGraphPass(model, request)) &&
            call.Check(Right::kGradients);
   }
 

@@ -76,6 +76,7 @@ class StackRunner : public ModelRunner {
     // A lone step and each pass run once, so that no request loads their kernels.
     for (const auto& [pass, steps] :
          {std::pair(Pass::kForward, 1), {Pass::kForward, 2}, {Pass::kBackward, 2}}) {
+      if (pass == Pass::kBackward && !CheckHasGradients(model_)) continue;
       const Tensor x = Tensor::Zeros(DType::kF32, {steps, 1, stack_.input_size()});
       Request request{pass, x.view()};
       if (pass == Pass::kBackward) request.gradients = {"dx"};
@@ -88,6 +89,7 @@ class StackRunner : public ModelRunner {
   }
 
   std::string_view kernel(Pass pass, int64_t batch, int64_t steps) const override {
+    if (pass == Pass::kBackward && model_.precision == DType::kI8) return "";
     return network_.kernel(pass, batch, steps);
   }
   std::string_view KernelFor(std::span<const Call* const> calls) const override {

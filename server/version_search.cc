@@ -15,7 +15,8 @@
 namespace rondo {
 namespace {
 
-constexpr size_t kMostSeen = 4096;  // Snapshots can bring any number of configs.
+constexpr size_t kMostSeen = 4096;               // Snapshots can bring any number of configs.
+constexpr int64_t kWorkOfAnyPipeline = 1 << 27;  // In a step.
 
 }  // namespace
 
@@ -130,6 +131,10 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
 
 VersionSearch::Found VersionSearch::Recompose(const VersionRequest& request,
                                               const Snapshot& wanted) {
+  // Callers can make up configs. One that is far heavier than the operator's is likely such.
+  const std::shared_ptr<const Version> served = runtime_.EntryOf(request.model).served;
+  const std::shared_ptr<const Model> own = served ? served->model : nullptr;
+  if (own && !own->pipeline) return Fail(Code::kNotFound, "the model is no pipeline");
   const auto loaded = [&](const v1::MemberVersion& member) -> std::shared_ptr<const Model> {
     const Found found =
         runtime_.FindFor(member.model(), {.model_hash = member.hash(), .config = member.config()});
@@ -139,7 +144,8 @@ VersionSearch::Found VersionSearch::Recompose(const VersionRequest& request,
                                                    {loaded, options_.folder, options_.limits}));
   model.name = request.model;
   model.version = request.number;
-  if (!wanted.IsOf(model)) return Fail(Code::kNotFound, "the snapshot's config has another hash");
+  if (!wanted.IsOf(model) || model.work > std::max(kWorkOfAnyPipeline, own ? 16 * own->work : 0))
+    return Fail(Code::kNotFound, "the snapshot's config has another hash, or is too heavy");
   return Place(std::move(model), known_[request.model]);
 }
 

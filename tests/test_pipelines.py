@@ -9,6 +9,8 @@ import pytest
 import torch
 import tritonclient.grpc as triton
 from harness import Server, save_model, wait_until
+from onnx.helper import make_node
+from onnx_files import save_graph
 from pipelines import STFT, assert_near, bare_stream, cut, joined, noise, save_pipeline, to_tensor
 from safetensors.torch import save_file
 
@@ -39,6 +41,10 @@ REFUSED = {
     "none": ([], "has no stage"),
     "typo": ([{"sftf": {}}], "sftf"),
     "two_ways": ([{"model": "both_ways"}], "bidirectional"),
+    "centred_steps": ([FILTER[0], {"model": "centred"}], "looks ahead in time"),
+    "overlaps": ([{"frame": {"size": 128, "hop": 1}}, {"overlapAdd": {}}], "a larger hop"),
+    "prime": ([{"stft": {"size": 4093}}], "too large a factor"),
+    "huge": ([{"frame": {"size": 2**20, "hop": 1}}], "values in a step"),
     "one_factor": ([{"multiply": {}}], "it takes two values"),
     "rates": ([{"resample": {"rate": 44101}}], "too small a common divisor"),
 }
@@ -67,7 +73,17 @@ def served(tmp_path_factory):
     (folder / "wide.json").write_text(text, "utf-16")
     (folder / "nested").mkdir()
     (folder / "nested/config.json").write_text(f"// Mine.\r\n{text}", "utf-8-sig")
-    (folder / "notes.json").write_text(json.dumps({"pipeline_tag": "audio"}))
+    (folder / "slip.json").write_text(text.replace("pipeline", "pipline"))
+    notes = {"notes": {"pipeline": ["tagger"]}, "words": {"the": 1, "pipeline": 2}}
+    notes |= {"gru.meta": {"sample_rate": 16000}, "gru.labels": {"outputs": ["speech"]}}
+    for name, note in notes.items():
+        (folder / f"{name}.json").write_text(json.dumps(note))
+    weights = {"w": np.ones((8, 8, 3), np.float32)}
+    centred = make_node("Conv", ["x", "w"], ["y"], pads=[1, 1])
+    save_graph(folder, "centred", [centred], {"x": [1, 8, "t"]}, {"y": [1, 8, "t"]}, weights)
+    save_graph(folder, "negate", [make_node("Neg", ["x"], ["y"])], {"x": ["n", 8]}, {"y": ["n", 8]})
+    save_pipeline(folder, "windows", [{"frame": {"size": 80}}, {"model": "centred"}])
+    save_pipeline(folder, "frames", [FILTER[0], {"model": "negate"}])
     with Server(folder, "--devices=cpu", "--allow-training") as server:
         yield server
 
@@ -86,13 +102,13 @@ def assert_same(got, want):
 def test_a_config_that_cannot_work_is_refused_by_name(served):
     causes = {name: cause for name, (_, cause) in REFUSED.items()}
     causes |= {"no_rate": '"sampleRate"', "other_keys": "frame", "wide": "not UTF-8"}
-    causes["weighty"] = "no weights beside it"
+    causes |= {"weighty": "no weights beside it", "slip": "pipline"}
     refusals = {name: model.get("refusal", "") for name, model in served.models().items()}
     for name, cause in causes.items():
         assert cause in refusals.pop(name), name
-    assert refusals == dict.fromkeys(
-        ["both_ways", "filter", "gru", "gru.sound", "nested", "same"], ""
-    )
+    members = ["both_ways", "centred", "gru", "negate"]
+    pipelines = ["filter", "frames", "gru.sound", "nested", "same", "windows"]
+    assert refusals == dict.fromkeys(members + pipelines, "")
 
 
 def test_names_and_places_are_no_part_of_the_hash(served):
@@ -197,6 +213,27 @@ def test_a_snapshot_whose_counts_disagree_is_refused(served, change):
         stream.send(imports=[saved])
         stream.receive()
         assert "wrote no such snapshot" in stream.response.errors[0].error.message
+
+
+def test_a_snapshot_brings_no_pipeline_to_a_model_that_is_none(served):
+    with bare_stream(served, "filter") as stream:
+        stream.call(opens={"ids": [1]}, exports=[1])
+        (saved,) = stream.response.snapshots
+    saved.snapshot.model = "gru"
+    with bare_stream(served, "gru") as stream:
+        stream.send(imports=[saved])
+        stream.receive()
+        assert "this server has" in stream.response.errors[0].error.message
+
+
+@pytest.mark.parametrize("shape", [(100, 2), (2, 100)])
+def test_python_refuses_two_channels(served, shape):
+    with rondo.Client(served.address) as client, client.stream("same") as stream:
+        stream.open(1)
+        with pytest.raises(ValueError, match="two channels"):
+            stream.feed(1, np.zeros(shape, np.float32))
+        with client.sequence("same") as sequence, pytest.raises(ValueError, match="two channels"):
+            sequence.feed(np.zeros(shape, np.float32))
 
 
 def test_tritons_sequences_take_a_rate_and_end_with_the_tail(served):

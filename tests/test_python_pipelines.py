@@ -154,7 +154,7 @@ def test_feeds_of_any_length_and_rate_share_a_message_for_each_type(echoes, sent
 
     async def main(client):
         sequences = [await client.sequence("both", sample_rate=r).__aenter__() for r in rates]
-        chunks = [sound.reshape(1 + index % 2, -1) for index, sound in enumerate(sounds)]
+        chunks = [sound.reshape(1 + 3 * (index % 2), -1) for index, sound in enumerate(sounds)]
         first = await asyncio.gather(*map(rondo.AsyncSequence.feed, sequences, chunks))
         tails = await asyncio.gather(*(sequence.close() for sequence in sequences))
         for *parts, sound, rate in zip(first, tails, sounds, rates, strict=True):

@@ -1,5 +1,6 @@
 #include "server/loader/pipeline_files.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 
 #include <algorithm>
@@ -21,13 +22,18 @@ namespace fs = std::filesystem;
 constexpr int64_t kMostConfigBytes = 1 << 16;  // Each poll reads it.
 constexpr int64_t kMostMembers = 64;           // That one snapshot has the server look for.
 
-// One that does not parse, or is in UTF-16, counts too, so that its refusal is listed.
+// One with a slip, or in UTF-16, counts too, so that its refusal is listed. Other tools' files, in
+// which "pipeline" is a word or a list of words, do not.
 bool MentionsPipeline(const fs::path& path) {
   if (std::error_code error; !fs::is_regular_file(path, error) || FileSize(path) > kMostConfigBytes)
     return false;
   std::string text = ReadFile(path).value_or("");
-  std::erase(text, '\0');
-  return text.contains(R"("pipeline")") || text.contains("'pipeline'");
+  std::erase_if(text, [](char letter) { return letter == '\0' || absl::ascii_isspace(letter); });
+  std::ranges::replace(text, '\'', '"');
+  const bool has_stages = text.contains(R"("pipeline":[)") && !text.contains(R"("pipeline":[")");
+  const bool has_rate = text.contains(R"("sampleRate":)");
+  return has_stages ||
+         (has_rate && (text.contains(R"({"model":)") || text.contains(R"({"stft":)")));
 }
 
 using Unplaced = std::map<std::string, ModelFiles>;

@@ -14,6 +14,7 @@
 #include "server/loader/folders.h"
 #include "server/loader/native_model.h"
 #include "server/loader/onnx/onnx_model.h"
+#include "server/loader/pipeline/pipeline_model.h"
 #include "server/loader/weights_files.h"
 
 namespace rondo {
@@ -67,8 +68,7 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
   RONDO_ASSIGN(const std::string json, read_config());
   RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
-  if (!config.pipeline().empty() || config.sample_rate() > 0 || !config.outputs().empty() ||
-      !config.members().empty()) {
+  if (HasKeysOfPipeline(config)) {
     return Invalid(
         R"("pipeline", "sampleRate" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
   }

@@ -11,6 +11,7 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "server/loader/config.h"
+#include "server/loader/pipeline/pipeline_model.h"
 #include "server/loader/weights_files.h"
 
 namespace rondo {
@@ -49,7 +50,8 @@ bool HoldsConfig(const fs::path& path) {
   const bool backup = name.contains(".json") && !name.ends_with(".json") && !name.ends_with(".txt");
   if (const int64_t bytes = FileSize(path); backup || bytes == 0 || bytes > kMaxBytes) return false;
   const Result<v1::ModelConfig> config = ReadConfig(path).and_then(ParseConfig);
-  return config && config->ByteSizeLong() > 0;
+  // A pipeline's keys are no model's, and are common in notes beside one.
+  return config && config->ByteSizeLong() > 0 && !HasKeysOfPipeline(*config);
 }
 
 class StrayConfigs {

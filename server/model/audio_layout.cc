@@ -16,7 +16,7 @@ Status CheckAudio(const Model& model, std::string_view name, const TensorView& a
     return Invalid("{} has type {}; pipeline {} needs samples as i16, or as floats from -1 to 1",
                    name, Name(audio.type), Quoted(model.name));
   }
-  if (shape.size() == 1 || (shape.size() == 2 && shape[0] == rows)) return {};
+  if (shape.size() == 1 || (shape.size() == 2 && (shape[0] == rows || shape[1] == 1))) return {};
   return Invalid("{} has shape {}; pipeline {} needs one channel, as [samples] or [{}, samples]",
                  name, ShapeText(shape), Quoted(model.name), rows);
 }

@@ -92,6 +92,7 @@ struct Model {
   std::vector<std::string> notes;  // What an operator should know.
   bool expects_sequences = false;
   std::string no_streams_reason;  // Of a graph with no state: why none follows from its file.
+  bool mixes_steps = false;       // Whether that is for what runs along an open axis.
 
   // Null where it is no ONNX file, or the engine cannot take that.
   std::shared_ptr<const Differentiable> differentiable;

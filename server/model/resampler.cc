@@ -17,8 +17,9 @@ namespace {
 constexpr int64_t kHalfLength = 64, kPointsPerSample = 2048;
 constexpr double kCutoff = 0.95, kBeta = 10.06;
 constexpr int64_t kLanes = 16;  // The taps are a multiple of it.
-constexpr auto kUsualRates =
-    std::to_array<int64_t>({8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000});
+// Rates that would need a larger table interpolate between so many phases for each of its samples.
+constexpr int64_t kMostExactTable = 1 << 18, kPhasesPerSample = 512;
+constexpr size_t kMostTables = 64;  // Callers can make up any number of rates.
 
 double BesselI0(double x) {
   double sum = 1, term = 1;
@@ -68,7 +69,7 @@ void CopyPadded(std::span<const float> from, int64_t first, std::span<float> to)
 
 }  // namespace
 
-Resampler::Resampler(int64_t from, int64_t to) : from_(from), to_(to), up_(1), down_(1), reach_(0) {
+Resampler::Resampler(int64_t from, int64_t to) {
   if (from == to) return;
   const int64_t common = std::gcd(from, to), lower = std::min(from, to), unit = kLanes / 2;
   up_ = to / common;
@@ -77,14 +78,17 @@ Resampler::Resampler(int64_t from, int64_t to) : from_(from), to_(to), up_(1), d
 }
 
 float Resampler::Weight(int64_t distance) const {
+  return WeightAt(static_cast<double>(distance) / static_cast<double>(up_));
+}
+
+float Resampler::WeightAt(double distance) const {
   const std::vector<float>& filter = Filter();
-  const auto period = static_cast<double>(std::max(up_, down_));
-  const double place = static_cast<double>(std::abs(distance) * kPointsPerSample) / period;
+  const double scale = static_cast<double>(up_) / static_cast<double>(std::max(up_, down_));
+  const double place = std::abs(distance) * scale * kPointsPerSample;
   const auto point = static_cast<size_t>(place);
   if (point + 1 >= filter.size()) return 0;
-  const double value =
-      filter[point] + (place - static_cast<double>(point)) * (filter[point + 1] - filter[point]);
-  return static_cast<float>(value * static_cast<double>(up_) / period);
+  const double part = place - static_cast<double>(point);
+  return static_cast<float>(scale * (filter[point] + part * (filter[point + 1] - filter[point])));
 }
 
 int64_t Resampler::OutputsWithin(int64_t inputs) const {
@@ -103,24 +107,22 @@ int64_t Resampler::FirstInputOf(int64_t output) const {
   return reach_ == 0 ? output : std::max<int64_t>(Scale(output, down_, up_) - reach_ + 1, 0);
 }
 
-void Resampler::WriteTaps(int64_t phase, std::span<float> taps) const {
-  for (int64_t tap = 0; tap < 2 * reach_; ++tap)
-    taps[tap] = Weight((reach_ - 1 - tap) * up_ + phase);
-}
-
-const float* Resampler::Table() const {
-  if (!std::ranges::contains(kUsualRates, from_) || !std::ranges::contains(kUsualRates, to_))
-    return nullptr;
+std::shared_ptr<const std::vector<float>> Resampler::Table(int64_t phases) const {
   static std::mutex mutex;
-  static std::map<std::pair<int64_t, int64_t>, std::vector<float>> tables;
-  const std::scoped_lock lock(mutex);
-  std::vector<float>& table = tables[{up_, down_}];
-  if (table.empty()) {
-    table.resize(up_ * 2 * reach_);
-    for (int64_t phase = 0; phase < up_; ++phase)
-      WriteTaps(phase, std::span(table).subspan(phase * 2 * reach_));
+  static std::map<std::pair<int64_t, int64_t>, std::shared_ptr<const std::vector<float>>> tables;
+  std::unique_lock lock(mutex);
+  if (const auto found = tables.find({up_, down_}); found != tables.end()) return found->second;
+  lock.unlock();
+  auto table = std::make_shared<std::vector<float>>();
+  table->reserve((phases + 1) * 2 * reach_);
+  for (int64_t phase = 0; phase <= phases; ++phase) {
+    const double part = static_cast<double>(phase) / static_cast<double>(phases);
+    for (int64_t before = reach_ - 1; before >= -reach_; --before)
+      table->push_back(WeightAt(static_cast<double>(before) + part));
   }
-  return table.data();
+  lock.lock();
+  if (tables.size() >= kMostTables) tables.clear();
+  return tables[{up_, down_}] = std::move(table);
 }
 
 void Resampler::Run(std::span<const float> inputs, int64_t first_input, std::span<float> outputs,
@@ -128,8 +130,10 @@ void Resampler::Run(std::span<const float> inputs, int64_t first_input, std::spa
   if (reach_ == 0) return CopyPadded(inputs, first_output - first_input, outputs);
   if (outputs.empty()) return;
   const int64_t taps = 2 * reach_, stride = down_ / up_, turn = down_ % up_;
-  const float* const table = Table();
-  std::vector<float> own_taps(table == nullptr ? taps : 0), padded;
+  const bool exact = up_ * taps <= kMostExactTable;
+  const int64_t phases = exact ? up_ : kPhasesPerSample * kHalfLength / reach_ + 1;
+  const std::shared_ptr<const std::vector<float>> table = Table(phases);
+  std::vector<float> padded;
   int64_t first = Scale(first_output, down_, up_) - reach_ + 1 - first_input;
   int64_t phase = first_output % up_ * down_ % up_;
   for (float& output : outputs) {
@@ -138,9 +142,13 @@ void Resampler::Run(std::span<const float> inputs, int64_t first_input, std::spa
       padded.resize(taps);
       CopyPadded(inputs, first, padded);
     }
-    if (table == nullptr) WriteTaps(phase, own_taps);
-    output = Dot(inside ? &inputs[first] : padded.data(),
-                 table == nullptr ? own_taps.data() : table + phase * taps, taps);
+    const float* const window = inside ? &inputs[first] : padded.data();
+    const float* const own = &(*table)[(exact ? phase : phase * phases / up_) * taps];
+    output = Dot(window, own, taps);
+    if (!exact) {
+      const float part = static_cast<float>(phase * phases % up_) / static_cast<float>(up_);
+      output += part * (Dot(window, own + taps, taps) - output);
+    }
     first += stride;
     phase += turn;
     if (phase < up_) continue;

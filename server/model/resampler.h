@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <vector>
 
 namespace rondo {
 
@@ -34,11 +36,12 @@ class Resampler {
            int64_t first_output) const;
 
  private:
-  void WriteTaps(int64_t phase, std::span<float> taps) const;
-  // Those of each phase in turn. Null for unusual rates, since callers can make up any number.
-  const float* Table() const;
+  // Of an input that lies so many inputs away.
+  float WeightAt(double distance) const;
+  // The taps for outputs that lie 0, 1, ... `phases` parts of the way to the next input.
+  std::shared_ptr<const std::vector<float>> Table(int64_t phases) const;
 
-  int64_t from_, to_, up_, down_, reach_;
+  int64_t up_ = 1, down_ = 1, reach_ = 0;
 };
 
 }  // namespace rondo

@@ -83,6 +83,7 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
     Model whole = *std::exchange(version->stateless, nullptr)->model;
     whole.stamp = version->model->stamp;
     whole.no_streams_reason = Format("its step is {}", version->notes.back());
+    whole.mixes_steps = true;
     return Place(std::move(whole));
   }
   return Fail(version->lacked_memory ? Code::kResourceExhausted : Code::kFailedPrecondition, "{}",

@@ -1,5 +1,6 @@
 """What a pipeline's sequences need that others do not: 16-bit samples, a rate and a flush."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,15 @@ _SAMPLE_TYPES = {
 def may_be_audio(name: str | None, type_: "rondo_pb2.DataType") -> bool:
     """Of a chunk's tensor, whose name is None for x."""
     return type_ in _SAMPLE_TYPES and (name is None or name == "audio")
+
+
+def refuse_stereo(shape: Sequence[int]) -> None:
+    """Of one chunk of a pipeline. As rows of mono samples, it would give nonsense."""
+    if len(shape) == 2 and min(shape) == 2 < max(shape):
+        raise ValueError(
+            f"x has shape {list(shape)}, as two channels do; a pipeline takes mono as [samples], "
+            "so mix them, or give each a sequence"
+        )
 
 
 class ChunkForm(NamedTuple):

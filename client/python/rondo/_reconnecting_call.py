@@ -13,7 +13,7 @@ from typing import TypeAlias
 import grpc
 from grpc import StatusCode
 
-from rondo._audio import ChunkForm, add_flush, is_of_pipeline, widen_token_ids
+from rondo._audio import ChunkForm, add_flush, is_of_pipeline, refuse_stereo, widen_token_ids
 from rondo._connections import Connection, Connections, is_forked
 from rondo._errors import (
     RondoError,
@@ -131,6 +131,8 @@ class ReconnectingCall:
         self._connections.check_open()
         pending, chunks = _Pending(request, len(request.exports)), request.chunks
         with self._lock:
+            if len(chunks.ids) == 1 and self._is_for_pipeline(request):
+                refuse_stereo(chunks.x.shape)
             if chunks.x.type == rondo_pb2.DATA_TYPE_I16:
                 is_pipeline = self._is_for_pipeline(request)
                 if is_pipeline is None:

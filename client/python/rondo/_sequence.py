@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from rondo._audio import ChunkForm, is_of_pipeline, may_be_audio
+from rondo._audio import ChunkForm, is_of_pipeline, may_be_audio, refuse_stereo
 from rondo._batch import Action, Layout, Member, Request
 from rondo._batcher import Batcher
 from rondo._errors import RondoError
@@ -82,6 +82,7 @@ def _chunk(member: Member, future: Any, x: Array, steps: int | None, reset: bool
         raise ValueError(f"x has shape {list(shape)}; it needs to begin with the number of steps")
     group = not shape[0]
     if member.is_pipeline and len(shape) <= 2:  # As [samples], any chunks of a type go together.
+        refuse_stereo(shape)
         samples, group = math.prod(shape), False
         shape = (samples,) if samples <= _MOST_SAMPLE_ROWS else (1, samples)
     layout = None, type_, (1, *shape[1:])

@@ -169,7 +169,7 @@ Result<Model> BuildSteps(const Model& whole, std::string_view bytes,
     return std::ranges::contains(input.shape, kAnySize);
   };
   if (std::ranges::none_of(whole.signature.inputs, is_open))
-    return Invalid("its inputs have fixed sizes; export it with its steps open");
+    return Fail(Code::kNotFound, "its inputs have fixed sizes; export it with its steps open");
   RONDO_ASSIGN(onnx::Model file,
                onnx::Parse(bytes, {folder, limits.file_bytes - std::ssize(bytes)}));
   RONDO_TRY(Normalize(file, config));
@@ -202,6 +202,7 @@ Result<Model> BuildWithSteps(std::string_view bytes, const std::filesystem::path
     return steps;
   }
   if (config.held().empty()) whole.no_streams_reason = steps.error().message;
+  whole.mixes_steps = steps.error().code != Code::kNotFound;
   return whole;
 }
 

@@ -12,6 +12,7 @@ using onnx::lowering::CeilDiv;
 using onnx::lowering::FloorDiv;
 
 constexpr int64_t kMostFrameSamples = 1 << 20, kMostResamplerWeights = 1 << 22;
+constexpr int64_t kMostOverlaps = 64;
 
 void NeedAudio(const Signal& in) {
   if (!in.is_audio()) Reject("it takes audio, and gets {}", in.Text());
@@ -71,7 +72,7 @@ Stage Resample(const Signal& in, int64_t rate) {
         in.timing.rate, rate);
   }
   Stage stage = Plain(identity, {{rate, 1, lag}}, [=](Emitter& b, const Value& audio) {
-    std::vector<float> weights(taps * up);
+    std::vector<float> weights(b.Reserve({taps, up}));
     for (int64_t at = 0; at < taps * up; ++at)
       weights[at] = resampler.Weight(first + at % up * down - (at / up - history) * up);
     const Value blocks =
@@ -106,6 +107,8 @@ Stage OverlapAdd(const Signal& in) {
     Reject("it takes frames of the size that was cut{}, and gets {}",
            in.framing ? Format(", which is {}", in.framing->size) : "", in.Text());
   }
+  if (in.width > kMostOverlaps * hop)
+    Reject("more than {} frames overlap; cut them with a larger hop", kMostOverlaps);
   const int64_t tail = in.width - hop;
   Stage stage{"overlap_add",
               {{{rate, 1, lag + tail}}},

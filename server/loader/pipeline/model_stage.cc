@@ -69,6 +69,17 @@ Shape ShapeFor(const Port& port, const Signal& rows) {
   Reject("its input {} is {}, and gets {}", Quoted(port.name), ShapeText(port.shape), rows.Text());
 }
 
+// A file of whole sequences would take each row for a sequence of one step, and forget the others.
+void RefuseLoneSteps(const Model& model, std::span<const Shape> shapes) {
+  for (const auto& [port, shape] : std::views::zip(model.signature.inputs, shapes)) {
+    const auto open = std::ranges::find_last(port.shape, kAnySize).begin();
+    if (!model.mixes_steps || open == port.shape.end() || shape[open - port.shape.begin()] > 1)
+      continue;
+    Reject("it takes whole sequences, and cannot be called step by step: {}",
+           model.no_streams_reason);
+  }
+}
+
 // Gives the outputs of each call as a row. `fixed` are the graph's inputs after the states.
 std::vector<Value> CallForEachRow(Emitter& b, const graph::Graph& graph,
                                   std::span<const Value> inputs, std::span<Value> states,
@@ -163,6 +174,7 @@ Stage CallModel(std::span<const Signal> in, std::shared_ptr<const Model> model,
     shapes.push_back(ShapeFor(port, rows));
     widths.push_back(rows.width);
   }
+  RefuseLoneSteps(*model, shapes);
   const int64_t lag = delay.value_or(signature.delay);
   CheckRange("delay", lag, 0, kMostDelay);
 

@@ -169,6 +169,11 @@ int64_t VersionOf(const Pipeline& pipeline) {
 
 }  // namespace
 
+bool HasKeysOfPipeline(const v1::ModelConfig& config) {
+  return !config.pipeline().empty() || config.sample_rate() > 0 || !config.outputs().empty() ||
+         !config.members().empty();
+}
+
 std::vector<std::string> MemberNames(const v1::ModelConfig& config) {
   std::vector<std::string> names;
   for (const v1::StageConfig& stage : config.pipeline()) {

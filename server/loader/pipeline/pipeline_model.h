@@ -15,6 +15,8 @@ namespace rondo {
 // Gives the version of a model that a pipeline is to have.
 using FindMember = std::function<Result<std::shared_ptr<const Model>>(const std::string& name)>;
 
+bool HasKeysOfPipeline(const v1::ModelConfig& config);
+
 // The models that its stages name, each once.
 std::vector<std::string> MemberNames(const v1::ModelConfig& config);
 

@@ -16,7 +16,7 @@ using Kind = v1::StageConfig::KindCase;
 constexpr int64_t kMostStages = 256;
 // A shorter step would spend its time on getting started. Snapshots rely on this.
 constexpr int64_t kLeastFrame = 64;
-constexpr int64_t kMostFrame = 1 << 20;
+constexpr int64_t kMostFrame = 1 << 20, kMostValues = 1 << 23;
 
 std::string Describe(const v1::StageConfig& stage, int number) {
   const auto* kind = v1::StageConfig::descriptor()->FindFieldByNumber(stage.kind_case());
@@ -200,6 +200,17 @@ Plan Plan::Of(const v1::ModelConfig& config, Members members) {
   int64_t stages = 0;
   plan.outputs = Planner(plan, config, members, "", stages).Run(0);
   plan.frame *= onnx::lowering::CeilDiv(kLeastFrame, plan.frame);
+  int64_t values = 0;
+  for (const Signal& signal : plan.signals) {
+    values +=
+        plan.frame * signal.timing.rate / config.sample_rate() / signal.timing.hop * signal.width;
+    if (values > kMostValues) {
+      Reject(
+          "its stages would make more than {} values in a step of {} samples; choose hops with a "
+          "smaller common multiple",
+          kMostValues, plan.frame);
+    }
+  }
   return plan;
 }
 

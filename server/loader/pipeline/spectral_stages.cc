@@ -12,7 +12,7 @@ namespace {
 using graph::Op;
 using onnx::lowering::Transformed;
 
-constexpr int64_t kMostFftSize = 1 << 14, kMostBands = 1024;
+constexpr int64_t kMostFftSize = 1 << 14, kMostFftFactor = 1024, kMostBands = 1024;
 constexpr double kLeastEnvelope = 1e-11;
 
 bool IsSpectrum(const Signal& in) {
@@ -91,6 +91,9 @@ Stage Stft(const Signal& in, const v1::FrameConfig& config) {
   const int64_t size = config.size(), length = config.fft_size() > 0 ? config.fft_size() : size;
   CheckRange("size", size, 2, kMostFftSize);
   CheckRange("fftSize", length, size, kMostFftSize);
+  if (length / onnx::lowering::Factor(length) > kMostFftFactor)
+    Reject(R"(its transform of {} has too large a factor; give it a power of two as "fftSize")",
+           length);
   v1::FrameConfig cut = config;
   cut.clear_fft_size();
   if (cut.hop() == 0) cut.set_hop(std::max(config.size() / 4, 1U));

@@ -55,6 +55,7 @@ std::vector<double> Window(const Framing& framing) {
 }
 
 Value Constant(Emitter& b, const Shape& shape, std::span<const double> values) {
+  b.Reserve(shape);
   return b.Floats(shape, std::vector<float>(values.begin(), values.end()));
 }
 

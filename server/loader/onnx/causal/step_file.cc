@@ -153,7 +153,8 @@ Result<Step> ChooseStep(const Model& file, int64_t memory_bytes) {
     return Invalid("it is causal along several open axes; fix the size of all but time");
   if (refusal) return std::unexpected(*std::move(refusal));
   if (across.size() < 2)
-    return Invalid("nothing runs along an open axis of its inputs; export it with its steps open");
+    return Fail(Code::kNotFound,
+                "nothing runs along an open axis of its inputs; export it with its steps open");
   // Each step stands alone. An input that lacks one of the axes has the batch.
   const auto held = [](const Step& step) { return step.config.held_size(); };
   Step step = std::move(*std::ranges::max_element(across, {}, held));

@@ -20,7 +20,8 @@ struct StepFile {
 };
 
 // Takes a file that the importer takes, as FixConstants and RemoveBatchFirstLayouts leave it. The
-// error names the node that looks ahead, or that no rule covers.
+// error names the node that looks ahead, or that no rule covers. It is kNotFound where nothing runs
+// along an open axis.
 //
 // Snapshots rely on the states and their order, which follow from the file alone.
 Result<StepFile> MakeStepFile(Model file, int64_t memory_bytes);

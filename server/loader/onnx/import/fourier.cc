@@ -42,13 +42,6 @@ Value Stage(Emitter& b, const Value& x, const Value& twiddles) {
   return b.Regroup(b.Contract(b.Trailing(x, 2), twiddles, Axes{2, 3}), 2, 2, {});
 }
 
-// The greatest that is not above the square root.
-int64_t Factor(int64_t length) {
-  auto factor = static_cast<int64_t>(std::sqrt(static_cast<double>(length)));
-  while (length % factor != 0) --factor;
-  return factor;
-}
-
 // Of x [rows, samples, parts], which is cut or filled with zeros to the transform's length. It
 // gives [rows, bins, parts]. In two stages, sample i * high + j goes to bin k + l * low: the first
 // stage sums over i for each k, and the second over j for each l.
@@ -72,6 +65,12 @@ Value TransformRows(Emitter& b, const Value& x, const Transform& t) {
 }
 
 }  // namespace
+
+int64_t Factor(int64_t length) {
+  auto factor = static_cast<int64_t>(std::sqrt(static_cast<double>(length)));
+  while (length % factor != 0) --factor;
+  return factor;
+}
 
 Value Transformed(Emitter& b, const Value& x, const Transform& t) {
   const int64_t outer = x.rank() - 2, parts = x.shape().back();

@@ -14,6 +14,9 @@ struct Transform {
   bool inverse = false;
 };
 
+// The greatest that is not above the square root. A long transform has a stage of that size.
+int64_t Factor(int64_t length);
+
 // Along the last axis but one. The last has the real parts, and any imaginary ones.
 Value Transformed(Emitter& b, const Value& x, const Transform& t);
 

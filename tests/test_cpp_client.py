@@ -1,6 +1,7 @@
 """The C++ client's tapes, sequences and trainers on a real server, against PyTorch."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -115,3 +116,20 @@ def test_a_trainer_steps_and_runs_forward_by_names(call, gru):
     assert_close(got["forward"], {"y": y, "hn": hn})
     assert got["count"] == {"seed": 5, "steps": 3, "version": 2}
     assert_close(got["weights"], gru.state_dict())
+
+
+def test_a_pipelines_chunks_and_tail_are_as_long_as_its_input(tmp_path):
+    stages = [{"stft": {"size": 128}, "name": "spectra"}, {"istft": {}, "name": "same"}]
+    config = {"sampleRate": 16000, "pipeline": stages, "outputs": ["same", "spectra"]}
+    (tmp_path / "voice.json").write_text(json.dumps(config))
+    audio = (20000 * torch.arange(3001).mul(0.3).sin() * torch.hann_window(3001)).short()
+    sent, received = tmp_path / "in", tmp_path / "out"
+    save_file({"x": audio, "dy": DY, "targets": TARGETS}, sent)
+    with Server(tmp_path, "--devices=cpu") as server:
+        done = run(PROGRAM, "pipeline", server.address, "voice", sent, received)
+        whole = server.call("forward", "voice", {"audio": audio, "sample_rate": 8000})
+    assert done.returncode == 0, done.stderr
+    got = load_file(received)
+    for way in ("sequence", "stream"):
+        torch.testing.assert_close(got[f"{way}/same"], audio, rtol=0, atol=2)
+        torch.testing.assert_close(got[f"{way}/spectra"], whole["spectra"], rtol=0, atol=1e-4)

@@ -12,6 +12,7 @@ cc_library(
         "journal.h",
         "kept_requests.cc",
         "kept_requests.h",
+        "pipelines.h",
         "reconnecting_call.cc",
         "reconnecting_call.h",
         "replay_log.cc",

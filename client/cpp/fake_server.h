@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -18,7 +19,9 @@
 
 namespace rondo {
 
-// Its model takes token ids, and its state tells every history of them apart.
+// Its model takes token ids, and its state tells every history of them apart. As a pipeline it
+// takes them as "audio". Its outputs are then "all" states, with the last one negated as a tail,
+// and the "even" ones.
 class FakeServer : public v1::RondoService::Service {
  public:
   static constexpr int kMaxMessageBytes = 2 << 20;
@@ -44,7 +47,10 @@ class FakeServer : public v1::RondoService::Service {
   // It refuses a request with more of either, as if the reply were too large.
   std::atomic<int> most_exports = 1 << 20, most_steps = 1 << 20;
   std::atomic<int> snapshot_padding = 0;  // Bytes.
-  std::atomic<int64_t> snapshots = 0;     // That it has made.
+  std::atomic<bool> is_pipeline = false;
+  std::atomic<v1::DataType> audio_type =
+      v1::DATA_TYPE_UNSPECIFIED;       // Of the last request with audio.
+  std::atomic<int64_t> snapshots = 0;  // That it has made.
 
  private:
   struct Sequence {
@@ -57,9 +63,25 @@ class FakeServer : public v1::RondoService::Service {
     ++snapshots;
     added.set_id(id);
     added.mutable_snapshot()->mutable_model()->resize(snapshot_padding, ' ');
+    added.mutable_snapshot()->set_format(is_pipeline ? 3 : 1);
     added.mutable_snapshot()->set_position(sequence.position);
     *added.mutable_snapshot()->add_state() =
         ToProto(Tensor::FromIntegers({1}, {&sequence.state, 1}));
+  }
+
+  static void AddOutputs(std::vector<int64_t> all, std::optional<int64_t> tail,
+                         v1::StreamResponse& response) {
+    std::vector<int64_t> even = all;
+    std::erase_if(even, [](int64_t state) { return state % 2 != 0; });
+    if (tail) all.push_back(*tail);
+    for (const auto& [name, own] : {std::pair("all", all), {"even", even}}) {
+      (*response.mutable_rows())[name].add_counts(std::ssize(own));
+      v1::Tensor& joined = (*response.mutable_outputs())[name];
+      std::vector<int64_t> rows;
+      if (!joined.shape().empty()) rows = ViewOf("", joined)->ToIntegers();
+      rows.insert(rows.end(), own.begin(), own.end());
+      joined = ToProto(Tensor::FromIntegers({std::ssize(rows)}, rows));
+    }
   }
 
   v1::StreamResponse Answer(const v1::StreamRequest& request, Sequences& live) {
@@ -90,18 +112,31 @@ class FakeServer : public v1::RondoService::Service {
     const v1::Chunks& chunks = request.chunks();
     std::vector<int64_t> y;
     if (chunks.has_x()) y = ViewOf("", chunks.x())->ToIntegers();
+    int64_t width = 1;
+    if (chunks.has_named()) {
+      const v1::Tensor& audio = chunks.named().inputs().at("audio");
+      audio_type = audio.type();
+      y = ViewOf("", audio)->ToIntegers();
+      width = std::ssize(y) / std::reduce(chunks.lengths().begin(), chunks.lengths().end());
+    }
     size_t first = 0;
     for (const auto [id, at, length] :
          std::views::zip(chunks.ids(), chunks.positions(), chunks.lengths())) {
-      const std::span own = std::span(y).subspan(std::exchange(first, first + length), length);
+      const std::span own =
+          std::span(y).subspan(std::exchange(first, first + length * width), length * width);
       if (is_sound(id) && live[id].position != at) errors[id] = Code::kFailedPrecondition;
       if (std::ranges::contains(own, -1)) errors.emplace(id, Code::kInvalidArgument);
       if (!is_sound(id)) continue;
       for (int64_t& token : own) token = live[id].state = Step(live[id].state, token);
       live[id].position += length;
       steps += length;
+      if (!is_pipeline) continue;
+      const bool flushes = std::ranges::contains(request.closes(), id) &&
+                           !std::ranges::contains(request.exports(), id);
+      AddOutputs({own.begin(), own.end()}, flushes ? std::optional(-live[id].state) : std::nullopt,
+                 response);
     }
-    *response.mutable_y() = ToProto(Tensor::FromIntegers({std::ssize(y)}, y));
+    if (!is_pipeline) *response.mutable_y() = ToProto(Tensor::FromIntegers({std::ssize(y)}, y));
     for (const uint64_t id : request.exports()) {
       if (is_sound(id)) Export(id, live[id], response);
     }

@@ -101,6 +101,10 @@ void UnpackSteps(const Journal::Run& run, v1::Chunks& chunks) {
     to.set_type(part.type);
     to.mutable_shape()->Assign(part.shape.begin(), part.shape.end());
     to.set_shape(0, earlier + run.steps * part.shape[0]);
+    if (run.kind->size() == 1) {
+      to.mutable_data()->append(run.bytes);
+      return;
+    }
     for (int64_t step = 0; step < run.steps; ++step) {
       to.mutable_data()->append(run.bytes.substr(step * step_bytes + first, part.bytes));
     }

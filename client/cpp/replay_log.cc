@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "client/cpp/pipelines.h"
 #include "client/cpp/reused_bytes.h"
 #include "client/cpp/server_errors.h"
 #include "proto/translate.h"
@@ -59,12 +60,18 @@ void ReplayLog::Plan(v1::StreamRequest& request) {
   if (!due_.empty()) ExportDue(request);
 }
 
+bool ReplayLog::HasSamplesAsRows(const v1::Tensor& x) const {
+  if (x.shape_size() != 1) return has_frame_ && x.shape_size() == 2 && x.shape(1) == 1;
+  return x.type() != v1::DATA_TYPE_I32 && x.type() != v1::DATA_TYPE_I64;
+}
+
 void ReplayLog::PlanChunks(v1::Chunks& chunks) {
   tracks_.Prefetch(chunks.ids_size());
   const int64_t step_bytes = StepBytes(chunks, StepsOf(chunks)),
                 most_steps = options_.snapshot_steps;
   const double most_bytes = static_cast<double>(options_.snapshot_bytes) *
                             std::max(static_cast<double>(state_bytes_) / kUsualSnapshotBytes, 1.0);
+  const int64_t most_counted = HasSamplesAsRows(chunks.x()) ? 1 : kFarFromOverflow;
   chunks.mutable_positions()->resize(chunks.ids_size(), 0);
   size_t place = 0;
   for (auto [id, given, position] :
@@ -73,7 +80,7 @@ void ReplayLog::PlanChunks(v1::Chunks& chunks) {
     Track& track = Touch(tracks_.FindOrAdd(id, place++));
     position = track.next_position;
     track.next_position += length;
-    track.steps_unsaved += length;
+    track.steps_unsaved += std::min(length, most_counted);
     track.bytes_unsaved += length * step_bytes;
     if (track.steps_unsaved >= most_steps ||
         static_cast<double>(track.bytes_unsaved) >= most_bytes) {
@@ -98,6 +105,18 @@ void ReplayLog::ExportDue(v1::StreamRequest& request) {
 void ReplayLog::Measure(const v1::StreamResponse& response) {
   if (response.snapshots().empty()) return;
   state_bytes_ = std::max(state_bytes_, static_cast<int64_t>(response.snapshots(0).ByteSizeLong()));
+  const v1::Snapshot& snapshot = response.snapshots(0).snapshot();
+  has_frame_ = snapshot.frame() > 0 || IsOfPipeline(snapshot);
+}
+
+void ReplayLog::MeasureOutputs(const v1::StreamResponse& response, int64_t steps) {
+  const int64_t bytes = BytesOf(response.y(), response.outputs());
+  if (response.frames().empty() && response.rows().empty()) {
+    step_reply_bytes_ = std::max(step_reply_bytes_, bytes / steps);
+    return;
+  }
+  // One sample may complete a frame or bring many tails, so only the average says anything.
+  step_reply_bytes_ = (framed_reply_bytes_ += bytes) / (framed_steps_ += steps);
 }
 
 void ReplayLog::Rebase(Track& track, const v1::Snapshot& latest) {
@@ -163,13 +182,12 @@ Result<StreamReply> ReplayLog::Settle(std::shared_ptr<v1::StreamRequest> shared,
     Forget(id);
   }
   for (const SequenceId id : request.forks().parents()) Forget(id);
-  if (steps > 0) {
-    step_reply_bytes_ =
-        std::max(step_reply_bytes_, BytesOf(response.y(), response.outputs()) / steps);
-  }
+  if (steps > 0) MeasureOutputs(response, steps);
   shared.reset();
   kept_.Trim();
   reply.frames.assign(response.frames().begin(), response.frames().end());
+  for (const auto& [name, rows] : response.rows())
+    reply.rows[name].assign(rows.counts().begin(), rows.counts().end());
   if (response.has_y()) {
     RONDO_ASSIGN(reply.y, TakeTensor("the reply's y", *response.mutable_y()));
   }

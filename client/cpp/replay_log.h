@@ -51,11 +51,13 @@ class ReplayLog {
   void Begin(SequenceId id, int64_t position);
   // Gives the chunks their positions, and adds to `due_` those that have had enough steps.
   void PlanChunks(v1::Chunks& chunks);
+  bool HasSamplesAsRows(const v1::Tensor& x) const;
   void ExportDue(v1::StreamRequest& request);
 
   void TakeErrors(const v1::StreamResponse& response, StreamReply& reply);
   void TakeSnapshots(const v1::StreamRequest& request, int wanted,
                      const v1::StreamResponse& response, StreamReply& reply);
+  void MeasureOutputs(const v1::StreamResponse& response, int64_t steps);
   void Rebase(Track& track, const v1::Snapshot& latest);
   void End(Track& track);
   void Forget(SequenceId id);
@@ -66,6 +68,8 @@ class ReplayLog {
   uint64_t planned_ = 0, settled_ = 0;  // Requests.
   // The most that the server has sent for a snapshot, and for a step's outputs.
   int64_t state_bytes_ = 0, step_reply_bytes_ = 0;
+  bool has_frame_ = false;
+  int64_t framed_steps_ = 0, framed_reply_bytes_ = 0;  // In all, where the server cuts the chunks.
   std::vector<SequenceId> due_, sorted_;  // Of one message. They are here for their memory.
 };
 

@@ -109,6 +109,17 @@ TEST(ReplayLog, NothingBeforeAResetIsReplayed) {
   EXPECT_FALSE(log.Restoration().at(0).has_chunks());
 }
 
+TEST(ReplayLog, RowsOfOneSampleBringSnapshotsByTheirBytes) {
+  ReplayLog log({});
+  RoundTrip(log, Opening({0}));
+  v1::StreamRequest request = OneStep({0}, 1);
+  request.mutable_chunks()->set_lengths(0, 512);
+  *request.mutable_chunks()->mutable_x() = ToProto(Tensor::Zeros(DType::kI16, {512}));
+  int snapshots = 0;
+  for (int chunk = 0; chunk < 512; ++chunk) snapshots += RoundTrip(log, request);
+  EXPECT_EQ(snapshots, 2);
+}
+
 TEST(ReplayLog, SnapshotsAreSpreadOutWhicheverLimitComesFirst) {
   std::vector<SequenceId> ids(1024);
   std::ranges::iota(ids, 0);

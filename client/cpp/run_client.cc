@@ -1,6 +1,6 @@
 // Calls a real server through the C++ client, for tests/test_cpp_client.py to check the results:
 //
-//   run_client tapes|named-tapes|training|named-training|sequences ADDRESSES MODEL IN OUT
+//   run_client tapes|named-tapes|training|named-training|sequences|pipeline ADDRESSES MODEL IN OUT
 //
 // IN has x, dy and targets. OUT gets each result's tensors, as "RESULT/NAME".
 #include <cstdio>
@@ -29,6 +29,7 @@ class Calls {
     if (which == "training") return Training().transform([&] { return out_; });
     if (which == "named-training") return NamedTraining().transform([&] { return out_; });
     if (which == "sequences") return Sequences().transform([&] { return out_; });
+    if (which == "pipeline") return Pipeline().transform([&] { return out_; });
     if (which == "blocked-callbacks") return BlockedCallbacks().transform([&] { return out_; });
     return Invalid("there are no calls named {}", which);
   }
@@ -162,6 +163,34 @@ class Calls {
                  sequence.Feed(NamedViews{{"x", x.view()}}, {.reset = true, .steps = steps}));
     outputs["from_h0"] = y;
     return outputs;
+  }
+
+  // Feeds x as audio at 8 kHz, in chunks that grow, to a sequence and to a stream.
+  Status Pipeline() {
+    RONDO_ASSIGN(Sequence sequence, client_.OpenSequence(model_, {.sample_rate = 8000}));
+    Stream stream = client_.OpenStream(model_);
+    RONDO_TRY(stream.Open(7, 8000));
+    std::string_view rest = x_.bytes;
+    for (int64_t samples = 0; !rest.empty(); samples += 37) {
+      const std::string_view bytes = rest.substr(0, samples * SizeOf(x_.type));
+      rest.remove_prefix(bytes.size());
+      const NamedViews chunk = {{"audio", {x_.type, {std::ssize(bytes) / SizeOf(x_.type)}, bytes}}};
+      RONDO_TRY(Append("sequence", sequence.Feed(chunk)));
+      RONDO_TRY(Append("stream", stream.Feed(7, chunk)));
+    }
+    RONDO_TRY(Append("sequence", sequence.Finish()));
+    return Append("stream", stream.Finish(7, x_.type));
+  }
+
+  Status Append(std::string_view result, const Result<NamedTensors>& outputs) {
+    RONDO_TRY(outputs);
+    for (const auto& [name, rows] : *outputs) {
+      const auto [all, first] = out_.try_emplace(Format("{}/{}", result, name), rows);
+      if (first) continue;
+      all->second.shape[0] += rows.shape[0];
+      all->second.bytes += rows.bytes;
+    }
+    return {};
   }
 
   Status Publish(Trainer& trainer) {

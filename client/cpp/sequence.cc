@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/cpp/await.h"
+#include "client/cpp/pipelines.h"
 #include "client/cpp/sequence_batcher.h"
 
 namespace rondo {
@@ -14,6 +15,12 @@ using Action = SequenceRequest::Action;
 // It holds the batcher, since the request's callback may destroy the sequence meanwhile.
 void Submit(const std::shared_ptr<SequenceBatcher>& batcher, SequenceRequest request) {
   std::shared_ptr<SequenceBatcher>{batcher}->Submit(std::move(request));
+}
+
+Sequence::Callback<SequenceReply> WithOutputs(Sequence::Callback<NamedTensors> done) {
+  return [done = std::move(done)](Result<SequenceReply> reply) mutable {
+    done(std::move(reply).transform([](SequenceReply own) { return std::move(own.outputs); }));
+  };
 }
 
 Result<v1::Snapshot> AwaitSnapshot(SequenceBatcher& batcher, SequenceRequest request) {
@@ -40,17 +47,23 @@ Sequence& Sequence::operator=(Sequence&& other) noexcept {
 Result<Sequence> Sequence::Open(std::shared_ptr<SequenceBatcher> batcher,
                                 const SequenceOptions& options) {
   const bool has_states = options.h0 || options.c0;
-  if (int{has_states} + int{!options.inputs.empty()} + int{options.snapshot.has_value()} > 1)
-    return Invalid("a sequence begins from only one of h0 and c0, inputs, and a snapshot");
+  const Tensor rate = Tensor::FromIntegers({1}, {&options.sample_rate, 1});
+  NamedViews inputs = options.inputs;
+  if (options.sample_rate != 0) inputs[kSampleRateInput] = rate.view();
+  if (int{has_states} + int{!inputs.empty()} + int{options.snapshot.has_value()} > 1) {
+    return Invalid(
+        "a sequence begins from only one of h0 and c0, inputs or a sample rate, and a snapshot");
+  }
   auto record = std::make_shared<SequenceRecord>(batcher->NextId());
   SequenceRequest request{.record = record, .action = Action::kOpen};
-  RONDO_TRY(request.SetNamed(options.inputs, 1));
+  RONDO_TRY(request.SetNamed(inputs, 1));
   if (has_states || options.snapshot) {
     request.start = &options;
     request.most_shared = 1;
   }
   RONDO_ASSIGN(const v1::Snapshot first, AwaitSnapshot(*batcher, std::move(request)));
   record->version = first.model_hash();
+  record->has_tail = IsOfPipeline(first);
   return Sequence(std::move(batcher), std::move(record));
 }
 
@@ -58,7 +71,8 @@ void Sequence::Feed(const TensorView& x, const FeedOptions& options, Callback<Te
   SequenceRequest request{.record = record_, .action = Action::kFeed, .reset = options.reset};
   if (const Status set = request.SetX(x); !set) return done(std::unexpected(set.error()));
   request.done = [done = std::move(done)](Result<SequenceReply> reply) mutable {
-    done(std::move(reply).transform([](SequenceReply own) { return std::move(own.y); }));
+    done(std::move(reply).and_then(
+        [](SequenceReply own) { return OnlyOutput(std::move(own.y), own.outputs); }));
   };
   Submit(batcher_, std::move(request));
 }
@@ -68,9 +82,7 @@ void Sequence::Feed(const NamedViews& inputs, const FeedOptions& options,
   SequenceRequest request{.record = record_, .action = Action::kFeed, .reset = options.reset};
   if (const Status set = request.SetNamed(inputs, options.steps); !set)
     return done(std::unexpected(set.error()));
-  request.done = [done = std::move(done)](Result<SequenceReply> reply) mutable {
-    done(std::move(reply).transform([](SequenceReply own) { return std::move(own.outputs); }));
-  };
+  request.done = WithOutputs(std::move(done));
   Submit(batcher_, std::move(request));
 }
 
@@ -87,6 +99,16 @@ Result<NamedTensors> Sequence::Feed(const NamedViews& inputs, const FeedOptions&
 
 Result<v1::Snapshot> Sequence::Export() {
   return AwaitSnapshot(*batcher_, {.record = record_, .action = Action::kExport});
+}
+
+void Sequence::Finish(Callback<NamedTensors> done) {
+  Submit(batcher_,
+         {.record = record_, .action = Action::kFinish, .done = WithOutputs(std::move(done))});
+}
+
+Result<NamedTensors> Sequence::Finish() {
+  return Await<NamedTensors>(batcher_->uses_shared_memory(),
+                             [&](Callback<NamedTensors> done) { Finish(std::move(done)); });
 }
 
 void Sequence::Close() {

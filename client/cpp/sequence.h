@@ -18,7 +18,8 @@ struct SequenceOptions {
   std::optional<TensorView> h0, c0;  // [layers, 1, hidden].
   NamedViews inputs;                 // Held inputs and first states.
   std::optional<v1::Snapshot> snapshot;
-  StreamOptions stream;  // Sequences share messages where these are equal.
+  StreamOptions stream;     // Sequences share messages where these are equal.
+  int64_t sample_rate = 0;  // Of a pipeline's audio. Zero means the pipeline's own.
 };
 
 struct FeedOptions {
@@ -47,6 +48,11 @@ class Sequence {
   void Feed(const NamedViews& inputs, const FeedOptions& options, Callback<NamedTensors> done);
 
   Result<v1::Snapshot> Export();
+
+  // Ends the sequence after its earlier requests, and gives a pipeline's tail, which Close drops.
+  // Its audio has the type of the last chunk.
+  Result<NamedTensors> Finish();
+  void Finish(Callback<NamedTensors> done);
 
   // Ends the sequence once its earlier requests have their replies. Outside a callback it waits for
   // those, and then up to a second for the server.

@@ -82,7 +82,9 @@ Result<std::vector<SequenceReply>> SplitOutputs(const StreamReply& reply,
     for (size_t index = 0; index < own.size(); ++index) own[index].y = std::move(parts[index]);
   }
   for (const auto& [name, tensor] : reply.outputs) {
-    RONDO_ASSIGN(std::vector<Tensor> parts, SplitRows(tensor, reply.frames, steps));
+    const auto rows = reply.rows.find(name);
+    RONDO_ASSIGN(std::vector<Tensor> parts,
+                 SplitRows(tensor, rows == reply.rows.end() ? reply.frames : rows->second, steps));
     for (size_t index = 0; index < own.size(); ++index)
       own[index].outputs[name] = std::move(parts[index]);
   }
@@ -146,7 +148,8 @@ StreamRequest SequenceBatch::Message(NamedTensors& joined) const {
   std::vector<SequenceId> ids;
   for (const SequenceRequest& request : requests) {
     const SequenceId id = ids.emplace_back(request.record->id);
-    if (request.action == Action::kFeed) message.chunks.push_back({id, request.steps});
+    const bool flushes = request.action == Action::kFinish && request.record->has_tail;
+    if (request.action == Action::kFeed || flushes) message.chunks.push_back({id, request.steps});
     if (request.reset) message.resets.push_back(id);
     if (request.x) Append(*request.x, joined["x"]);
     for (const auto& [name, tensor] : request.named) Append(tensor, joined[name]);
@@ -155,6 +158,9 @@ StreamRequest SequenceBatch::Message(NamedTensors& joined) const {
   for (const auto& [name, tensor] : joined) views[name] = tensor.view();
   if (first.action == Action::kClose) {
     message.closes = ids;
+  } else if (first.action == Action::kFinish) {
+    message.closes = ids;
+    if (!views.empty()) message.inputs = views;
   } else if (first.action == Action::kExport) {
     message.exports = ids;
   } else if (first.x) {

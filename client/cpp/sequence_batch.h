@@ -20,7 +20,7 @@ struct SequenceReply {
 
 struct SequenceRequest {
   // In the order of sending, so that closes make room for opens.
-  enum class Action : uint8_t { kClose, kFeed, kExport, kOpen };
+  enum class Action : uint8_t { kClose, kFinish, kFeed, kExport, kOpen };
 
   // These check and copy the tensors.
   Status SetX(const TensorView& given);
@@ -43,11 +43,13 @@ struct SequenceRequest {
 struct SequenceRecord {
   SequenceId id = 0;
   std::string version;  // The model's hash, once it is open.
+  bool has_tail = false;
 
   // The batcher's lock guards these.
   bool busy = false;                   // Whether one of its requests is ready or sent.
   std::list<SequenceRequest> backlog;  // Those after that one.
   int64_t unanswered = 0;              // Requests whose callbacks have not returned.
+  DType audio_type = DType::kF32;      // Of the last chunk that has run, where it has a tail.
   bool refuses = false, close_sent = false;
 };
 

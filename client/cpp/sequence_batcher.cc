@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <chrono>
 #include <thread>
+#include <tuple>
 #include <utility>
 
+#include "client/cpp/pipelines.h"
 #include "client/cpp/server_errors.h"
 
 namespace rondo {
@@ -29,6 +31,15 @@ bool MayBeAnothers(const Error& error) {
          error.code == Code::kInternal;
 }
 
+// Of a request that the server has taken.
+void NoteEffect(const SequenceRequest& request) {
+  SequenceRecord& record = *request.record;
+  if (request.action == Action::kFinish) record.close_sent = true;
+  if (request.action != Action::kFeed || !record.has_tail) return;
+  if (request.x) record.audio_type = request.x->type;
+  for (const auto& [name, audio] : request.named) record.audio_type = audio.type;
+}
+
 // A stream's end waits for its callbacks, so it cannot come within one.
 void Destroy(SequenceBatcher* batcher) {
   std::unique_ptr<SequenceBatcher> owned(batcher);
@@ -47,12 +58,13 @@ bool SequenceBatcher::InCallback() { return in_callback; }
 
 void SequenceBatcher::Submit(SequenceRequest request) {
   std::unique_lock lock(mutex_);
-  const SequenceRecord& record = *request.record;
+  SequenceRecord& record = *request.record;
   answered_.wait(lock, [&] { return in_callback || record.unanswered < kWindowRequests; });
   if (record.refuses) {
     lock.unlock();
     return request.done(Fail(Code::kFailedPrecondition, "the sequence is closed"));
   }
+  record.refuses = request.action == Action::kFinish;
   Enqueue(std::move(request));
   SendRound(lock);
 }
@@ -85,6 +97,11 @@ void SequenceBatcher::Enqueue(SequenceRequest request) {
 void SequenceBatcher::SendRound(std::unique_lock<std::mutex>& lock) {
   if (sent_ > 0 || ready_.empty()) return;
   for (SequenceRequest& close : std::exchange(unclosed_, {})) Enqueue(std::move(close));
+  for (SequenceRequest& request : ready_) {
+    // Only now have the sequence's chunks run.
+    if (request.action == Action::kFinish && request.record->has_tail)
+      std::ignore = request.SetNamed(NoAudio(request.record->audio_type), 1);
+  }
   if (++rounds_ % kRoundsToGrow == 0) message_bytes_ = std::min(2 * message_bytes_, kMessageBytes);
   std::vector<SequenceBatch> batches =
       SequenceBatch::Make(std::exchange(ready_, {}), message_bytes_);
@@ -139,6 +156,7 @@ void SequenceBatcher::Settle(SequenceBatch batch, Result<StreamReply> reply) {
   for (size_t index = 0; index < results.size(); ++index) {
     SequenceRequest& request = batch.requests[index];
     if (refused[index] && Retries(request, results[index].error(), batch)) continue;
+    if (!refused[index]) NoteEffect(request);
     Release(*request.record);
     finished.push_back(index);
   }

@@ -200,5 +200,52 @@ TEST(SequenceBatchTest, EachCallerGetsTheRowsOfItsStepOrItsFrames) {
   EXPECT_EQ(split({1, 0, 2}), (std::vector<Tokens>{{1, 2}, {}, {3, 4, 5, 6}}));
 }
 
+TEST_F(ClientSequenceTest, EachCallerGetsItsOwnRowsAndItsTailOnceWhereverCallsBreak) {
+  server_.is_pipeline = true;
+  break_every_ = 7;
+  std::vector<std::jthread> callers;
+  callers.reserve(8);
+  for (int64_t caller = 0; caller < 8; ++caller) {
+    callers.emplace_back([&, caller] {
+      // A snapshot is due with every chunk, or with none.
+      Sequence sequence = Open({.stream = {.snapshot_steps = caller % 2 == 0 ? 1 : 1000}});
+      int64_t state = 0;
+      for (int64_t turn = 0; turn <= caller / 2; ++turn) {
+        const Tokens tokens = {caller, turn, 3};
+        const Tensor audio = TensorOf(tokens);
+        Tokens want = Outputs(tokens, state);
+        const NamedTensors got = sequence.Feed(NamedViews{{"audio", audio.view()}}).value();
+        EXPECT_EQ(got.at("all").view().ToIntegers(), want);
+        std::erase_if(want, [](int64_t own) { return own % 2 != 0; });
+        EXPECT_EQ(got.at("even").view().ToIntegers(), want);
+      }
+      EXPECT_EQ(sequence.Finish().value().at("all").view().ToIntegers(), Tokens{-state});
+      EXPECT_EQ(sequence.Finish().error().code, Code::kFailedPrecondition);
+    });
+  }
+}
+
+TEST_F(ClientSequenceTest, TheTailHasTheTypeOfTheLastChunkThoughThatHasNoReplyYet) {
+  server_.is_pipeline = true;
+  Sequence sequence = Open();
+  std::promise<Result<NamedTensors>> tail;
+  held_ = true;
+  const Tensor audio = Tensor::Zeros(DType::kI32, {2});
+  sequence.Feed(NamedViews{{"audio", audio.view()}}, {},
+                [](const Result<NamedTensors>& own) { EXPECT_TRUE(own); });
+  sequence.Finish([&](Result<NamedTensors> own) { tail.set_value(std::move(own)); });
+  held_ = false;
+  held_.notify_all();
+  EXPECT_TRUE(tail.get_future().get());
+  EXPECT_EQ(server_.audio_type, v1::DATA_TYPE_I32);
+  sequence.Close();
+}
+
+TEST_F(ClientSequenceTest, AnyOtherModelFinishesWithNoTail) {
+  Sequence sequence = Open();
+  EXPECT_TRUE(sequence.Finish().value().empty());
+  EXPECT_FALSE(sequence.Feed(TensorOf({1}).view()));
+}
+
 }  // namespace
 }  // namespace rondo

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "client/cpp/await.h"
+#include "client/cpp/pipelines.h"
 #include "client/cpp/reconnecting_call.h"
 #include "client/cpp/reused_bytes.h"
 #include "proto/translate.h"
@@ -24,6 +25,10 @@ v1::StreamRequest ToProto(const StreamRequest& request, v1::StreamRequest messag
   if (request.c0) *message.mutable_opens()->mutable_c0() = CopyToProto(*request.c0);
   if (!request.first_inputs.empty()) {
     CopyToProto(request.first_inputs, *message.mutable_opens()->mutable_inputs());
+  }
+  if (const std::vector<int64_t>& rates = request.sample_rates; !rates.empty()) {
+    (*message.mutable_opens()->mutable_inputs())[kSampleRateInput] =
+        rondo::ToProto(Tensor::FromIntegers({std::ssize(rates)}, rates));
   }
   for (const auto& [id, snapshot] : request.imports) {
     v1::SequenceSnapshot& added = *message.add_imports();
@@ -82,6 +87,11 @@ Status Stream::Open(SequenceId id, const NamedViews& inputs) {
   return SendForOne({.opens = {id}, .first_inputs = inputs}).transform(Ignore);
 }
 
+Status Stream::Open(SequenceId id, int64_t sample_rate) {
+  if (sample_rate == 0) return Open(id);
+  return SendForOne({.opens = {id}, .sample_rates = {sample_rate}}).transform(Ignore);
+}
+
 Status Stream::Import(SequenceId id, const v1::Snapshot& snapshot) {
   return SendForOne({.imports = {{id, snapshot}}}).transform(Ignore);
 }
@@ -93,7 +103,7 @@ Status Stream::Fork(SequenceId id, SequenceId parent) {
 Result<Tensor> Stream::Feed(SequenceId id, const TensorView& x) {
   const int64_t length = x.shape.empty() ? 0 : x.shape[0];
   RONDO_ASSIGN(StreamReply reply, SendForOne({.chunks = {{id, length}}, .x = x}));
-  return std::move(reply.y).value_or(Tensor());
+  return OnlyOutput(std::move(reply.y).value_or(Tensor()), reply.outputs);
 }
 
 Result<NamedTensors> Stream::Feed(SequenceId id, const NamedViews& inputs, int64_t steps) {
@@ -107,6 +117,12 @@ Result<v1::Snapshot> Stream::Export(SequenceId id) {
 }
 
 Status Stream::Close(SequenceId id) { return SendForOne({.closes = {id}}).transform(Ignore); }
+
+Result<NamedTensors> Stream::Finish(SequenceId id, DType type) {
+  RONDO_ASSIGN(StreamReply reply,
+               SendForOne({.chunks = {{id, 1}}, .inputs = NoAudio(type), .closes = {id}}));
+  return std::move(reply.outputs);
+}
 
 void Stream::Wait() { call_->Wait(); }
 

@@ -24,7 +24,8 @@ using SequenceId = uint64_t;
 
 struct StreamOptions {
   // A sequence's snapshot is fetched after this many steps or bytes of input, which is what the
-  // stream keeps to replay. A snapshot that is N times 256 KiB waits for N times the bytes.
+  // stream keeps to replay. A snapshot that is N times 256 KiB waits for N times the bytes. A chunk
+  // whose rows are single samples counts as one step.
   int64_t snapshot_steps = 1024;
   int64_t snapshot_bytes = 256 << 10;
   // How long requests wait for any replica, after theirs has gone.
@@ -45,14 +46,16 @@ struct StreamRequest {
   };
 
   std::vector<SequenceId> opens;
-  std::optional<TensorView> h0, c0;  // [layers, opens, hidden].
-  NamedViews first_inputs;           // In place of those: the opens' held inputs and first states.
+  std::optional<TensorView> h0, c0;   // [layers, opens, hidden].
+  NamedViews first_inputs;            // In place of those: the opens' held inputs and first states.
+  std::vector<int64_t> sample_rates;  // For a pipeline: of each open, or none for its own rate.
   std::map<SequenceId, v1::Snapshot> imports;
   std::vector<Fork> forks;
   std::vector<SequenceId> resets;    // These go back to the model's first state.
   std::vector<Chunk> chunks;         // One for each sequence at most.
   std::optional<TensorView> x;       // [steps, inputs], or token ids [steps]: chunk after chunk.
   std::optional<NamedViews> inputs;  // In place of x. A step is then one call of the model.
+  // A pipeline's sequence that is closed, has a chunk and is not exported also gives its tail.
   std::vector<SequenceId> exports, closes;
 };
 
@@ -61,9 +64,11 @@ struct StreamReply {
   std::map<SequenceId, v1::Snapshot> snapshots;
   std::map<SequenceId, Error> errors;
   v1::Execution execution;
-  NamedTensors outputs;  // In place of y, where the chunks went by names.
+  NamedTensors outputs;  // In place of y, for chunks by names or a pipeline's several outputs.
   // Where the model has a frame: each chunk's rows of y, one for each frame that it completed.
   std::vector<int64_t> frames;
+  // For a pipeline: each chunk's rows of each of `outputs`.
+  std::map<std::string, std::vector<int64_t>, std::less<>> rows;
 };
 
 // Any number of threads may share one. Where its server goes, it connects to another, imports each
@@ -87,12 +92,15 @@ class Stream {
 
   // The same for one sequence, whose error is the result's.
   Status Open(SequenceId id, const NamedViews& inputs = {});
+  Status Open(SequenceId id, int64_t sample_rate);  // For a pipeline. Zero means its own.
   Status Import(SequenceId id, const v1::Snapshot& snapshot);
   Status Fork(SequenceId id, SequenceId parent);
   Result<Tensor> Feed(SequenceId id, const TensorView& x);
   Result<NamedTensors> Feed(SequenceId id, const NamedViews& inputs, int64_t steps = 1);
   Result<v1::Snapshot> Export(SequenceId id);
   Status Close(SequenceId id);
+  // Closes a pipeline's sequence, and gives the tail that Close drops, with audio of that type.
+  Result<NamedTensors> Finish(SequenceId id, DType type);
 
   // Until every request so far has its reply.
   void Wait();

@@ -194,5 +194,26 @@ TEST_F(ClientStreamTest, CancellingFailsWhatWaitsAndWhatFollows) {
   EXPECT_EQ(waiting.error().code, Code::kCancelled);
 }
 
+TEST_F(ClientStreamTest, ATailComesOnceThoughTheCallBreaksAtTheClose) {
+  server_.is_pipeline = true;
+  Stream stream = client_.OpenStream("", {.snapshot_steps = 1});
+  for (const Fault fault : {Fault::kNone, Fault::kLoseReply, Fault::kHandOver}) {
+    ASSERT_TRUE(stream.Open(1, 8000));
+    ASSERT_TRUE(stream.Feed(1, NamedViews{{"audio", TensorOf({5, 6}).view()}}));
+    next_fault_ = fault;
+    EXPECT_EQ(stream.Finish(1, DType::kI64).value().at("all").view().ToIntegers(),
+              Tokens{-FakeServer::Step(5, 6)});
+    EXPECT_EQ(stream.Export(1).error().code, Code::kNotFound);
+  }
+  EXPECT_EQ(stream.resumptions(), 2);
+}
+
+TEST_F(ClientStreamTest, SeveralOutputsAreNotLostInSilence) {
+  server_.is_pipeline = true;
+  Stream stream = client_.OpenStream("");
+  ASSERT_TRUE(stream.Open(1));
+  EXPECT_THAT(Feed(stream, 1, {5}).error().message, HasSubstr("feed it by name"));
+}
+
 }  // namespace
 }  // namespace rondo

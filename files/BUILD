@@ -1,5 +1,38 @@
 package(default_visibility = ["//visibility:public"])
 
+# The server links neither this nor the next.
+cc_library(
+    name = "audio",
+    srcs = ["audio.cc"],
+    hdrs = ["audio.h"],
+    visibility = [
+        "//bench/serve:__pkg__",
+        "//client/cli:__pkg__",
+    ],
+    deps = [
+        ":file",
+        "//base:text",
+        "@env//:sndfile",
+    ],
+)
+
+cc_library(
+    name = "csv",
+    srcs = [
+        "csv.cc",
+        "csv_rows.cc",
+        "csv_rows.h",
+    ],
+    hdrs = ["csv.h"],
+    linkopts = ["-liconv"],
+    visibility = ["//client/cli:__pkg__"],
+    deps = [
+        "//base:result",
+        "//base:text",
+        "@env//:grpc",  # For Abseil.
+    ],
+)
+
 cc_library(
     name = "descriptor",
     hdrs = ["descriptor.h"],
@@ -7,9 +40,17 @@ cc_library(
 
 cc_library(
     name = "file",
-    srcs = ["file.cc"],
-    hdrs = ["file.h"],
+    srcs = [
+        "file.cc",
+        "new_file.cc",
+    ],
+    hdrs = [
+        "ending.h",
+        "file.h",
+        "new_file.h",
+    ],
     deps = [
+        ":descriptor",
         "//base:result",
         "//base:text",
     ],

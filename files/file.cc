@@ -10,7 +10,7 @@
 #include <system_error>
 
 #include "base/format.h"
-#include "base/text.h"
+#include "files/new_file.h"
 
 namespace rondo {
 namespace {
@@ -18,20 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 
 using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
-
-std::unexpected<Error> Cannot(std::string_view verb, const fs::path& path, int error) {
-  return Fail(error == ENOENT ? Code::kNotFound : Code::kFailedPrecondition, "cannot {} {}: {}",
-              verb, Quoted(path.native()), std::generic_category().message(error));
-}
-
-// Returns errno, or zero.
-int Write(const fs::path& path, std::string_view bytes, bool sync) {
-  const File file(std::fopen(path.c_str(), "wbe"));
-  const bool written = file &&
-                       std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
-                       std::fflush(file.get()) == 0 && (!sync || fsync(fileno(file.get())) == 0);
-  return written ? 0 : errno;
-}
 
 }  // namespace
 
@@ -62,23 +48,9 @@ void SyncFolder(const fs::path& folder) {
 }
 
 Status WriteFile(const fs::path& path, std::string_view bytes) {
-  std::error_code ignored;
-  int error = 0;
-  if (fs::is_other(path, ignored)) {
-    error = Write(path, bytes, /*sync=*/false);
-  } else {
-    const fs::path linked = fs::canonical(path, ignored);
-    const fs::path& target = linked.empty() ? path : linked;
-    const fs::path partial = PartialPath(target);
-    error = Write(partial, bytes, /*sync=*/true);
-    if (!linked.empty())
-      fs::permissions(partial, fs::status(linked, ignored).permissions(), ignored);
-    if (error == 0 && std::rename(partial.c_str(), target.c_str()) != 0) error = errno;
-    if (error != 0) fs::remove(partial, ignored);
-    SyncFolder(target.parent_path());
-  }
-  if (error != 0) return Cannot("write", path, error);
-  return {};
+  RONDO_ASSIGN(NewFile file, NewFile::Create(path));
+  RONDO_TRY(file.Write(bytes));
+  return file.Commit();
 }
 
 }  // namespace rondo

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "base/version.h"
 #include "client/cli/commands.h"
-#include "client/cli/tensor_files.h"
+#include "client/cli/output_files.h"
 #include "files/file.h"
 
 namespace rondo::cli {
@@ -20,19 +20,76 @@ constexpr std::chrono::seconds kQuestionTimeout(10);
 
 CLI::Range Count() { return {1, 10'000'000, ""}; }
 
+void AddOutputs(CLI::App& pass, const std::string& help, std::vector<OutputFile>& outputs) {
+  const auto add = [&outputs](const char* flag, const std::string& path,
+                              const std::string& output) {
+    const Status sound = CheckOutputName(path);
+    if (!sound) throw CLI::ValidationError(flag, sound.error().message);
+    outputs.push_back({path, output});
+  };
+  using Texts = std::vector<std::string>;
+  const auto add_files = [=](const Texts& paths) {
+    for (const std::string& path : paths) add("--output", path, "");
+  };
+  const auto add_named = [=](const Texts& pairs) {
+    for (const std::string& pair : pairs) {
+      const size_t at = pair.find('=');
+      if (at == 0 || at >= pair.size() - 1) throw CLI::ValidationError("--save", "give NAME=FILE");
+      add("--save", pair.substr(at + 1), pair.substr(0, at));
+    }
+  };
+  pass.add_option_function<Texts>("-o,--output", add_files, help)
+      ->allow_extra_args(false)
+      ->option_text("FILE");
+  pass.add_option_function<Texts>("--save", add_named, "As --output, for the output of that name")
+      ->allow_extra_args(false)
+      ->option_text("NAME=FILE");
+  pass.final_callback([&outputs] {
+    if (outputs.empty()) throw CLI::RequiredError("--output");
+  });
+}
+
+// For the commands that also take tables and recordings.
+void AddFormats(CLI::App& pass, FileCall& call) {
+  CsvOptions& csv = call.csv;
+  pass.add_option("--columns", csv.columns, "Of a CSV file: which to take, by name or from 1")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->option_text("NAME,...");
+  pass.add_flag_callback(
+          "--header", [&csv] { csv.header = true; }, "Its first row has names")
+      ->excludes(
+          pass.add_flag_callback("--no-header", [&csv] { csv.header = false; }, "It has values"));
+  const auto add_mark = [&](const char* flag, std::optional<char>& to,
+                            const std::vector<std::string>& marks, const char* help) {
+    const auto take = [&to](const std::string& mark) { to = mark == "tab" ? '\t' : mark[0]; };
+    pass.add_option_function<std::string>(flag, take, help)
+        ->check(CLI::IsMember(marks))
+        ->option_text("MARK");
+  };
+  add_mark("--delimiter", csv.delimiter, {",", ";", "|", " ", "tab"},
+           "Between its cells: a comma, semicolon, bar, space or tab; by default as it shows");
+  add_mark("--decimal", csv.decimal, {".", ","}, "Its decimal point or comma, likewise");
+  pass.add_option("--delay", call.delay,
+                  "By which a model from audio to audio lags, unless it is a pipeline")
+      ->check(CLI::Range(0, 10'000'000, ""))
+      ->option_text("SAMPLES");
+}
+
 CLI::App* AddPass(CLI::App& app, const std::string& name, const std::string& help, FileCall& call) {
   CLI::App* pass = app.add_subcommand(name, help);
   pass->add_option("model", call.model)->required();
-  pass->add_option("-i,--input", call.input, "A safetensors, .npz or .npy file")
-      ->required()
-      ->type_name("FILE");
-  pass->add_option("-o,--output", call.output, "A safetensors, .npz or .npy file")
-      ->required()
-      ->check([](const std::string& path) {
-        const Status sound = CheckOutputName(path);
-        return sound ? "" : sound.error().message;
-      })
-      ->type_name("FILE");
+  const bool only_tensors = name == "backward";
+  const std::string files =
+      only_tensors ? "A safetensors, .npz or .npy file"
+                   : "A safetensors, .npz or .npy file, a .csv file with a row for each step, or "
+                     "audio such as .wav, .flac or .ogg";
+  pass->add_option("-i,--input", call.input, files)->required()->type_name("FILE");
+  AddOutputs(
+      *pass,
+      only_tensors ? files : "The same. Give it twice for a pipeline's audio and its other outputs",
+      call.outputs);
+  if (!only_tensors) AddFormats(*pass, call);
   CLI::Option* batch_first = pass->add_flag("--batch-first", call.batch_first,
                                             "x, y and their gradients begin with [batch, steps]");
   pass->add_flag(
@@ -57,9 +114,14 @@ void AddSnapshotSteps(CLI::App& app, StreamOptions& options) {
 }
 
 CLI::App* AddStream(CLI::App& app, FileCall& call, Playback& playback) {
-  CLI::App* stream = AddPass(app, "stream", "As forward, with each row a live sequence", call);
+  CLI::App* stream =
+      AddPass(app, "stream", "As forward, with each row or channel a live sequence", call);
+  stream
+      ->add_option("--chunk", playback.chunk,
+                   "Steps in a message, by default 1; or samples of audio, by default many, or "
+                   "those of --interval-ms")
+      ->check(Count());
   stream->option_defaults()->always_capture_default();
-  stream->add_option("--chunk", playback.chunk, "Steps in a message")->check(Count());
   AddMilliseconds(*stream, "The time from one chunk to the next", 0, playback.interval);
   stream->add_option("--streams", playback.streams, "Calls that share the rows")->check(Count());
   AddSnapshotSteps(*stream, playback.stream);

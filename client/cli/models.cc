@@ -37,6 +37,25 @@ void PrintGraph(const v1::ModelInfo& model) {
   std::println("a graph on Rondo's own kernels, in {}", model.precision());
 }
 
+void PrintPipeline(const v1::ModelInfo& model) {
+  const v1::PipelineInfo& pipeline = model.pipeline();
+  std::println("a pipeline at {} Hz, in {}, with a delay of {:.4g} ms", pipeline.sample_rate(),
+               model.precision(), pipeline.delay_seconds() * 1e3);
+  const auto member = [](const v1::PipelineMember& of) {
+    return Format("{} version {}", of.model(), of.version());
+  };
+  if (!pipeline.members().empty())
+    std::println("  members: {}", Join(pipeline.members() | std::views::transform(member)));
+  for (const auto [output, port] : std::views::zip(pipeline.outputs(), model.outputs())) {
+    const int64_t width = port.shape().empty() ? 1 : *port.shape().rbegin();
+    std::println("  output {}: {}", Quoted(output.name()),
+                 output.audio() ? "audio, aligned with the input"
+                                : Format("{} value{} each {:.6g} ms, from {:.6g} ms", width,
+                                         width == 1 ? "" : "s", output.row_seconds() * 1e3,
+                                         output.start_seconds() * 1e3));
+  }
+}
+
 void PrintBackward(const v1::ModelInfo& model) {
   const std::string& reason = model.no_gradients_reason();
   if (!reason.empty()) return std::println("  no backward pass: {}", reason);
@@ -53,7 +72,11 @@ void Print(const v1::ModelInfo& model) {
     return;
   }
   std::print("{}  version {}, ", model.name(), model.version());
-  model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
+  if (model.has_pipeline()) {
+    PrintPipeline(model);
+  } else {
+    model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
+  }
   if (model.batch_first()) std::println("  batch-first, so a call needs to state its layout");
   if (model.format() == "onnx") {
     if (!model.engine_reason().empty()) {

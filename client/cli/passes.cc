@@ -8,6 +8,8 @@
 #include "base/format.h"
 #include "base/text.h"
 #include "client/cli/commands.h"
+#include "client/cli/input_files.h"
+#include "client/cli/output_files.h"
 #include "client/cli/tensor_files.h"
 
 namespace rondo::cli {
@@ -20,22 +22,24 @@ struct InputFile {
   Status native;            // Whether `tensors` have the native names.
   bool has_layout = false;  // Whether the command states one.
 
-  bool is_onnx() const { return model && model->format() == "onnx"; }
+  bool is_onnx() const { return model && (model->format() == "onnx" || model->has_pipeline()); }
   bool has_onnx_names() const {
     if (!is_onnx()) return false;
+    if (model->has_pipeline()) return true;
     // A causal file's x is its own input, unless a layout says that it has rows of steps.
     const bool takes_x = model->streamable() && (has_layout || !IsCausal(*model));
     return !native || !gradients.empty() || (model->engine() == "graph" && !takes_x);
   }
 };
 
-Result<InputFile> ReadInputFile(const Client& client, const FileCall& call) {
-  InputFile file{.has_layout = call.batch_first || call.time_first};
-  RONDO_ASSIGN(file.tensors, ReadTensors(call));
-  file.model = client.FindModel(call.model);
+Result<InputFile> InputFileOf(const FileCall& call, Result<v1::ModelInfo> model,
+                              NamedTensors tensors) {
+  InputFile file{.model = std::move(model),
+                 .tensors = std::move(tensors),
+                 .has_layout = call.batch_first || call.time_first};
   file.gradients = TakeGradients(file.model, file.tensors);
   file.native = CheckNativeNames(call, file.tensors);
-  if (file.model) RONDO_TRY(CheckTypeOfX(*file.model, file.tensors));
+  if (file.model && !file.model->has_pipeline()) RONDO_TRY(CheckTypeOfX(*file.model, file.tensors));
   return file;
 }
 
@@ -122,10 +126,7 @@ Result<BackwardReply> BackwardByOwnNames(const Client& client, const FileCall& c
                          call.gradients);
 }
 
-}  // namespace
-
-Status Forward(const Client& client, const FileCall& call) {
-  RONDO_ASSIGN(InputFile file, ReadInputFile(client, call));
+Status ForwardTensors(const Client& client, const FileCall& call, InputFile& file) {
   if (file.has_onnx_names()) {
     RONDO_TRY(CheckNoLayout(call));
     NameOnlyInput(*file.model, file.tensors);
@@ -142,8 +143,21 @@ Status Forward(const Client& client, const FileCall& call) {
   return WriteOutputs(call, out, Describe(reply.execution));
 }
 
+}  // namespace
+
+Status Forward(const Client& client, const FileCall& call) {
+  RONDO_ASSIGN(Input input, ReadInput(client, call));
+  if (auto* sound = std::get_if<Sound>(&input.values))
+    return ForwardSound(client, input.call, *input.model, *sound);
+  RONDO_ASSIGN(InputFile file, InputFileOf(input.call, std::move(input.model),
+                                           std::get<NamedTensors>(std::move(input.values))));
+  return ForwardTensors(client, input.call, file);
+}
+
 Status Backward(const Client& client, const FileCall& call) {
-  RONDO_ASSIGN(InputFile file, ReadInputFile(client, call));
+  RONDO_TRY(CheckDistinctFiles(call, /*input_has_tensors=*/true));
+  RONDO_ASSIGN(NamedTensors tensors, ReadTensors(call));
+  RONDO_ASSIGN(InputFile file, InputFileOf(call, client.FindModel(call.model), std::move(tensors)));
   // Where no server answers, a second call would only wait as long again.
   if (!file.model && file.model.error().code == Code::kDeadlineExceeded) RONDO_TRY(file.model);
   const bool own_names = !file.gradients.empty() || file.has_onnx_names();

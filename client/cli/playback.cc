@@ -7,7 +7,8 @@
 #include <utility>
 
 #include "base/format.h"
-#include "client/cli/tensor_files.h"
+#include "client/cli/output_files.h"
+#include "client/cli/progress.h"
 
 namespace rondo::cli {
 namespace {
@@ -15,7 +16,9 @@ namespace {
 // Any thread may call it.
 class Replies {
  public:
-  explicit Replies(Recording& recording) : recording_(recording) {}
+  explicit Replies(Recording& recording)
+      : recording_(recording),
+        progress_(std::ranges::fold_left(recording.lengths(), 0.0, std::plus<double>()), "steps") {}
 
   void Take(const std::vector<StreamRequest::Chunk>& chunks, const Result<StreamReply>& reply) {
     const std::scoped_lock lock(mutex_);
@@ -24,6 +27,13 @@ class Replies {
       if (!got.errors.empty()) return std::unexpected(got.errors.begin()->second);
       return recording_.Place(chunks, got);
     });
+    for (const StreamRequest::Chunk& chunk : chunks) steps_ += chunk.length;
+    progress_.Show(static_cast<double>(steps_));
+  }
+
+  void ClearProgress() {
+    const std::scoped_lock lock(mutex_);
+    progress_.Clear();
   }
 
   Status status() {
@@ -33,8 +43,10 @@ class Replies {
 
  private:
   Recording& recording_;
-  std::mutex mutex_;  // Guards the recording's outputs, and the one below.
+  std::mutex mutex_;  // Guards the recording's outputs, and all below.
   Status status_;
+  Progress progress_;
+  int64_t steps_ = 0;
 };
 
 StreamRequest RequestFor(const std::vector<int64_t>& lengths, const Window& window, int64_t chunk) {
@@ -95,6 +107,7 @@ Status Play(const Client& client, const FileCall& call, const Playback& playback
   const int64_t rows = std::ssize(recording.lengths());
   const int64_t steps = rows == 0 ? 0 : std::ranges::max(recording.lengths());
   const int64_t count = std::min(playback.streams, rows);
+  const int64_t chunk = playback.chunk.value_or(1);
   Replies replies(recording);
   std::vector<rondo::Stream> streams;
   streams.reserve(count);
@@ -102,13 +115,12 @@ Status Play(const Client& client, const FileCall& call, const Playback& playback
     streams.push_back(client.OpenStream(call.model, playback.stream));
 
   auto due = std::chrono::steady_clock::now();
-  for (int64_t first = 0; (first == 0 || first < steps) && replies.status();
-       first += playback.chunk) {
+  for (int64_t first = 0; (first == 0 || first < steps) && replies.status(); first += chunk) {
     std::this_thread::sleep_until(due);
     due += std::chrono::round<std::chrono::nanoseconds>(playback.interval);
     for (int64_t at = 0; at < count; ++at) {
       const Window window{rows * at / count, rows * (at + 1) / count, first};
-      Send(recording, window, playback.chunk, streams[at], replies);
+      Send(recording, window, chunk, streams[at], replies);
     }
   }
   int64_t resumptions = 0;
@@ -116,6 +128,7 @@ Status Play(const Client& client, const FileCall& call, const Playback& playback
     replies.status() ? stream.Wait() : stream.Cancel();
     resumptions += stream.resumptions();
   }
+  replies.ClearProgress();
   RONDO_TRY(replies.status());
   std::string how = Format("{} sequences, {} resumptions", rows, resumptions);
   if (const int64_t left = recording.places().ValuesLeft(recording.lengths()); left > 0) {

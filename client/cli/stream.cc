@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "client/cli/input_files.h"
 #include "client/cli/playback.h"
 #include "client/cli/tensor_files.h"
 #include "proto/translate.h"
@@ -236,11 +237,9 @@ class RowsRecording final : public Recording {
   bool sized_ = false;  // A graph's first step shows the width of its y.
 };
 
-}  // namespace
-
-Status Stream(const Client& client, const FileCall& call, Playback playback) {
-  RONDO_ASSIGN(NamedTensors in, ReadTensors(call));
-  const Result<v1::ModelInfo> model = client.FindModel(call.model);
+Status StreamTensors(const Client& client, const FileCall& call, Playback playback,
+                     const Result<v1::ModelInfo>& model, NamedTensors in) {
+  const int64_t chunk = playback.chunk.value_or(1);
   TakeGradients(model, in);
   NamedTensors first_inputs;
   if (model && model->streamable()) {
@@ -256,7 +255,7 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   }
   RONDO_TRY(native);
   RONDO_TRY(model);
-  RONDO_TRY(CheckNotFeatures(*model, in["x"], call, playback.chunk));
+  RONDO_TRY(CheckNotFeatures(*model, in["x"], call, chunk));
   if (Shape& shape = in["x"].shape; model->frame() > 0 && IsFloat(in["x"].type)) {
     // Samples, of one sequence or of several.
     if (shape.size() == 1) shape.insert(call.batch_first ? shape.begin() : shape.end(), 1);
@@ -264,11 +263,24 @@ Status Stream(const Client& client, const FileCall& call, Playback playback) {
   } else if (IsCausal(*model)) {
     if (shape.size() == 2 && IsFloat(in["x"].type)) shape.push_back(1);
   } else if (model->engine() == "graph" && IsFloat(in["x"].type)) {
-    RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, std::exchange(playback.chunk, 1)));
+    RONDO_ASSIGN(in, ChunksAsSteps(std::move(in), call, chunk));
+    playback.chunk = 1;
   }
   RONDO_ASSIGN(const Rows rows, Rows::Of(InputsOf(in, call)));
   RowsRecording recording(rows, first_inputs, *model);
   return Play(client, call, playback, recording);
+}
+
+}  // namespace
+
+Status Stream(const Client& client, const FileCall& call, const Playback& playback) {
+  RONDO_ASSIGN(Input input, ReadInput(client, call));
+  if (auto* sound = std::get_if<Sound>(&input.values))
+    return StreamSound(client, input.call, playback, *input.model, *sound);
+  if (input.whole)
+    return Invalid("model {} takes only whole sequences; use `rondo forward`", Quoted(call.model));
+  return StreamTensors(client, input.call, playback, input.model,
+                       std::get<NamedTensors>(std::move(input.values)));
 }
 
 }  // namespace rondo::cli

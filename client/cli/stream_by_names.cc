@@ -44,7 +44,7 @@ NamedViews JoinAll(const NamedPieces& all, const std::vector<int64_t>& places, N
 class NamedRecording final : public Recording {
  public:
   NamedRecording(const v1::ModelInfo& model, const FileCall& call, const Playback& playback)
-      : model_(model), call_(call), playback_(playback) {}
+      : model_(model), call_(call), chunk_(playback.chunk.value_or(1)) {}
 
   // The file outlives it.
   Status Read(const NamedTensors& file) {
@@ -136,9 +136,9 @@ class NamedRecording final : public Recording {
     resets_ = given->bytes;
     for (int64_t row = 0; row < rows_; ++row) {
       for (int64_t step = 0; step < lengths_[row]; ++step) {
-        if (step % playback_.chunk == 0 || resets_[Position(row, step)] == 0) continue;
+        if (step % chunk_ == 0 || resets_[Position(row, step)] == 0) continue;
         return Invalid("sequence {} is reset at step {}, within a chunk of {}; use --chunk 1", row,
-                       step, playback_.chunk);
+                       step, chunk_);
       }
     }
     return {};
@@ -192,7 +192,7 @@ class NamedRecording final : public Recording {
 
   const v1::ModelInfo& model_;
   const FileCall& call_;
-  const Playback& playback_;
+  const int64_t chunk_;
   // What stands before the model's own shape, for each step, each sequence and each output.
   Shape step_axes_, row_axes_, output_axes_;
   OutputPlaces output_places_;

@@ -1,10 +1,8 @@
 #include "client/cli/tensor_files.h"
 
-#include <absl/strings/ascii.h>
-
 #include <algorithm>
 #include <array>
-#include <print>
+#include <cstring>
 #include <ranges>
 
 #include "base/text.h"
@@ -18,37 +16,10 @@ namespace {
 // One file serves every command: all but backward pass over the gradients in it.
 constexpr std::array<std::string_view, 7> kNames = {"x", "lengths", "h0", "c0", "dy", "dhn", "dcn"};
 
-// Those of other formats. A name with an ending that stands for none, or with no ending, gets
-// safetensors.
-constexpr auto kForeignEndings = std::to_array<std::string_view>(
-    {".csv",     ".tsv",   ".txt",      ".text", ".json", ".jsonl",  ".ndjson", ".yaml",
-     ".yml",     ".toml",  ".xml",      ".html", ".md",   ".xls",    ".xlsx",   ".ods",
-     ".parquet", ".arrow", ".feather",  ".avro", ".orc",  ".db",     ".sqlite", ".msgpack",
-     ".cbor",    ".pt",    ".pth",      ".ckpt", ".pkl",  ".pickle", ".joblib", ".h5",
-     ".hdf5",    ".hdf",   ".nc",       ".mat",  ".zarr", ".rds",    ".onnx",   ".pb",
-     ".binpb",   ".pbtxt", ".tfrecord", ".gguf", ".ark",  ".raw",    ".pcm",    ".f32",
-     ".wav",     ".flac",  ".mp3",      ".ogg",  ".opus", ".png",    ".jpg",    ".jpeg",
-     ".tif",     ".tiff",  ".svg",      ".pdf",  ".gz",   ".bz2",    ".xz",     ".zst",
-     ".zip",     ".tar",   ".tgz"});
-
-std::string EndingOf(const std::filesystem::path& path) {
-  return absl::AsciiStrToLower(path.extension().native());
-}
-
 Result<NamedTensors> Parse(std::string_view file) {
   if (!IsNpy(file)) return IsNpz(file) ? ParseNpz(file) : ParseSafetensors(file);
   RONDO_ASSIGN(Tensor x, ParseNpy(file));
   return NamedTensors{{"x", std::move(x)}};
-}
-
-// The one that a .npy file is for.
-Result<NamedTensors> MainOf(const NamedTensors& tensors) {
-  for (const char* name : {"y", "dx", "grad.x"}) {
-    if (tensors.contains(name)) return NamedTensors{*tensors.find(name)};
-  }
-  if (tensors.size() == 1) return tensors;
-  return Invalid("a .npy file holds one tensor, and there are {}; write .npz",
-                 Abridged(tensors | std::views::keys));
 }
 
 }  // namespace
@@ -122,6 +93,22 @@ void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors) {
   tensors[model.inputs(0).name()] = std::move(tensors.extract("x").mapped());
 }
 
+int64_t IntegerAt(const TensorView& tensor, int64_t index) {
+  if (IsIndex(tensor.type)) return tensor.IntegerAt(index);
+  int64_t bits = 0;
+  std::memcpy(&bits, &tensor.bytes[index * SizeOf(tensor.type)], SizeOf(tensor.type));
+  if (tensor.type == DType::kI8) return bits < 128 ? bits : bits - 256;
+  return static_cast<int16_t>(bits);
+}
+
+std::vector<float> FloatsOf(const TensorView& tensor) {
+  if (IsFloat(tensor.type)) return tensor.ToFloats();
+  std::vector<float> values(Elements(tensor.shape));
+  for (int64_t index = 0; index < std::ssize(values); ++index)
+    values[index] = static_cast<float>(IntegerAt(tensor, index));
+  return values;
+}
+
 std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& name) {
   return tensors.contains(name) ? std::optional(tensors.at(name).view()) : std::nullopt;
 }
@@ -129,29 +116,6 @@ std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& n
 Inputs InputsOf(const NamedTensors& tensors, const FileCall& call) {
   return {tensors.at("x").view(), Find(tensors, "lengths"), Find(tensors, "h0"),
           Find(tensors, "c0"),    call.batch_first,         call.time_first};
-}
-
-Status CheckOutputName(const std::filesystem::path& path) {
-  if (!std::ranges::contains(kForeignEndings, EndingOf(path))) return {};
-  return Invalid(
-      "rondo cannot write {} files such as {}; end the name in .safetensors, .npz or .npy",
-      EndingOf(path), JsonString(path.native()));
-}
-
-Status WriteOutputs(const FileCall& call, const NamedTensors& all, std::string_view how) {
-  const bool alone = EndingOf(call.output) == ".npy";
-  RONDO_ASSIGN(const NamedTensors main, alone ? MainOf(all) : NamedTensors());
-  const NamedTensors& tensors = alone ? main : all;
-  RONDO_ASSIGN(const std::string file, alone ? SerializeNpy(tensors.begin()->second)
-                                       : EndingOf(call.output) == ".npz"
-                                           ? SerializeNpz(tensors)
-                                           : SerializeSafetensors(tensors));
-  RONDO_TRY(WriteFile(call.output, file));
-  const auto describe = [](const auto& entry) {
-    return entry.first + " " + ShapeText(entry.second.shape);
-  };
-  std::println(stderr, "{} ({})", Abridged(tensors | std::views::transform(describe)), how);
-  return {};
 }
 
 }  // namespace rondo::cli

@@ -1,10 +1,11 @@
-// The files that the commands take and leave: safetensors, .npz, or .npy for x or y alone.
+// The files of tensors that the commands take: safetensors, .npz, or .npy for x alone.
 #pragma once
 
-#include <filesystem>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "client/cli/commands.h"
 
@@ -28,12 +29,12 @@ bool IsCausal(const v1::ModelInfo& model);
 // Takes an x for a model's only input, as a .npy file needs.
 void NameOnlyInput(const v1::ModelInfo& model, NamedTensors& tensors);
 
+// Of a tensor of any type but floats.
+int64_t IntegerAt(const TensorView& tensor, int64_t index);
+// Of any type, and unscaled.
+std::vector<float> FloatsOf(const TensorView& tensor);
+
 std::optional<TensorView> Find(const NamedTensors& tensors, const std::string& name);
 Inputs InputsOf(const NamedTensors& tensors, const FileCall& call);
-
-// That the name promises no other format than those.
-Status CheckOutputName(const std::filesystem::path& path);
-// Says on standard error what it wrote, and `how` that came about.
-Status WriteOutputs(const FileCall& call, const NamedTensors& tensors, std::string_view how);
 
 }  // namespace rondo::cli

@@ -13,6 +13,7 @@
 namespace rondo::bench {
 
 inline constexpr const char* kModel = "lstm";
+inline constexpr int64_t kMostInMessage = 256;
 
 // An LSTM with a linear head, and how its sequences are fed.
 struct Workload {

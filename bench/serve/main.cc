@@ -22,7 +22,8 @@ const std::map<std::string, Status (Trials::*)()>& AllTrials() {
       {"steady", &Trials::Steady}, {"capacity", &Trials::Capacity},
       {"step", &Trials::LoneStep}, {"backward", &Trials::BesideBackward},
       {"memory", &Trials::Memory}, {"callers", &Trials::Callers},
-      {"bulk", &Trials::Bulk},     {"large", &Trials::Large}};
+      {"bulk", &Trials::Bulk},     {"large", &Trials::Large},
+      {"voice", &Trials::Voice}};
   return all;
 }
 
@@ -66,6 +67,8 @@ Status Run(const ServeSettings& settings, const fs::path& folder, std::vector<st
   if (names.empty()) {
     names = {"steady", "capacity", "step", "backward", "memory", "bulk"};
     if (fs::exists(settings.silero)) names.emplace_back("callers");
+    if (fs::exists(settings.corpus / "gtcrn.onnx") && fs::exists(settings.speech))
+      names.emplace_back("voice");
     RONDO_ASSIGN(const bool has_gpu, trials.ServerHasGpu());
     if (has_gpu) names.emplace_back("large");
   }
@@ -81,25 +84,34 @@ int Main(int argc, char** argv) {
   ServeSettings settings{fs::read_symlink("/proc/self/exe").replace_filename("rondo-server")};
   std::vector<std::string> names;
   settings.scripts = settings.server.parent_path().parent_path() / "bench";
-  if (const char* data = std::getenv("RONDO_TEST_DATA"))
-    settings.silero = fs::path(data) / "corpus/silero_v6.onnx";
+  if (const char* data = std::getenv("RONDO_TEST_DATA")) {
+    settings.corpus = fs::path(data) / "corpus";
+    settings.silero = settings.corpus / "silero_v6.onnx";
+    settings.speech = fs::path(data) / "jfk.wav";
+  }
   std::string csv;
   bool echo = false;
   app.add_flag("--echo", echo)->group("");
   app.add_option("--csv", csv, "Write one row for each figure");
   app.add_option("flags", settings.server_flags, "After --, more flags for the server");
-  app.add_option("--trials", names, "By default all: callers with --silero, and large with a GPU")
+  app.add_option("--trials", names,
+                 "By default all: callers with --silero, voice with --corpus, and large with a GPU")
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(CLI::IsMember(AllTrials()));
   AddLoads(app, settings.loads);
-  app.add_option("--p99-ms", settings.p99_ms, "Up to which a load is held: 5, or 25 for large")
+  app.add_option("--p99-ms", settings.p99_ms,
+                 "Up to which a load is held: 5, 10 for voice, or 25 for large")
       ->check(CLI::Range(0.01, 500.0));
   app.option_defaults()->always_capture_default();
   app.add_option("--server-program", settings.server);
-  app.add_option("--python", settings.python, "For the trials callers and bulk")->envname("PYTHON");
+  app.add_option("--python", settings.python, "For the trials callers, bulk and voice")
+      ->envname("PYTHON");
   app.add_option("--scripts", settings.scripts, "The folder of their scripts");
   app.add_option("--silero", settings.silero, "Silero VAD's ONNX file, for the callers trial");
+  app.add_option("--corpus", settings.corpus,
+                 "A folder with gtcrn.onnx and silero_v6.onnx, for the voice trial");
+  app.add_option("--speech", settings.speech, "A 16 kHz mono recording, for the same");
   app.add_option("--precision", settings.precision)->check(CLI::IsMember({"f32", "f16", "bf16"}));
   app.add_option("--hidden", settings.hidden)->check(CLI::Range(1, 4096));
   const CLI::Range count(1, 1'000'000), seconds(1.0, 86400.0);

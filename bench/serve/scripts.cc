@@ -16,14 +16,16 @@ Status Trials::Callers() {
 
 Status Trials::Bulk() { return RunScript("bulk.py", {}); }
 
-Status Trials::RunScript(std::string_view name, const std::vector<std::string>& own) {
+Status Trials::RunScript(std::string_view name, const std::vector<std::string>& own, bool serves) {
   const std::filesystem::path rows = folder_ / "rows.csv";
   std::vector<std::string> command = {settings_.python, settings_.scripts / name,
-                                      "--programs=" + settings_.server.parent_path().string(),
                                       "--csv=" + rows.string()};
   command.insert(command.end(), own.begin(), own.end());
-  command.emplace_back("--");
-  command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
+  if (serves) {
+    command.push_back("--programs=" + settings_.server.parent_path().string());
+    command.emplace_back("--");
+    command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
+  }
   std::vector<char*> arguments(command.size() + 1);
   for (size_t index = 0; index < command.size(); ++index) arguments[index] = command[index].data();
   pid_t id = 0;

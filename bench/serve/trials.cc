@@ -17,7 +17,6 @@
 namespace rondo::bench {
 namespace {
 
-constexpr int64_t kMostInMessage = 256;
 constexpr double kMiB = 1 << 20;
 // Where all searches run, those with one sequence to a call begin so many times lower.
 constexpr int64_t kFewerSingles = 20;
@@ -30,6 +29,23 @@ Status Answered(const load::Report& report) {
 
 std::string Milliseconds(const load::Histogram& seconds) {
   return Format("{:.2f}/{:.2f}", seconds.Quantile(0.5) * 1e3, seconds.Quantile(0.99) * 1e3);
+}
+
+// The replies so far, and the sum of their latencies.
+struct Latencies {
+  int64_t count = 0;
+  double sum = 0;
+};
+
+// They are from before the load, after each second, and at its end.
+load::Seconds BacklogGrowth(const std::vector<Latencies>& all) {
+  const Latencies &first = all[all.size() / 3], &second = all[all.size() * 2 / 3],
+                  &end = all.back();
+  if (first.count == second.count || second.count == end.count) return {};
+  const auto mean = [](const Latencies& from, const Latencies& to) {
+    return (to.sum - from.sum) / static_cast<double>(to.count - from.count);
+  };
+  return load::Seconds(mean(second, end) - mean(first, second));
 }
 
 }  // namespace
@@ -71,10 +87,15 @@ Result<std::unique_ptr<Child>> Trials::StartServer(const LoadKind& kind) const {
   }
   const std::filesystem::path models = folder_ / (kind.large ? "large" : "small");
   if (!std::filesystem::exists(models)) RONDO_TRY(WorkloadOf(kind).WriteModel(models));
+  return StartServer(models, kind.route);
+}
+
+Result<std::unique_ptr<Child>> Trials::StartServer(const std::filesystem::path& models,
+                                                   Route route) const {
   std::vector<std::string> command = {settings_.server, "--models=" + models.string(),
                                       "--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0",
                                       "--max-sequences=10000000"};
-  if (kind.route == Route::kShared) command.emplace_back("--allow-shared-memory");
+  if (route == Route::kShared) command.emplace_back("--allow-shared-memory");
   command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
   return Child::Start(std::move(command), folder_ / "server.log");
 }
@@ -82,9 +103,18 @@ Result<std::unique_ptr<Child>> Trials::StartServer(const LoadKind& kind) const {
 Result<bool> Trials::ServerHasGpu() const {
   RONDO_ASSIGN(const auto server, StartServer(kFullLoad));
   RONDO_ASSIGN(const v1::ModelInfo model, Client(server->address()).FindModel(kModel));
+  return IsOnGpu(model);
+}
+
+bool Trials::IsOnGpu(const v1::ModelInfo& model) {
   return std::ranges::any_of(model.placements(), [](const v1::Placement& placement) {
     return placement.device().starts_with("cuda");
   });
+}
+
+int64_t Trials::BatchOf(const LoadKind& kind, int64_t sequences) const {
+  return std::clamp<int64_t>(sequences / settings_.connections, 1,
+                             kind.single ? 1 : kMostInMessage);
 }
 
 load::Load Trials::LoadOf(const LoadKind& kind, int64_t sequences, double seconds) const {
@@ -92,8 +122,7 @@ load::Load Trials::LoadOf(const LoadKind& kind, int64_t sequences, double second
   return {
       .model = kModel,
       .sequences = sequences,
-      .batch = std::clamp<int64_t>(sequences / settings_.connections, 1,
-                                   kind.single ? 1 : kMostInMessage),
+      .batch = BatchOf(kind, sequences),
       .replaced = 0.01,
       .longer = 0.05,
       .interval = workload.interval,
@@ -122,6 +151,7 @@ Result<Trials::Measured> Trials::Drive(const Child& server, const LoadKind& kind
   const auto read_memory = [&]() -> Result<Child::Memory> {
     return kind.route == Route::kEcho ? Child::Memory() : server.ReadMemory();
   };
+  std::vector<Latencies> latencies(1);
   const load::Observer observer{
       .began =
           [&] {
@@ -130,6 +160,7 @@ Result<Trials::Measured> Trials::Drive(const Child& server, const LoadKind& kind
           },
       .each_second =
           [&](const load::Report& so_far) {
+            latencies.push_back({so_far.latency.count(), so_far.latency.sum()});
             if (!halfway && so_far.elapsed + load::Seconds(0.6) > load.duration / 2)
               halfway = read_memory();
           },
@@ -143,6 +174,8 @@ Result<Trials::Measured> Trials::Drive(const Child& server, const LoadKind& kind
   RONDO_ASSIGN(measured.halfway, Result<Child::Memory>(halfway.value_or(end)));
   RONDO_ASSIGN(measured.end, Result<Child::Memory>(end));
   const load::Report& report = measured.report;
+  latencies.push_back({report.latency.count(), report.latency.sum()});
+  measured.backlog_growth = BacklogGrowth(latencies);
   std::println(stderr,
                "  {} {}: p50/p99 {} ms, queue {}, compute {}, batch {:.0f}/{:.0f}, cores: server "
                "{:.1f}, load {:.1f}{}{}",
@@ -199,17 +232,17 @@ Status Trials::Steady() {
 
 // Grows or shrinks the load until one is held and one is not, and then halves the gap down to a
 // tenth.
-Status Trials::Search(const LoadKind& kind, int64_t sequences) {
+Result<Trials::Measured> Trials::FindMostHeld(
+    const Child& server, const LoadKind& kind, int64_t sequences,
+    const std::function<load::Load(int64_t)>& load_of) const {
   constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
-  RONDO_ASSIGN(const auto server, StartServer(kind));
-  const load::Seconds limit = WorkloadOf(kind).p99_limit;
   Measured held;
   for (int64_t dropped = kNone;
        dropped - held.sequences > std::max<int64_t>(held.sequences / 10, 1);) {
-    load::Load load = LoadOf(kind, sequences, settings_.trial_seconds);
-    load.p99_limit = limit;
-    RONDO_ASSIGN(Measured measured, Drive(*server, kind, load));
-    if (Answered(measured.report) && measured.report.latency.Quantile(0.99) < limit.count()) {
+    const load::Load load = load_of(sequences);
+    RONDO_ASSIGN(Measured measured, Drive(server, kind, load));
+    if (Answered(measured.report) && measured.backlog_growth < load.interval &&
+        load::Seconds(measured.report.latency.Quantile(0.99)) < load.p99_limit) {
       held = std::move(measured);
     } else {
       dropped = sequences;
@@ -223,6 +256,17 @@ Status Trials::Search(const LoadKind& kind, int64_t sequences) {
       sequences = (held.sequences + dropped) / 2;
     }
   }
+  return held;
+}
+
+Status Trials::Search(const LoadKind& kind, int64_t sequences) {
+  RONDO_ASSIGN(const auto server, StartServer(kind));
+  const auto load_of = [&](int64_t count) {
+    load::Load load = LoadOf(kind, count, settings_.trial_seconds);
+    load.p99_limit = WorkloadOf(kind).p99_limit;
+    return load;
+  };
+  RONDO_ASSIGN(const Measured held, FindMostHeld(*server, kind, sequences, load_of));
   const std::string_view trial = kind.large ? "large" : "capacity";
   Record(trial, held.sequences, kind.figure, static_cast<double>(held.sequences));
   if (held.sequences == 0) return {};

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -35,7 +36,8 @@ struct ServeSettings {
   int64_t backward_steps = 100'000;
   std::string python = "python3";
   std::filesystem::path scripts,
-      silero;  // The folder of the trials in Python, and a model for one.
+      silero;                            // The folder of the trials in Python, and a model for one.
+  std::filesystem::path corpus, speech;  // A folder of models and a recording, for `voice`.
 };
 
 // In every load, 1% of the sequences are replaced each second, and 5% of the chunks have two steps.
@@ -60,6 +62,8 @@ class Trials {
   Status Callers();
   // A large Forward from Python.
   Status Bulk();
+  // The most sequences of a pipeline of real models, beside ONNX Runtime's. No chunk is longer.
+  Status Voice();
 
   const std::string& csv() const { return csv_; }
 
@@ -68,16 +72,25 @@ class Trials {
     int64_t sequences = 0, batch = 0;
     load::Report report;
     double server_cores = 0, load_cores = 0;
+    load::Seconds backlog_growth{};  // Of the mean latency, from its middle third to its last.
     Child::Memory halfway, end;
   };
 
   static Status CheckShared(int64_t shared, int64_t streams);
+  static bool IsOnGpu(const v1::ModelInfo& model);
 
-  Status RunScript(std::string_view name, const std::vector<std::string>& own);
+  // One that `serves` starts a server of its own.
+  Status RunScript(std::string_view name, const std::vector<std::string>& own, bool serves = true);
   Workload WorkloadOf(const LoadKind& kind) const;
   Result<std::unique_ptr<Child>> StartServer(const LoadKind& kind) const;
+  Result<std::unique_ptr<Child>> StartServer(const std::filesystem::path& models,
+                                             Route route) const;
+  int64_t BatchOf(const LoadKind& kind, int64_t sequences) const;
   load::Load LoadOf(const LoadKind& kind, int64_t sequences, double seconds) const;
   Result<Measured> Drive(const Child& server, const LoadKind& kind, const load::Load& load) const;
+  // Each load has a p99 limit. The search begins at `sequences`.
+  Result<Measured> FindMostHeld(const Child& server, const LoadKind& kind, int64_t sequences,
+                                const std::function<load::Load(int64_t)>& load_of) const;
   Status Search(const LoadKind& kind, int64_t sequences);
   Status RecordLatency(std::string_view trial, const Measured& measured);
   void RecordMemory(std::string_view trial, const Measured& measured);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 namespace rondo::load {
@@ -26,12 +27,13 @@ TensorView FirstRows(const Tensor& rows, Shape shape) {
 }  // namespace
 
 Result<Caller::Values> Caller::Values::For(const Load& load, const v1::ModelInfo& model) {
-  const int64_t width = load.width > 0 ? load.width : model.input_size();
+  const int64_t width = load.width > 0 ? load.width : std::max(model.input_size(), model.frame());
   if (width == 0) return Invalid("the graph leaves the size of a step open; give it as --width");
   const DType type = ParsePrecision(model.precision()).value_or(DType::kF32);
   const int64_t rows = std::min(load.batch, load.sequences);
+  const int64_t most_steps = std::max(load.steps + (load.longer > 0 ? 1 : 0), load.phases - 1);
   Values values{.last_step = model.last_step()};
-  RONDO_ASSIGN(values.x, RandomTensor({load.steps + (load.longer > 0 ? 1 : 0), rows, width}, type));
+  RONDO_ASSIGN(values.x, RandomTensor({most_steps, rows, width}, type));
   if (load.method == Method::kBackward) {
     RONDO_ASSIGN(
         values.dy,
@@ -48,7 +50,12 @@ Caller::Caller(const Client& client, const Load& load, const Values& values, int
       rows_(std::min(load.batch, load.sequences - first_)),
       // So that callers do not all change at once.
       to_replace_(std::fmod(static_cast<double>(index) * std::numbers::phi, 1)),
-      to_lengthen_(to_replace_) {}
+      to_lengthen_(to_replace_) {
+  if (load.sound.bytes.empty()) return;
+  played_.resize(rows_);
+  for (int64_t row = 0; row < rows_; ++row)
+    played_[row] = (first_ + row) * load.sound.shape[0] / load.sequences * SizeOf(load.sound.type);
+}
 
 Status Caller::Open() {
   if (load_.method != Method::kStream) return {};
@@ -56,7 +63,16 @@ Status Caller::Open() {
   opening.opens.resize(rows_);
   std::iota(opening.opens.begin(), opening.opens.end(), first_);
   request_.chunks.reserve(rows_);
-  for (const SequenceId id : opening.opens) request_.chunks.push_back({id, load_.steps});
+  int64_t steps = 0;
+  for (const SequenceId id : opening.opens) {
+    request_.chunks.push_back({id, static_cast<int64_t>(id) % load_.phases});
+    steps += request_.chunks.back().length;
+  }
+  if (steps > 0) {
+    opening.chunks = request_.chunks;
+    opening.x = NextSteps(steps);
+  }
+  for (StreamRequest::Chunk& chunk : request_.chunks) chunk.length = load_.steps;
   stream_ = client_.OpenStream(load_.model, load_.stream);
   return stream_->Send(opening).and_then(ExecutionUnlessFailed).transform([](const auto&) {});
 }
@@ -79,6 +95,20 @@ int64_t Caller::LengthenChunks() {
   return rows_ * load_.steps + longer_;
 }
 
+TensorView Caller::NextSteps(int64_t steps) {
+  if (played_.empty()) return FirstRows(values_.x, {steps});
+  const Tensor& sound = load_.sound;
+  const int64_t width = values_.x.shape.back();
+  sound_.clear();
+  for (auto [chunk, played] : std::views::zip(request_.chunks, played_)) {
+    const size_t bytes = chunk.length * width * SizeOf(sound.type);
+    if (played + bytes > sound.bytes.size()) played = 0;
+    sound_.append(sound.bytes, played, bytes);
+    played += bytes;
+  }
+  return {sound.type, {steps, width}, sound_};
+}
+
 Result<v1::Execution> Caller::Call() const {
   const Inputs inputs{.x = FirstRows(values_.x, {load_.steps, rows_}), .time_first = true};
   if (load_.method == Method::kForward)
@@ -93,7 +123,7 @@ void Caller::Send(Tally& tally, Clock::time_point due) {
   Stream& stream = *stream_;
   ReplaceSequences();
   const int64_t steps = LengthenChunks();
-  request_.x = FirstRows(values_.x, {steps});
+  request_.x = NextSteps(steps);
   stream.Send(request_, [&tally, due, steps](Result<StreamReply> reply) {
     tally.Add(due, steps, std::move(reply).and_then(ExecutionUnlessFailed));
   });

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "client/cpp/client.h"
 #include "client/load/load.h"
@@ -36,6 +38,8 @@ class Caller {
   void ReplaceSequences();
   // Returns the message's steps.
   int64_t LengthenChunks();
+  // For the request's chunks, which have so many in all.
+  TensorView NextSteps(int64_t steps);
   Result<v1::Execution> Call() const;
 
   const Client& client_;
@@ -44,7 +48,9 @@ class Caller {
   const int64_t first_, rows_;
   double to_replace_, to_lengthen_;  // The rows that are owed.
   int64_t replaced_ = 0, lengthened_ = 0;
-  int64_t longer_ = 0;  // In the last message.
+  int64_t longer_ = 0;          // In the last message.
+  std::vector<size_t> played_;  // Each row's place in the sound, in bytes.
+  std::string sound_;           // Of the last message.
   StreamRequest request_;
   std::optional<Stream> stream_;
 };

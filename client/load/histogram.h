@@ -15,16 +15,19 @@ class Histogram {
     const double bucket = std::ceil(std::log(std::max(value, kLeast) / kLeast) * kPerFactorE);
     ++counts_[static_cast<size_t>(std::min<double>(bucket, kBuckets - 1))];
     ++count_;
+    sum_ += value;
     largest_ = std::max(largest_, value);
   }
 
   void Add(const Histogram& other) {
     for (int bucket = 0; bucket < kBuckets; ++bucket) counts_[bucket] += other.counts_[bucket];
     count_ += other.count_;
+    sum_ += other.sum_;
     largest_ = std::max(largest_, other.largest_);
   }
 
   int64_t count() const { return count_; }
+  double sum() const { return sum_; }
 
   // The least value that this share of all is not above. Zero where there are none.
   double Quantile(double share) const {
@@ -41,7 +44,7 @@ class Histogram {
 
   std::vector<int64_t> counts_ = std::vector<int64_t>(kBuckets);
   int64_t count_ = 0;
-  double largest_ = 0;
+  double sum_ = 0, largest_ = 0;
 };
 
 }  // namespace rondo::load

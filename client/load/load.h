@@ -39,6 +39,12 @@ struct Load {
   Seconds grace{1};                  // How long after its end a load that is behind still sends.
   std::optional<Seconds> p99_limit;  // The load ends early once its p99 is sure to be above that.
   StreamOptions stream;
+  // A stream's sequences begin with from none to so many steps less one, as if they had come at
+  // different times.
+  int64_t phases = 1;
+  // In place of random values: [samples], which each sequence loops through from a place of its
+  // own.
+  Tensor sound;
 };
 
 // The counts are of messages.

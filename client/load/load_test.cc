@@ -79,6 +79,20 @@ TEST(Load, SendsItsSharesOfLongerChunksAndNewSequencesAndCountsNoWarmUp) {
   EXPECT_EQ(server.bytes, server.steps * 3 * sizeof(float));
 }
 
+TEST(Load, SequencesOfASoundBeginAtTheirOwnPhases) {
+  CountingServer server;
+  const Load load{.sequences = 8,
+                  .batch = 8,
+                  .width = 5,
+                  .duration = Seconds(0.05),
+                  .grace = Seconds(100),
+                  .phases = 4,
+                  .sound = Tensor::Zeros(DType::kI16, {23})};
+  ASSERT_TRUE(load::Run(Client(server.address), load, {}));
+  EXPECT_EQ(server.steps, 2 * (1 + 2 + 3) + 5 * 8);
+  EXPECT_EQ(server.bytes, server.steps * 5 * sizeof(int16_t));
+}
+
 TEST(Load, EndsOnceItsP99CannotBeUnderTheLimit) {
   CountingServer server;
   const Result<Report> report = load::Run(

@@ -93,8 +93,10 @@ def test_a_client_that_never_reads_is_not_read_either(server):
 def test_slow_and_silent_clients_are_told_and_dropped(small_models):
     flags = ["--devices=cpu", HTTP, "--keepalive-seconds=1"]
     with Server(small_models, *flags) as server, ExitStack() as stack:
-        silent, in_head, in_body = (stack.enter_context(connect(server)) for _ in range(3))
+        silent = stack.enter_context(connect(server))
+        in_head = stack.enter_context(connect(server))
         in_head.sendall(b"POST /v2/models/lstm/infer HTTP/1.1\r\nCookie: ")
+        in_body = stack.enter_context(connect(server))
         in_body.sendall(head_of("POST", INFER, {"Content-Length": 10**6}))
         live = stack.enter_context(WebSocket(server, "lstm"))
         for connection in (in_head, in_body):
@@ -108,8 +110,8 @@ def test_slow_and_silent_clients_are_told_and_dropped(small_models):
 
 
 def test_a_client_that_leaves_cancels_its_job(tmp_path):
-    save_model(tmp_path, "slow", torch.nn.RNN(1, 64, 64), {"cell": "rnn_tanh"})
-    x = np.zeros((900_000, 1, 1), np.float32)
+    save_model(tmp_path, "slow", torch.nn.LSTM(1, 48, 64))
+    x = np.zeros((500_000, 1, 1), np.float32)
     with Server(tmp_path, "--devices=cpu", "--cpu-threads=1", HTTP) as server:
         with connect(server) as connection:
             send_binary(connection, "slow", x)

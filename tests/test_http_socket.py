@@ -62,7 +62,7 @@ def test_pcm_is_scaled_and_token_ids_are_not(server, want):
 
 def test_a_sequence_opens_with_a_state(server, want):
     h0, c0 = torch.randn(2, 2, 5)
-    inputs = [tensor("h0", h0[:, None].numpy()), tensor("c0", c0[:, None].numpy())]
+    inputs = [tensor("h0", h0.numpy()), tensor("c0", c0.numpy())]
     with WebSocket(server, "lstm") as socket:
         socket.open(inputs=inputs)
         assert_same(socket.play([X])["y"], want(X, (h0, c0)))

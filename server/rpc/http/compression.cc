@@ -70,18 +70,18 @@ Result<std::string> Decompress(std::string_view bytes, int64_t limit) {
   return Invalid("the body is not one whole stream of gzip or deflate, as Content-Encoding says");
 }
 
-void CompressIfAsked(const RequestHead& request, Response& response) {
+Response CompressedIfAsked(const RequestHead& request, Response response) {
   const std::string_view kind = request.header("accept-encoding");
-  if (kind != "gzip" && kind != "deflate") return;
+  if (kind != "gzip" && kind != "deflate") return response;
   auto deflater = std::make_unique<Deflater>();
   const int window = MAX_WBITS + (kind == "gzip" ? kGzip : 0);
   if (deflateInit2(&deflater->stream, Z_BEST_SPEED, Z_DEFLATED, window, /*memLevel=*/8,
                    Z_DEFAULT_STRATEGY) != Z_OK) {
-    return;
+    return response;
   }
-  response.body = Compressed(std::move(response.body), std::move(deflater));
-  response.size.reset();
   response.AddHeader("Content-Encoding", kind);
+  return {Compressed(std::move(response.body), std::move(deflater)), std::nullopt, response.status,
+          response.type, std::move(response.headers)};
 }
 
 }  // namespace rondo::http

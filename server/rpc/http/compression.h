@@ -14,6 +14,6 @@ Result<std::string> Decompress(std::string_view bytes, int64_t limit);
 
 // Compresses the response where the request accepts just one of the two, as Triton's clients do
 // when they are told to. Browsers and libraries list several by default, and tensors shrink little.
-void CompressIfAsked(const RequestHead& request, Response& response);
+Response CompressedIfAsked(const RequestHead& request, Response response);
 
 }  // namespace rondo::http

@@ -147,7 +147,7 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
       return Respond(std::move(response));
     }
     std::optional<std::string> known;
-    if (server_.tokens == nullptr || !head_.header("authorization").empty()) {
+    if (server_.tokens == nullptr || !BearerToken(head_.header("authorization")).empty()) {
       Result<std::string> caller = Caller(Right::kInfer);
       if (!caller) return Refuse(caller.error());
       known = *std::move(caller);
@@ -256,13 +256,12 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
 
   void Respond(Response response) {
     waiting_.reset();
-    if (*abandoned_) return End();
     const bool old =
         sessions_.max_age > Clock::duration() && Clock::now() > opened_ + sessions_.max_age;
+    const bool last = old || sessions_.draining || *abandoned_;
     response.headers += cors_;
-    writer_ = std::make_unique<ResponseWriter>(
-        std::move(response), head_,
-        head_.keep_alive && body_is_read_ && !old && !sessions_.draining);
+    writer_ = std::make_unique<ResponseWriter>(std::move(response), head_,
+                                               head_.keep_alive && body_is_read_ && !last);
     WriteMore();
   }
 

@@ -95,9 +95,7 @@ Status Translate(JsonRequest& given, inference::ModelInferRequest& request, Infe
 }
 
 void Respond(const Exchange& exchange, std::shared_ptr<const InferReply> reply) {
-  Response response = ResponseOf(std::move(reply));
-  CompressIfAsked(exchange.head, response);
-  exchange.respond(std::move(response));
+  exchange.respond(CompressedIfAsked(exchange.head, ResponseOf(std::move(reply))));
 }
 
 }  // namespace

@@ -81,15 +81,16 @@ class LiveSocket final : public Session,
     if (state_ == State::kAwaitingToken && late) Refuse(NeedsToken());
     if ((state_ == State::kAccepting || state_ == State::kClosing) && late) channel_->Close();
     if (state_ != State::kLive && state_ != State::kFinishing) return state_ != State::kOver;
-    const Clock::duration silent = now - std::max(channel_->last_read(), since_);
+    const Clock::time_point heard = std::max(channel_->last_read(), since_);
+    const bool was_pinged = pinged_ > heard;
     const Clock::duration stalled = now - std::max(channel_->last_write(), writing_since_);
-    if ((reading_ ? silent > 2 * patience : channel_->socket().HasPeerLeft()) ||
+    if ((reading_ ? was_pinged && now > pinged_ + patience : channel_->socket().HasPeerLeft()) ||
         (writing_ && stalled > 2 * patience)) {
       Break();
-    } else if (reading_ && silent > patience && !pinging_ && pinged_ < now - silent) {
-      pinging_ = true;
+    } else if (reading_ && !was_pinged && now > heard + patience) {
       pinged_ = now;
-      channel_->Ping([self = shared_from_this()](const Status&) { self->pinging_ = false; });
+      if (!std::exchange(pinging_, true))
+        channel_->Ping([self = shared_from_this()](const Status&) { self->pinging_ = false; });
     }
     return true;
   }

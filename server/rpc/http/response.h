@@ -24,7 +24,7 @@ struct Response {
 
   void AddHeader(std::string_view name, std::string_view value);
 
-  Pieces body;
+  Pieces body;                 // Never assign to it: in GCC 14 that crashes.
   std::optional<size_t> size;  // Where it is known beforehand.
   int status = 200;
   std::string_view type = "application/json";

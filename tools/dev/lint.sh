@@ -14,7 +14,7 @@ lint_clang_format() {
 
 lint_clang_tidy() {
   local prefix cuda flags header status=0 users
-  command_bazel build //proto/... //base:version || return
+  command_bazel build //proto/... //base:version //server/rpc/http:page_files || return
   prefix=$(environment cpu)
   cuda=$(cuda_environment)
   flags=(-std=c++23 -DNDEBUG --target=x86_64-conda-linux-gnu

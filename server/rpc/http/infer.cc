@@ -67,6 +67,7 @@ void Translate(const JsonParameters& parameters, InferParameters& to) {
 
 // It takes the inputs' bytes.
 Status Translate(JsonRequest& given, inference::ModelInferRequest& request, InferReply& reply) {
+  using enum InferReply::Form;
   request.set_id(given.id);
   Translate(given.parameters, *request.mutable_parameters());
   for (JsonInput& input : given.inputs) {
@@ -78,18 +79,15 @@ Status Translate(JsonRequest& given, inference::ModelInferRequest& request, Infe
     if (!input.shared) request.add_raw_input_contents(std::move(input.tensor.bytes));
   }
   RONDO_ASSIGN(const auto all_binary, FlagOf(given.parameters, "binary_data_output"));
-  reply.binary = all_binary.value_or(false);
+  reply.form = all_binary.value_or(false) ? kBinary : kJson;
   for (const JsonOutput& output : given.outputs) {
     auto& own = *request.add_outputs();
     own.set_name(output.name);
     Translate(output.parameters, *own.mutable_parameters());
     RONDO_ASSIGN(const auto binary, FlagOf(output.parameters, "binary_data"));
-    InferReply::Form& form = reply.forms[output.name];
-    form.binary = binary.value_or(reply.binary);
-    if (const auto region = own.parameters().find("shared_memory_region");
-        region != own.parameters().end()) {
-      form = {.region = region->second.string_param()};
-    }
+    reply.forms[output.name] = output.parameters.contains("shared_memory_region") ? kSharedMemory
+                               : binary.value_or(reply.form == kBinary)           ? kBinary
+                                                                                  : kJson;
   }
   return {};
 }

@@ -10,17 +10,19 @@
 namespace rondo::http {
 namespace {
 
+using enum InferReply::Form;
+
 constexpr size_t kValuesInPiece = kPieceBytes / 16;
 
 InferReply::Form FormOf(const InferReply& reply, int index) {
   const auto found = reply.forms.find(reply.message.outputs(index).name());
-  return found == reply.forms.end() ? InferReply::Form{reply.binary} : found->second;
+  return found == reply.forms.end() ? reply.form : found->second;
 }
 
 struct Sizes {
   explicit Sizes(const InferReply& reply) {
     for (int index = 0; index < reply.message.outputs_size(); ++index) {
-      const bool is_binary = FormOf(reply, index).binary;
+      const bool is_binary = FormOf(reply, index) == kBinary;
       has_binary |= is_binary;
       (is_binary ? binary : in_json) += reply.message.raw_output_contents(index).size();
     }
@@ -39,21 +41,16 @@ Pieces Json(const InferReply& reply) {
     const auto& output = message.outputs(index);
     const Shape shape(output.shape().begin(), output.shape().end());
     const DType type = ParseInferenceType(output.datatype()).value_or(DType::kU8);
-    text += Format(R"({}{{"name":{},"datatype":"{}","shape":{},)", index > 0 ? "," : "",
+    text += Format(R"({}{{"name":{},"datatype":"{}","shape":{})", index > 0 ? "," : "",
                    JsonString(output.name()), output.datatype(), ShapeText(shape));
     const InferReply::Form form = FormOf(reply, index);
-    const int64_t size = Elements(shape) * SizeOf(type);
-    if (form.region) {
-      text += Format(R"("parameters":{{"shared_memory_region":{},"shared_memory_byte_size":{}}}}})",
-                     JsonString(*form.region), size);
-      continue;
-    }
-    if (form.binary) {
-      text += Format(R"("parameters":{{"binary_data_size":{}}}}})", size);
-      continue;
-    }
-    text += R"("data":[)";
     const std::string_view bytes = message.raw_output_contents(index);
+    if (form == kBinary) text += Format(R"(,"parameters":{{"binary_data_size":{}}})", bytes.size());
+    if (form != kJson) {
+      text += "}";
+      continue;
+    }
+    text += R"(,"data":[)";
     const size_t step = kValuesInPiece * SizeOf(type);
     for (size_t at = 0; at < bytes.size(); at += step) {
       if (at > 0) {
@@ -72,7 +69,7 @@ Pieces Json(const InferReply& reply) {
 Pieces Body(std::shared_ptr<const InferReply> reply) {
   for (const std::string_view piece : Json(*reply)) co_yield piece;
   for (int index = 0; index < reply->message.outputs_size(); ++index) {
-    if (!FormOf(*reply, index).binary) continue;
+    if (FormOf(*reply, index) != kBinary) continue;
     const std::string_view bytes = reply->message.raw_output_contents(index);
     for (size_t at = 0; at < bytes.size(); at += kPieceBytes)
       co_yield bytes.substr(at, kPieceBytes);

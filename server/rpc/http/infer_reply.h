@@ -1,9 +1,9 @@
 // The Open Inference Protocol's response in JSON, with Triton's binary tensors after it.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "inference/inference.pb.h"
@@ -13,15 +13,12 @@
 namespace rondo::http {
 
 struct InferReply {
-  // Where an output's values go. With neither, that is the JSON.
-  struct Form {
-    bool binary = false;
-    std::optional<std::string> region;  // Of shared memory.
-  };
+  // Where an output's values go.
+  enum class Form : uint8_t { kJson, kBinary, kSharedMemory };
 
   inference::ModelInferResponse message;
   std::map<std::string, Form> forms;  // Of the outputs that the request names.
-  bool binary = false;                // For the others.
+  Form form = Form::kJson;            // For the others.
   std::shared_ptr<QueueBytes::Lease> lease;
 };
 

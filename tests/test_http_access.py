@@ -8,7 +8,18 @@ import pytest
 import tritonclient.grpc as triton
 from harness import HTTP, Server, certify, wait_until
 from inference import inputs_of
-from web import Reply, WebSocket, call, connect, head_of, infer, request_of, upgrade_headers
+from web import (
+    TEXT,
+    Reply,
+    WebSocket,
+    call,
+    connect,
+    frame_of,
+    head_of,
+    infer,
+    request_of,
+    upgrade_headers,
+)
 
 X = {"x": np.ones((2, 1, 3), np.float32)}
 INFER, STREAM = "/v2/models/lstm/infer", "/v1/models/lstm/stream"
@@ -26,7 +37,7 @@ def guarded(small_models, tmp_path_factory):
     flags = [f"--tokens={tokens}", "--max-caller-sequences=1", "--log-level=debug"]
     with Server(small_models, "--devices=cpu", HTTP, *flags) as server:
         yield server
-        assert not any(token in server.log for token in (ANN, BOB, ADMIN))
+        assert not any(token[:8] in server.log for token in (ANN, BOB, ADMIN))
 
 
 def test_tokens_have_the_rights_that_they_have_over_grpc(guarded):
@@ -51,6 +62,7 @@ def test_a_socket_shows_its_token_first(guarded):
         (lambda s: s.feed(X["x"]), "UNAUTHENTICATED", "needs a token"),
         (lambda s: s.say("token", token=ANN * 1000), "UNAUTHENTICATED", "needs a token"),
         (lambda s: s.say("token", token="d" * 16), "UNAUTHENTICATED", "does not know"),
+        (lambda s: s.connection.sendall(frame_of(TEXT, ANN.encode())), "INVALID_ARGUMENT", "JSON"),
         (lambda s: s.say("token", token=ADMIN), "PERMISSION_DENIED", "lacks the right"),
     ]:
         with WebSocket(guarded, "lstm") as socket:

@@ -7,6 +7,7 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/websocket/stream.hpp>
 #include <cctype>
+#include <cstring>
 #include <limits>
 #include <optional>
 #include <utility>
@@ -288,7 +289,7 @@ class BeastChannel final : public Channel {
     const Result<bool> complete = ParseUnread();
     if (!complete || *complete) return then(complete.transform([](bool) {}));
     const size_t kept = unread_.size();
-    std::char_traits<char>::move(buffer_.data(), unread_.data(), kept);
+    if (kept > 0) std::memmove(buffer_.data(), &unread_.front(), kept);
     if (std::exchange(filled_, false) || kept == buffer_.size()) Grow();
     unread_ = {buffer_.data(), kept};
     socket_.Read(std::span(buffer_).subspan(kept),

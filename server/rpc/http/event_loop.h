@@ -8,7 +8,7 @@
 #include <vector>
 
 namespace boost::asio {
-class io_context;
+class io_context;  // NOLINT(readability-identifier-naming)
 }  // namespace boost::asio
 
 namespace rondo::http {

@@ -41,8 +41,7 @@ void AppendUtf8(char32_t point, std::string& to) {
 
 std::unexpected<Error> JsonReader::Expected(std::string_view what) const {
   if (bytes_left() == 0) return Invalid("the JSON ends at byte {}, where it needs {}", at_, what);
-  return Invalid("the JSON has {} at byte {}, where it needs {}", Quoted(text_.substr(at_, 12)),
-                 at_, what);
+  return Invalid("the JSON goes wrong at byte {}, where it needs {}", at_, what);
 }
 
 std::unexpected<Error> JsonReader::TooDeep() const {

@@ -11,6 +11,7 @@
 namespace rondo::http {
 
 // It views the text. A copy goes on from the same place. After an error it is of no use.
+// Errors reach the log, so they quote no value: it may be a token or a tensor's.
 class JsonReader {
  public:
   static constexpr int kMaxDepth = 16;

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <type_traits>
 
-#include "base/text.h"
 #include "proto/inference_types.h"
 
 namespace rondo::http {
@@ -73,15 +72,17 @@ template <typename T>
 Status ReadNested(JsonReader& reader, DType type, std::string& bytes) {
   const char first = reader.Peek();
   if (first == '[') return reader.ReadArray([&] { return ReadNested<T>(reader, type, bytes); });
+  const size_t before = bytes.size();
   if (first == '"') {
     RONDO_ASSIGN(const std::string text, reader.ReadString());
     const bool special = text == "NaN" || text == "Infinity" || text == "-Infinity";
     if (special && Append<T>(text, type, bytes)) return {};
-    return Invalid("the string {} is no {}", Quoted(text), InferenceName(type));
+  } else {
+    RONDO_ASSIGN(const std::string_view word, reader.ReadWord());
+    if (Append<T>(word, type, bytes)) return {};
   }
-  RONDO_ASSIGN(const std::string_view word, reader.ReadWord());
-  if (Append<T>(word, type, bytes)) return {};
-  return Invalid("{:.40} is no value that {} holds", word, InferenceName(type));
+  return Invalid("the value at index {} is {} that {} holds", before / SizeOf(type),
+                 first == '"' ? "a string, and not a number" : "not one", InferenceName(type));
 }
 
 template <typename T>

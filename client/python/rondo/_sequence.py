@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from grpc import StatusCode
 
-from rondo._audio import ChunkForm, is_of_pipeline, may_be_audio
+from rondo._audio import ChunkForm, is_of_pipeline, may_be_audio, refuse_stereo
 from rondo._batch import Action, Layout, Member, Request
 from rondo._batcher import Batcher
 from rondo._errors import RondoError
@@ -82,6 +82,7 @@ def _chunk(member: Member, future: Any, x: Array, steps: int | None, reset: bool
         raise ValueError(f"x has shape {list(shape)}; it needs to begin with the number of steps")
     group = not shape[0]
     if member.is_pipeline and len(shape) <= 2:  # As [samples], any chunks of a type go together.
+        refuse_stereo(shape)
         samples, group = math.prod(shape), False
         shape = (samples,) if samples <= _MOST_SAMPLE_ROWS else (1, samples)
     layout = None, type_, (1, *shape[1:])
@@ -136,7 +137,10 @@ class _Sequence:
         steps: int | None,
         reset: bool,
     ) -> tuple[Request, Decoder]:
-        request, decoder = _chunk(self._member, future, x, steps, reset), Decoder.like(x)
+        member = self._member
+        request, decoder = _chunk(member, future, x, steps, reset), Decoder.like(x)
+        if member.version and not member.is_pipeline:
+            return request, decoder
         for name, type_, _ in request.layouts:
             if self._form != (name, type_, decoder) and may_be_audio(name, type_):
                 self._form = ChunkForm(name, type_, decoder)

@@ -169,6 +169,11 @@ int64_t VersionOf(const Pipeline& pipeline) {
 
 }  // namespace
 
+bool HasKeysOfPipeline(const v1::ModelConfig& config) {
+  return !config.pipeline().empty() || config.sample_rate() > 0 || !config.outputs().empty() ||
+         !config.members().empty();
+}
+
 std::vector<std::string> MemberNames(const v1::ModelConfig& config) {
   std::vector<std::string> names;
   for (const v1::StageConfig& stage : config.pipeline()) {
@@ -180,7 +185,7 @@ std::vector<std::string> MemberNames(const v1::ModelConfig& config) {
 
 Result<Model> BuildPipeline(v1::ModelConfig config, const FindMember& find) {
   RONDO_TRY(CheckKeys(config));
-  RONDO_ASSIGN(const DType precision, PrecisionOf(config));
+  RONDO_ASSIGN(const DType precision, PrecisionOfGraph(config));
   std::vector<std::shared_ptr<const Model>> members;
   for (const std::string& name : MemberNames(config)) {
     const Result<std::shared_ptr<const Model>> member = find(name);

@@ -37,7 +37,7 @@ def command(mirror, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     flags = [f"--programs={PROGRAMS}", f"--work={tmp_path / 'work'}", "--port=0"]
     flags += [f"--mirror=http://127.0.0.1:{mirror.server_port}"]
-    return [sys.executable, ROOT / "examples/voice/voice.py", *flags]
+    return [sys.executable, ROOT / "examples/voice/voice_demo.py", *flags]
 
 
 @contextmanager

@@ -25,6 +25,8 @@ RATE = 16000
 NOISE_DECIBELS = 5  # How much louder the speech is.
 # Speech begins above the first probability, and ends below the second.
 BEGINS, ENDS = 0.5, 0.35
+ROW_SECONDS = 512 / RATE
+SHORTEST_SECONDS = 0.25  # Anything shorter is taken for a click.
 
 
 def read_wav(path: Path) -> Values:
@@ -58,7 +60,7 @@ def segments(table: Path) -> Iterator[tuple[float, float]]:
             yield began, seconds
             began = None
     if began is not None:
-        yield began, 2 * rows[-1][0] - rows[-2][0] if len(rows) > 1 else began
+        yield began, rows[-1][0] + ROW_SECONDS
 
 
 @contextmanager
@@ -93,7 +95,7 @@ def clean_up(programs: Path, address: str, recording: Path, work: Path) -> None:
     print("\n$ rondo", *arguments, flush=True)
     if subprocess.run([programs / "rondo", *arguments, f"--server={address}"]).returncode != 0:
         raise SystemExit(1)
-    found = list(segments(work / "speech.csv"))
+    found = [own for own in segments(work / "speech.csv") if own[1] - own[0] >= SHORTEST_SECONDS]
     print("\nSpeech:" if found else "\nThere is no speech in it.")
     for began, ended in found:
         print(f"{began:8.2f} s to {ended:6.2f} s")

@@ -63,6 +63,34 @@ def test_what_is_too_large_is_refused_however_it_comes(server):
         live.assert_error("RESOURCE_EXHAUSTED", limit)
 
 
+@pytest.mark.parametrize(
+    ("sent", "status", "cause"),
+    [
+        (b"GET / HTTP/1.1\r\n" + b"a:\r\n" * 200, 431, "128 lines"),
+        (head_of("POST", INFER, {"Transfer-Encoding": "gzip"}), 400, "there is chunked"),
+        (head_of("POST", INFER, {"Transfer-Encoding": "chunked, identity"}), 400, "chunked"),
+    ],
+    ids=["lines", "gzip", "identity"],
+)
+def test_a_head_that_is_costly_or_unclear_ends_its_connection(server, sent, status, cause):
+    with connect(server) as connection:
+        connection.sendall(sent)
+        Reply(connection).assert_error(status, cause)
+        assert connection.recv(1) == b""
+
+
+def test_what_is_repeated_or_parsed_at_once_is_short(server):
+    call(server, INFER, request_of(X) | {"id": "a" * 4097}).assert_error(400, '"id"')
+    with WebSocket(server, "lstm") as live:
+        live.open()
+        live.say("token", token="a" * 4096)
+        live.assert_error("RESOURCE_EXHAUSTED", "4096 bytes")
+    with WebSocket(server, "lstm") as live:
+        for _ in range(2):
+            live.say("token", token="a")
+        live.assert_error("INVALID_ARGUMENT", "one token")
+
+
 def test_unfinished_uploads_share_one_bound_and_hold_up_nobody(server):
     before, count, size = server.memory("VmRSS"), 48, 4 * MIB
     with ExitStack() as stack:

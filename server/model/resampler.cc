@@ -18,7 +18,7 @@ constexpr int64_t kHalfLength = 64, kPointsPerSample = 2048;
 constexpr double kCutoff = 0.95, kBeta = 10.06;
 constexpr int64_t kLanes = 16;  // The taps are a multiple of it.
 // Rates that would need a larger table interpolate between so many phases for each of its samples.
-constexpr int64_t kMostExactTable = 1 << 18, kPhasesPerSample = 512;
+constexpr int64_t kMostExactTable = 1 << 18, kPhasesPerSample = 1024;
 constexpr size_t kMostTables = 64;  // Callers can make up any number of rates.
 
 double BesselI0(double x) {

@@ -16,6 +16,7 @@ namespace tls = grpc::experimental;
 // No session is resumed, so each connection is checked against the present files.
 void Configure(SSL_CTX* context, bool checks_clients) {
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
+  SSL_CTX_set_cipher_list(context, "ECDHE+AESGCM");  // For TLS 1.2, as gRPC has.
   SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_RENEGOTIATION);
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);

@@ -23,6 +23,7 @@ using beast::error_code;
 using std::chrono::steady_clock;
 
 constexpr size_t kLeastBufferBytes = 4 << 10, kMostBufferBytes = 64 << 10;
+constexpr int64_t kMaxFields = 128;  // Each is an allocation, far larger than a short line.
 
 std::unexpected<Error> Ended() { return Fail(Code::kCancelled, "the connection has ended"); }
 
@@ -263,6 +264,12 @@ class BeastChannel final : public Channel {
                      {}, 0);
   }
 
+  // Within a body, they are a chunk's or the trailers, and the lack of room would mean another try.
+  std::unexpected<Error> TooLarge(int64_t limit, std::string_view unit) const {
+    return Fail(take_ ? Code::kInvalidArgument : Code::kResourceExhausted,
+                "the request's headers have more than {} {}", limit, unit);
+  }
+
   // Returns whether the head, or else the body, is complete.
   Result<bool> ParseUnread() {
     if (std::optional<Error> error = std::exchange(socket_.interruption, std::nullopt))
@@ -274,12 +281,14 @@ class BeastChannel final : public Channel {
       unread_.remove_prefix(parser_->put(asio::buffer(unread_), error));
       if (const std::string_view piece = std::exchange(parser_->get().body(), {}); !piece.empty())
         RONDO_TRY(take_(piece));
+      if (std::distance(parser_->get().begin(), parser_->get().end()) > kMaxFields) {
+        parser_->get().clear();
+        return TooLarge(kMaxFields, "lines");
+      }
       const bool needs_more = error == beast::http::error::need_more;
       if (needs_more && unread_.size() <= kMaxHeadBytes) return false;
-      if (needs_more || error == beast::http::error::header_limit) {
-        return Fail(Code::kResourceExhausted, "the request's headers have more than {} bytes",
-                    kMaxHeadBytes);
-      }
+      if (needs_more || error == beast::http::error::header_limit)
+        return TooLarge(kMaxHeadBytes, "bytes");
       if (error) return Invalid("the request is not sound HTTP/1.1: {}", error.message());
     }
     return true;

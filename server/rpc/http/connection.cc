@@ -114,6 +114,13 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
   void Admit(RequestHead head) {
     head_ = std::move(head);
     body_is_read_ = !head_.has_body;
+    // A proxy in front might take the request to end elsewhere.
+    if (const std::string_view coding = head_.header("transfer-encoding");
+        !coding.empty() && !absl::EqualsIgnoreCase(coding, "chunked")) {
+      body_is_read_ = false;
+      return Refuse(
+          Invalid("the Transfer-Encoding is {}; there is chunked", Quoted(coding)).error());
+    }
     Result<std::string> cors = sessions_.origins.Admit(head_);
     if (!cors) return Refuse(cors.error());
     cors_ = *std::move(cors);
@@ -231,12 +238,14 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
       if (!begun) exchange->respond(Response::Of(begun.error()));
     };
     const int64_t size = body_.size();
-    if (size <= kMostBytesParsedAtOnce && head_.header("content-encoding").empty()) {
+    const bool plain = head_.header("content-encoding").empty();
+    if (size <= kMostBytesParsedAtOnce && plain) {
       held_->Free(size);
       return handle(std::exchange(body_, {}));
     }
     waiting_ = std::make_shared<WaitingBody>(std::exchange(body_, {}));
-    sessions_.workers.Post([self = shared_from_this(), waiting = waiting_, size, handle] {
+    EventLoop& workers = plain ? sessions_.workers : sessions_.inflater;
+    workers.Post([self = shared_from_this(), waiting = waiting_, size, handle] {
       const Intake::Turn turn(*self->server_.intake, size);
       const std::optional<Upload> body = waiting->Take();
       if (!body) return;

@@ -102,6 +102,7 @@ Status Infer(const std::shared_ptr<const Exchange>& exchange, std::string_view b
   const auto request = std::make_shared<inference::ModelInferRequest>();
   const auto reply = std::make_shared<InferReply>();
   const Status read = Metered([&]() -> Status {
+    if (exchange->abandoned()) return Fail(Code::kCancelled, "the client has left");
     RONDO_ASSIGN(JsonRequest given, ReadBody(*exchange, body));
     return Translate(given, *request, *reply);
   });

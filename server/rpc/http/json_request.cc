@@ -157,6 +157,9 @@ Result<JsonRequest> ReadJsonRequest(std::string_view json, std::string_view bina
     return Store(ReadList<JsonOutput>(reader, kMaxTensors, "outputs", read), request.outputs);
   }));
   RONDO_TRY(reader.ExpectEnd());
+  constexpr size_t kMaxIdBytes = 4 << 10;  // The response repeats it.
+  if (request.id.size() > kMaxIdBytes)
+    return Invalid(R"(the "id" has {} bytes; the limit is {})", request.id.size(), kMaxIdBytes);
   if (request.inputs.empty()) {
     return Invalid(R"(the request needs "inputs": a list of tensors, each with a "name", )"
                    R"(a "datatype", a "shape" and "data")");

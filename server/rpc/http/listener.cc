@@ -38,7 +38,7 @@ Listener::Listener(const Options& options, const Certificates* certificates, Ser
                socket_.loopback},
       workers_(ThreadCount()) {
   for (int count = ThreadCount(); count > 0; --count) {
-    threads_.emplace_back(Sessions{context, origins_, workers_,
+    threads_.emplace_back(Sessions{context, origins_, workers_, inflater_,
                                    std::chrono::seconds(options.keepalive_seconds),
                                    std::chrono::seconds(options.connection_seconds)});
   }

@@ -51,7 +51,7 @@ class Listener {
   const Certificates* certificates_;
   const Origins origins_;
   std::shared_ptr<std::promise<void>> lease_ = std::make_shared<std::promise<void>>();
-  EventLoop workers_;
+  EventLoop workers_, inflater_{1};
   std::list<Thread> threads_;
   std::jthread accepting_;
 };

@@ -45,6 +45,7 @@ class LiveSequence {
 
   // It takes nothing meanwhile, since the reply says what the model is and where the sequence is.
   bool is_opening() const { return !asked_.empty() && asked_.front().op == Op::kOpen; }
+  bool has_opened() const { return opened_; }
   bool has_ended() const { return ended_; }
   bool awaits_replies() const { return !asked_.empty(); }
 

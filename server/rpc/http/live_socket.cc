@@ -12,8 +12,8 @@
 namespace rondo::http {
 namespace {
 
-constexpr int64_t kMaxTokenMessageBytes = 4 << 10;
-// Text is parsed on the thread of other connections too.
+constexpr int64_t kMaxShortTextBytes = 4 << 10;
+// Of the message that opens. Text is parsed on the thread of other connections too.
 constexpr int64_t kMaxTextBytes = 16 << 20;
 constexpr uint16_t kNormal = 1000, kRefused = 1008, kRestarting = 1012;
 
@@ -121,14 +121,15 @@ class LiveSocket final : public Session,
   }
 
   Status CheckSize(int64_t bytes, bool text) const {
-    if (state_ == State::kAwaitingToken && (!text || bytes > kMaxTokenMessageBytes))
+    if (state_ == State::kAwaitingToken && (!text || bytes > kMaxShortTextBytes))
       return std::unexpected(NeedsToken());
     if (const int64_t limit = server().limits.message_bytes; bytes > limit) {
       return Fail(Code::kResourceExhausted,
                   "a message has more than {} bytes (--max-message-bytes)", limit);
     }
-    if (!text || bytes <= kMaxTextBytes) return {};
-    return Fail(Code::kResourceExhausted, "a text message has more than {} bytes", kMaxTextBytes);
+    const int64_t most = sequence_.has_opened() ? kMaxShortTextBytes : kMaxTextBytes;
+    if (!text || bytes <= most) return {};
+    return Fail(Code::kResourceExhausted, "a text message has more than {} bytes", most);
   }
 
   Status Take(const Channel::Piece& piece) {
@@ -153,7 +154,8 @@ class LiveSocket final : public Session,
       RONDO_ASSIGN(const std::string caller, server().tokens->Admit(command.token, Right::kInfer));
       OpenStream(caller);
     }
-    if (command.op == "token") return {};
+    if (command.op == "token")
+      return std::exchange(has_had_token_, true) ? Invalid("a socket takes one token") : Status();
     RONDO_ASSIGN(StreamMessage message, Metered([&] {
                    return text ? sequence_.Take(std::move(command)) : sequence_.TakeChunk(bytes);
                  }));
@@ -242,7 +244,7 @@ class LiveSocket final : public Session,
   Clock::time_point since_ = Clock::now();  // When it began to wait for the client.
   Clock::time_point writing_since_, pinged_;
   bool wants_message_ = false, reading_ = false, writing_ = false, pinging_ = false;
-  bool broken_ = false, has_closed_ = false;
+  bool broken_ = false, has_closed_ = false, has_had_token_ = false;
   std::optional<Error> failure_;  // Of the sequence. Later replies are dropped.
   Upload incoming_;
   std::string outgoing_;

@@ -18,6 +18,8 @@ struct Sessions {
   ServerContext& server;
   const Origins& origins;
   EventLoop& workers;
+  // One thread for compressed bodies, whose cost is not known until they have been read.
+  EventLoop& inflater;
   Clock::duration patience;  // With a client that is slow or silent.
   Clock::duration max_age;   // Of a connection that takes new requests. Zero for any.
   EventLoop* loop = nullptr;

@@ -75,6 +75,8 @@ Result<ListeningSocket> ListenAt(const addrinfo& address) {
 Socket::Socket(Descriptor descriptor, ssl_ctx_st* tls)
     : descriptor_(std::move(descriptor)), tls_(tls != nullptr ? SSL_new(tls) : nullptr, SSL_free) {
   SetOption(descriptor_.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+  // Or megabytes would have to drain before a slow reader's progress showed.
+  SetOption(descriptor_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, 64 << 10);
   if (tls == nullptr) return;
   broken_ = !tls_ || SSL_set_fd(tls_.get(), descriptor_.get()) != 1;
   if (!broken_) SSL_set_accept_state(tls_.get());

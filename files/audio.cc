@@ -134,6 +134,13 @@ Result<AudioReader> AudioReader::Open(const std::filesystem::path& path) {
   return reader;
 }
 
+// libsndfile goes by the true length, and says so only in its log.
+bool AudioReader::IsShorterThanStated() const {
+  std::array<char, 4096> log{};
+  sf_command(file_.get(), SFC_GET_LOG_INFO, log.data(), log.size() - 1);
+  return std::string_view(log.data()).contains("(should be");
+}
+
 Result<std::vector<float>> AudioReader::Read(int64_t count) {
   const int64_t channels = format_.channels;
   std::vector<float> samples(count * channels);

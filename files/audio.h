@@ -37,6 +37,8 @@ class AudioReader {
   static Result<AudioReader> Open(const std::filesystem::path& path);
 
   const AudioFormat& format() const { return format_; }
+  // Whether its header promises more than it has, as that of a file which was cut short does.
+  bool IsShorterThanStated() const;
   // The next so many samples of each channel. Only the file's end gives fewer.
   Result<std::vector<float>> Read(int64_t count);
 

@@ -44,7 +44,7 @@ char GuessDelimiter(std::string_view text) {
 // Whether it is meant as a value, be it a bad or a missing one.
 bool IsValue(std::string_view cell) {
   constexpr auto kMissing = std::to_array<std::string_view>(
-      {"nan", "na", "n/a", "null", "none", "inf", "infinity", "true", "false"});
+      {"nan", "na", "n/a", "null", "none", "inf", "infinity", "true", "false", "?"});
   if (cell.empty()) return false;
   const size_t first = cell.find_first_not_of("+-.,($' ");
   if (first == std::string_view::npos) return true;
@@ -135,12 +135,14 @@ Result<Beginning> ReadBeginning(CsvRows& rows, const CsvOptions& options) {
   Cells header;
   int64_t last = 0;   // The line of the last of those rows.
   Status one_column;  // What lies between its header and its values may be a bad first value.
+  Status gap;         // Between a wider header and its values.
   while (true) {
     RONDO_ASSIGN(std::optional<CsvRow> row, rows.Next());
     if (!row) return Invalid("it has no row of numbers");
     const Cells& cells = row->cells;
     if (cells.empty()) {
       if (!header.empty()) one_column = EmptyRow(row->line);
+      if (header.size() > 1 && row->has_delimiter) gap = EmptyRow(row->line);
       continue;
     }
     const bool heads =
@@ -154,10 +156,16 @@ Result<Beginning> ReadBeginning(CsvRows& rows, const CsvOptions& options) {
             "it",
             row->line, Quoted(cells[0]));
       }
-      if (cells.size() > header.size() || header.size() == 1) header = cells;
+      if (cells.size() > header.size() || header.size() == 1) {
+        header = cells;
+        gap = {};
+      } else if (cells.size() == 1 && row->has_delimiter) {  // A step's label, and no values.
+        gap = EmptyRow(row->line);
+      }
       last = row->line;
       continue;
     }
+    RONDO_TRY(gap);
     if (header.size() == 1 && cells.size() == 1) RONDO_TRY(one_column);
     if (header.empty() && !options.header && cells.size() > 1 && CountsFromZero(cells)) {
       return Invalid("line {} may be pandas' header or values; give --header or --no-header",
@@ -172,6 +180,12 @@ Result<std::vector<size_t>> ChooseColumns(const Cells& header, size_t width,
   std::vector<size_t> chosen;
   for (const std::string& wanted : options.columns) {
     size_t number = std::ranges::find(header, wanted) - header.begin() + 1;
+    if (number <= header.size() && header.size() != width) {
+      return Invalid(
+          "its header has {} names, and its first row {} cells, so no column is surely {}; name "
+          "each column, or choose by number",
+          header.size(), width, Quoted(wanted));
+    }
     if (number > header.size() &&
         (!absl::SimpleAtoi(wanted, &number) || number < 1 || number > width)) {
       return Invalid("it has no column {}; give numbers from 1 to {}{}{}", Quoted(wanted), width,
@@ -204,7 +218,7 @@ Result<Table> ParseRows(std::string_view text, char delimiter, const CsvOptions&
       if (gap == 0 && (row->has_delimiter || width == 1)) gap = row->line;
     } else if (gap > 0) {
       return EmptyRow(gap);
-    } else if (cells.size() > width && options.columns.empty()) {
+    } else if (cells.size() > width) {
       return Invalid("line {}, column {}: the first row has only {} columns", row->line, width + 1,
                      width);
     } else {

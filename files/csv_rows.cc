@@ -61,11 +61,14 @@ Result<std::string> CsvRows::NextCell() {
 }
 
 Result<std::optional<CsvRow>> CsvRows::Next() {
-  // A spreadsheet's "#N/A" and "#DIV/0!" are bad cells, and no comments.
+  // A spreadsheet's "#N/A" and "#DIV/0!" are bad cells, and "#" and "#1" may begin a row.
   const auto is_comment = [&] {
     const std::string_view first = rest_.substr(0, rest_.find_first_of(",;\t \n"));
-    return first.starts_with('#') && !first.starts_with("#N/A") && !first.starts_with("###") &&
-           !first.ends_with('!') && !first.ends_with('?');
+    const bool numbers = delimiter_ != ' ' && rest_.size() > first.size() &&
+                         rest_[first.size()] == delimiter_ &&
+                         first.find_first_not_of("#0123456789") == std::string_view::npos;
+    return first.starts_with('#') && !numbers && !first.starts_with("#N/A") &&
+           !first.starts_with("###") && !first.ends_with('!') && !first.ends_with('?');
   };
   for (; !rest_.empty() && is_comment(); ++line_) rest_.remove_prefix(rest_.find('\n') + 1);
   if (rest_.empty()) return std::nullopt;

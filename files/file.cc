@@ -48,7 +48,7 @@ void SyncFolder(const fs::path& folder) {
 }
 
 Status WriteFile(const fs::path& path, std::string_view bytes) {
-  RONDO_ASSIGN(NewFile file, NewFile::Create(path));
+  RONDO_ASSIGN(NewFile file, NewFile::Create(path, /*slow=*/false));
   RONDO_TRY(file.Write(bytes));
   return file.Commit();
 }

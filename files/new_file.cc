@@ -24,8 +24,9 @@ void NewFile::Remove::operator()(const fs::path* path) const {
   delete path;
 }
 
-Result<NewFile> NewFile::Create(const fs::path& path) {
+Result<NewFile> NewFile::Create(const fs::path& path, bool slow) {
   constexpr int kFlags = O_WRONLY | O_CLOEXEC, kMode = 0666;
+  constexpr int kPrivate = 0600;  // Until it gets the mode of the file that it replaces.
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return Cannot("write", path, EISDIR);
   NewFile file;
@@ -36,11 +37,12 @@ Result<NewFile> NewFile::Create(const fs::path& path) {
   } else {
     const fs::path linked = fs::canonical(path, ignored);
     file.target_ = linked.empty() ? path : linked;
-    if (fs::exists("/proc/self/fd", ignored))
+    if (slow && fs::exists("/proc/self/fd", ignored))
       number = open((file.target_.parent_path() / ".").c_str(), kFlags | O_TMPFILE, kMode);
     if (number < 0) {
       file.partial_.reset(new fs::path(PartialPath(file.target_)));
-      number = open(file.partial_->c_str(), kFlags | O_CREAT | O_EXCL, kMode);
+      number = open(file.partial_->c_str(), kFlags | O_CREAT | O_EXCL,
+                    linked.empty() ? kMode : kPrivate);
     }
   }
   if (number < 0) return Cannot("write", path, errno);

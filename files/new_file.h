@@ -10,12 +10,13 @@
 
 namespace rondo {
 
-// Until Commit, what has that name stays as it is. Where the file system allows, the new file has
-// no name meanwhile, so even a process that is killed leaves nothing. A device or a pipe, which
+// Until Commit, what has that name stays as it is. A device or a pipe, which
 // cannot be replaced, is written to.
 class NewFile {
  public:
-  static Result<NewFile> Create(const std::filesystem::path& path);
+  // One that is `slow` to write has no name meanwhile where the file system allows, so that even a
+  // process that is killed leaves nothing. Any other has a hidden one, and needs no hard links.
+  static Result<NewFile> Create(const std::filesystem::path& path, bool slow = true);
 
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_.get(); }

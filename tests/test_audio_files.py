@@ -199,6 +199,13 @@ def test_a_framed_model_gives_a_row_for_each_frame_with_its_time(server, tmp_pat
     assert "last 40 samples" in done.stderr
 
 
+def test_a_file_that_was_cut_short_gets_a_note(server, tmp_path):
+    write_wav(tmp_path / "in.wav", tones(4000))
+    assert "cut short" not in server.rondo("stream", "same", "-i", "in.wav", "-o", "a.wav").stderr
+    os.truncate("in.wav", 3001)
+    assert "cut short" in server.rondo("stream", "same", "-i", "in.wav", "-o", "a.wav").stderr
+
+
 def test_a_failure_leaves_every_file_as_it_was(server, tmp_path):
     samples = tones(40_000)
     write_wav(tmp_path / "in.wav", samples)

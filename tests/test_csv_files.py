@@ -76,6 +76,28 @@ def test_columns_are_chosen_by_name_or_number(server, call):
     assert np.array_equal(call(file, "--columns=a,3,c"), outputs(server, X))
 
 
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ('"a" "b" "c"\n"1" 0.5 2.5 1\n', "no column is surely"),
+        ("day,a,b,c\nx,1,2,3\ny,1,250.5,2,3\n", "line 3, column 5"),
+        ("day,a,b,c\n,,,\nx,1,2,3\n", "line 2 is empty"),
+        ("day,a,b,c\nJan,,,\nFeb,1,2,3\n", "line 2 is empty"),
+        ("a,b,c\n?,?,?\n1,2,3\n", "line 2, column 1"),
+    ],
+)
+def test_chosen_columns_hide_no_shifted_cell_or_missing_step(call, file, cause):
+    with pytest.raises(RefusedError, match=cause):
+        call(file, "--columns", "a,b,c")
+
+
+def test_a_column_of_row_numbers_is_no_comment(server, call):
+    rows = "".join(f"#{number},{line}\n" for number, line in enumerate(PLAIN.splitlines()))
+    np.testing.assert_array_equal(
+        call(f"#,a,b,c\n{rows}", "--columns", "a,b,c"), outputs(server, X)
+    )
+
+
 def test_one_column_may_be_token_ids_or_have_decimal_commas(server, call):
     ids = np.int64([3, 0, 9])
     assert np.array_equal(call("id\n3\n0\n9\n", model="words"), outputs(server, ids, "words"))

@@ -127,7 +127,8 @@ async def call_with(audio_filter, rate=16000):
 async def assert_is_the_pipelines(call, address):
     async with rondo.AsyncClient(address) as client:
         whole = {"audio": call.sound[: call.spoken], "sample_rate": call.rate}
-        assert_same_sound(call.heard, (await client.infer("low", whole))["y"][: len(call.heard)])
+        heard = call.heard
+        assert_same_sound(heard, (await client.infer("low", whole))["y"][: len(heard)])
     assert call.is_filtered()
 
 

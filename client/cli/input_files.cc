@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <fstream>
 #include <ranges>
 
@@ -40,6 +41,14 @@ Result<Input> FromTable(const Client& client, FileCall call) {
   RONDO_ASSIGN(const v1::ModelInfo model, client.FindModel(call.model));
   RONDO_ASSIGN(const Table table, ReadTable(call, model));
   if (model.has_pipeline() || (model.frame() > 0 && table.columns == 1)) {
+    constexpr double kFarPastFullScale = 64;
+    const auto is_loud = [](double value) { return std::abs(value) > kFarPastFullScale; };
+    if (model.has_pipeline() && std::ranges::any_of(table.values, is_loud)) {
+      return Invalid(
+          "{} has values past {}; a pipeline needs samples from -1 to 1, so divide 16-bit ones by "
+          "32768",
+          JsonString(call.input.native()), kFarPastFullScale);
+    }
     const AudioFormat format{.rate = model.pipeline().sample_rate(), .channels = table.columns};
     return Input{model, Sound::Of({table.values.begin(), table.values.end()}, format), call};
   }

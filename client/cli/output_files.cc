@@ -107,6 +107,7 @@ Status CheckOutputName(const fs::path& path) {
 Status CheckDistinctFiles(const FileCall& call, bool input_has_tensors) {
   for (const auto [index, file] : std::views::enumerate(call.outputs)) {
     const std::string name = JsonString(file.path.native());
+    if (file.path == "-") return Invalid(R"("-" is no output; give a file's name)");
     if (!input_has_tensors && AreOneFile(file.path, call.input))
       return Invalid("the output {} would replace the input; give it another name", name);
     for (const OutputFile& earlier : call.outputs | std::views::take(index)) {

@@ -33,6 +33,11 @@ std::vector<float> SamplesOf(const TensorView& audio) {
 Result<Sound> Sound::Open(const std::filesystem::path& path) {
   RONDO_ASSIGN(AudioReader file, AudioReader::Open(path));
   const AudioFormat format = file.format();
+  if (file.IsShorterThanStated()) {
+    const std::string note = Format("rondo: {} is not as its header says, and may be cut short\n",
+                                    JsonString(path.native()));
+    std::fputs(note.c_str(), stderr);
+  }
   return Sound{format,
                [file = std::move(file)](int64_t count) mutable { return file.Read(count); }};
 }
@@ -60,6 +65,7 @@ Result<Sound> Sound::Of(NamedTensors tensors, const v1::ModelInfo& pipeline, con
   const Shape& shape = audio->shape;
   const int64_t channels = shape.size() == 2 ? shape[call.batch_first ? 0 : 1] : 1;
   if (shape.empty() || shape.size() > 2 || channels < 1 || channels > kMostChannels ||
+      (channels > 2 && channels * channels > Elements(shape)) ||
       (!IsFloat(audio->type) && audio->type != DType::kI16)) {
     return Invalid(
         "the audio is {} {}; it needs floats or i16 as [samples], [samples, channels], or with "

@@ -73,11 +73,17 @@ HWY_INLINE Vector MultiplyAdd(Vector a, Vector b, Vector sum) {
                                         odd);
     return hn::RearrangeToOddPlusEven(sum, odd);
   } else if constexpr (Kind == Arithmetic::kBytes) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
+    // With casts around the instruction, GCC keeps each sum in two places, and spills them.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#else
     const hn::Repartition<uint8_t, decltype(kTag)> unsigned_bytes;
     const hn::Repartition<int8_t, decltype(kTag)> signed_bytes;
     return hn::BitCast(kTag, hn::SumOfMulQuadAccumulate(
                                  kIntegersTag, hn::BitCast(unsigned_bytes, a),
                                  hn::BitCast(signed_bytes, b), hn::BitCast(kIntegersTag, sum)));
+#endif
   } else {
     return hn::MulAdd(a, b, sum);
   }

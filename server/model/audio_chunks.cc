@@ -1,6 +1,7 @@
 #include "server/model/audio_chunks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <ranges>
 #include <utility>
@@ -33,7 +34,7 @@ void AppendSamples(std::span<const float> values, DType type, std::string& to) {
   if (type != DType::kI16)
     return Convert(values.data(), DType::kF32, bytes, type, std::ssize(values));
   for (size_t at = 0; at < values.size(); ++at) {
-    const float scaled = values[at] == values[at] ? values[at] * kFullScale : 0;
+    const float scaled = std::isnan(values[at]) ? 0 : values[at] * kFullScale;
     const float clipped = std::min(std::max(scaled, -kFullScale), kFullScale - 1);
     const auto sample = static_cast<int16_t>(clipped + kRounder - kRounder);
     std::memcpy(bytes + at * sizeof(sample), &sample, sizeof(sample));

@@ -93,7 +93,7 @@ Stage Frame(const Signal& in, const v1::FrameConfig& config) {
   Stage stage = Plain(Format("frame {} {} {}", size, hop, framing.window),
                       {{in.timing.rate, hop, in.timing.lag}, size, framing},
                       [=, window = Window(framing)](Emitter& b, const Value& audio) {
-                        const Value frames = Windows(b, audio, size, hop);
+                        Value frames = Windows(b, audio, size, hop);
                         if (framing.window == "none") return frames;
                         return b.Times(frames, Constant(b, {size}, window));
                       });

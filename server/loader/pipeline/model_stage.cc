@@ -121,7 +121,7 @@ std::vector<Value> CallForEachRow(Emitter& b, const graph::Graph& graph,
          std::ranges::to<std::vector>();
 }
 
-Stage CallGraph(std::shared_ptr<const Model> model, std::vector<Shape> shapes,
+Stage CallGraph(const std::shared_ptr<const Model>& model, std::vector<Shape> shapes,
                 const std::string& prefix) {
   const Signature& signature = model->signature;
   const auto forward = std::make_shared<const graph::Graph>(
@@ -154,7 +154,7 @@ Stage CallGraph(std::shared_ptr<const Model> model, std::vector<Shape> shapes,
 
 }  // namespace
 
-Stage CallModel(std::span<const Signal> in, std::shared_ptr<const Model> model,
+Stage CallModel(std::span<const Signal> in, const std::shared_ptr<const Model>& model,
                 std::optional<int64_t> delay, const std::string& prefix) {
   CheckFitForPipeline(*model, in.size());
   const Signature& signature = model->signature;

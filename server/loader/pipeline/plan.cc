@@ -114,7 +114,7 @@ class Planner {
     };
     add(name, results[0].second);
     for (const auto& [own, signal] : results) {
-      if (!own.empty()) add(name + "." + own, signal);
+      if (!own.empty()) add(Format("{}.{}", name, own), signal);
     }
   }
 

@@ -51,7 +51,7 @@ Value ComplexProduct(Emitter& b, const Value& x, const Value& y) {
 
 // Slaney's scale is linear up to 1000 Hz.
 constexpr double kKnee = 1000, kMelsAtKnee = 15;
-const double kLogStep = std::log(6.4) / 27;
+constexpr double kLogStep = 0.06875177742094912;  // ln(6.4) / 27.
 
 double MelsOf(double hertz, bool slaney) {
   if (!slaney) return 2595 * std::log10(1 + hertz / 700);

@@ -84,7 +84,7 @@ Stage Delay(const Signal& in, int64_t rows);
 Stage Multiply(const Signal& a, const Signal& b);
 
 // Its weights' names begin with `prefix`. The model is no pipeline.
-Stage CallModel(std::span<const Signal> in, std::shared_ptr<const Model> model,
+Stage CallModel(std::span<const Signal> in, const std::shared_ptr<const Model>& model,
                 std::optional<int64_t> delay, const std::string& prefix);
 
 // For the stages themselves.

@@ -69,7 +69,10 @@ cc_library(
 cc_library(
     name = "random_graph",
     testonly = True,
-    srcs = ["random_graph.cc"],
+    srcs = [
+        "random_graph.cc",
+        "random_scans.cc",
+    ],
     hdrs = ["random_graph.h"],
     visibility = [":__subpackages__"],
     deps = ["//graph"],

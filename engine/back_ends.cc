@@ -1,5 +1,7 @@
 #include "engine/back_ends.h"
 
+#include <algorithm>
+
 #include "engine/cpu/compile.h"
 #include "engine/cuda/compile.h"
 
@@ -7,6 +9,10 @@ namespace rondo::engine {
 
 bool IsOnHost(const Backend& backend) {
   return dynamic_cast<const rondo::cpu::Backend*>(&backend) != nullptr;
+}
+
+int64_t LiftedElements(const Backend& backend) {
+  return std::min<int64_t>(IsOnHost(backend) ? 1 << 16 : 1 << 22, backend.pool().limit() / 256);
 }
 
 Result<std::unique_ptr<const ProgramCode>> CompileProgram(const graph::Graph& graph,

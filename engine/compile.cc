@@ -5,6 +5,7 @@
 #include "engine/back_ends.h"
 #include "engine/compiled.h"
 #include "engine/faults.h"
+#include "graph/passes.h"
 
 namespace rondo::engine {
 namespace {
@@ -74,17 +75,24 @@ class Compiler {
       needs_.weight_bytes +=
           3 * SizeOf(DType::kF32) * std::ssize(*recurrence.weights) * recurrence.spec.parameters();
     }
-    const auto* graph = std::get_if<graph::Graph>(&stage.work);
-    if (graph == nullptr) return own;
+    if (const auto* graph = std::get_if<graph::Graph>(&stage.work)) {
+      RONDO_ASSIGN(own.work, CodeOf(*graph));
+    }
+    if (const auto* scan = std::get_if<Schedule::Scan>(&stage.work)) {
+      RONDO_ASSIGN(own.work.emplace<CompiledStage::Scan>().code, CodeOf(scan->cell));
+    }
+    return own;
+  }
+
+  Result<std::unique_ptr<const ProgramCode>> CodeOf(const graph::Graph& graph) {
     RONDO_ASSIGN(std::unique_ptr<const ProgramCode> code,
-                 CompileProgram(*graph, backend_, options_, compiled_.faults));
+                 CompileProgram(graph, backend_, options_, compiled_.faults));
     const ProgramCode::Needs needs = code->needs();
     needs_.weight_bytes += needs.weight_bytes;
     needs_.row_bytes = std::max(needs_.row_bytes, needs.row_bytes);
     needs_.fixed_bytes = std::max(needs_.fixed_bytes, needs.fixed_bytes);
     needs_.least_rows = std::max(needs_.least_rows, needs.least_rows);
-    own.work = std::move(code);
-    return own;
+    return code;
   }
 
   const Backend& backend_;
@@ -130,15 +138,20 @@ bool HasFaults(const Compiled& compiled) { return !compiled.faults.empty(); }
 
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options) {
+  // Only the CPU's recurrent kernels have int8.
+  const bool int8 = options.precision == DType::kI8;
+  if (int8 && !IsOnHost(backend)) return Fail(Code::kUnimplemented, "int8 runs on the CPU");
+  const graph::WideLayers wide = int8 ? graph::WideLayers::kAll : graph::WideLayers::kLong;
   RONDO_TRY(CheckFits(LargestSize(graph) * SizeOf(DType::kI64), backend));
   auto compiled = std::make_shared<Compiled>();
   compiled->precision = options.precision;
   compiled->on_host = IsOnHost(backend);
   SortPorts(graph, *compiled);
   const int64_t work = Work(graph);
-  RONDO_ASSIGN(const Schedule step, ScheduleStep(graph));
+  const graph::Graph lifted = LiftLoops(graph, LiftedElements(backend));
+  RONDO_ASSIGN(const Schedule step, ScheduleStep(lifted, wide));
   RONDO_ASSIGN(compiled->step, Compiler(backend, options, work, *compiled).Run(step));
-  RONDO_ASSIGN(const std::optional<Schedule> steps, ScheduleSteps(graph));
+  RONDO_ASSIGN(const std::optional<Schedule> steps, ScheduleSteps(lifted, wide));
   if (steps) {
     RONDO_ASSIGN(compiled->steps, Compiler(backend, options, work, *compiled).Run(*steps));
   }

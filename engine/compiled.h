@@ -13,8 +13,11 @@
 namespace rondo::engine {
 
 struct CompiledStage {
+  struct Scan {
+    std::unique_ptr<const ProgramCode> code;
+  };
   using Work = std::variant<std::unique_ptr<const ProgramCode>, graph::Schedule::Layer,
-                            graph::Schedule::Delay>;
+                            graph::Schedule::Delay, Scan>;
 
   Work work;
   std::vector<int32_t> reads, writes;

@@ -243,8 +243,7 @@ class ExecutableTest : public testing::BackendTest,
 };
 
 TEST_P(ExecutableTest, RandomGraphsGiveTheInterpretersValuesAloneAndAmongNeighbours) {
-  const char* wanted = std::getenv("RONDO_RANDOM_GRAPHS");
-  const uint32_t count = wanted ? std::stoul(wanted) : 48;
+  const uint32_t count = testing::CountOfGraphs(48);
   std::vector<int64_t> ragged(37, 2), long_ones = {18, 0, 17, 3, 16};
   ragged[0] = ragged[36] = 5;
   constexpr uint32_t kAtOnce = 8;  // A GPU's kernels take a second to compile.
@@ -263,6 +262,17 @@ TEST_P(ExecutableTest, RandomGraphsGiveTheInterpretersValuesAloneAndAmongNeighbo
       for (const std::vector<int64_t>& lengths : {std::vector<int64_t>{2}, ragged, long_ones})
         served.ExpectAllRight(lengths);
     }
+  }
+}
+
+TEST_P(ExecutableTest, ScansAreRightOverTheStepsOfAChunkAndInALoop) {
+  for (uint32_t seed = 0; seed < testing::CountOfGraphs(12) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(Format("seed {}", seed));
+    const CompileOptions options{.sizes_vary = seed % 4 == 3};
+    const Graph step = testing::RandomScans(seed), loop = testing::RandomScansInLoop(seed, 21);
+    EXPECT_TRUE(ValueOf(ScheduleSteps(step)).has_value());
+    Served(backend(), step, options).ExpectAllRight(std::array<int64_t, 5>{40, 0, 19, 40, 3});
+    Served(backend(), loop, options).ExpectAllRight(std::array<int64_t, 2>{1, 1});
   }
 }
 
@@ -307,6 +317,7 @@ TEST_P(ExecutableTest, RunsThatPauseWhereverTheyCanLeaveEachOtherRight) {
   }
   std::vector graphs = {std::move(builder).Finish()};
   for (uint32_t seed = 0; seed < 8; ++seed) graphs.push_back(testing::RandomGraph(seed));
+  graphs.push_back(testing::RandomScans(1));
   for (const Graph& graph : graphs) {
     Served served(backend(), graph);
     const int64_t steps = &graph == graphs.data() ? 1 : 20;

@@ -56,7 +56,9 @@ std::string Step::Text() const {
                   product.outputs);
   } else {
     const auto& loop = std::get<LoopStep>(work);
-    text = Format("loop of {} steps, {} times", loop.body.size(), loop.count);
+    text = loop.is_scan
+               ? Format("scan of {} x {}", loop.count, std::get<MapStep>(loop.body[0].work).size)
+               : Format("loop of {} steps, {} times", loop.body.size(), loop.count);
   }
   return origin.empty() ? text : Format("{}  # {}", text, origin);
 }

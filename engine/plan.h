@@ -27,6 +27,7 @@ struct Storage {
   int64_t size = 0;
   int32_t port = 0;  // Among the inputs and then the outputs.
   std::shared_ptr<const graph::Constant::Values> values;
+  bool moves = false;  // Whether it is a port that moves on with each of a launch's steps.
 };
 
 // Some elements of a storage, with the axes that a node's operand has.
@@ -89,6 +90,9 @@ struct Step;
 struct LoopStep {
   int64_t count = 1;
   std::vector<Step> body;
+  // Whether the body is one map, none of whose elements reads what another writes in any pass.
+  bool is_scan = false;
+  bool over_steps = false;  // Whether it has a pass for each of a launch's steps, not `count`.
 };
 
 struct Step {
@@ -127,7 +131,8 @@ struct PlanOptions {
   bool reads_outputs = false;  // Whether a value that is an output needs no other memory.
 };
 
-// The graph has no recurrence. Fault n of the plan is `faults[n - 1]`, which it adds.
+// The graph has no recurrence. With states, it runs as Launch says. Fault n of the plan is
+// `faults[n - 1]`, which it adds.
 Result<Plan> MakePlan(const graph::Graph& graph, const PlanOptions& options,
                       std::vector<Error>& faults);
 

@@ -45,6 +45,7 @@ class Planner {
         inputs_(std::move(inputs)),
         depth_(depth),
         uses_(CountUses(graph)),
+        result_nodes_(FindResults(graph)),
         places_(graph.nodes.size()) {
     shared.deepest = std::max(shared.deepest, depth);
     FindInlined();
@@ -65,6 +66,26 @@ class Planner {
       if (!direct[index]) Store(graph_.results[index], outputs[index], /*eager=*/true);
     }
     Carry(std::span(outputs).first(carried));
+    return std::move(steps_).Take();
+  }
+
+  // For a graph with states: a loop over a launch's steps, which carries them in scratch memory.
+  std::vector<Step> RunOverSteps(std::vector<Access> outputs) && {
+    const size_t states = graph_.states.size();
+    for (Storage& port : shared_.plan.storages)
+      port.moves = std::cmp_greater_equal(port.port, states);
+    graph::Graph body = graph_;
+    body.results.insert(body.results.end(), graph_.results.begin(), graph_.results.end());
+    for (size_t index = 0; index < states; ++index) {
+      const Access carried =
+          shared_.Scratch(TypeOf(body.results[index]), body.results[index].size());
+      Copy(std::exchange(inputs_[index], carried), carried);
+    }
+    outputs.insert(outputs.begin(), inputs_.begin(), inputs_.begin() + std::ssize(graph_.states));
+    LoopStep loop{.body = Planner(shared_, body, inputs_, 1).Run(outputs, states),
+                  .over_steps = true};
+    JoinIntoScan(loop, 0);
+    steps_.Add({std::move(loop)});
     return std::move(steps_).Take();
   }
 
@@ -98,16 +119,26 @@ class Planner {
     return shared_.plan.storages[access.storage].kind;
   }
 
+  // Whether it is stacked by a loop that has nothing but maps, which can write anywhere.
+  bool IsStackOfMaps(const Node& result) const {
+    const auto& loop = *graph_.nodes[result.operands[0].node].as<graph::Loop>();
+    return result.as<graph::ResultOf>()->output >= loop.carried &&
+           std::ranges::all_of(loop.body->nodes, [](const Node& node) {
+             return node.operands.empty() || node.as<graph::Map>();
+           });
+  }
+
   bool CanWriteInPlace(const View& result) const {
     const Node& node = graph_.nodes[result.node];
+    if (node.as<graph::ResultOf>() && !IsStackOfMaps(node)) return false;
     if (shared_.options.reads_outputs && depth_ == 0 && !inlined_[result.node]) {
-      return result.Shows(node.size) && !node.operands.empty() && !node.as<graph::ResultOf>() &&
+      return result.Shows(node.size) && !node.operands.empty() &&
              !destinations_.contains(result.node);
     }
     const bool sums = node.as<graph::Product>() || node.as<graph::Reduce>();
     const bool may = depth_ > 0 || !shared_.options.sums_on_scratch;
     return uses_[result.node] == 1 && result.Shows(node.size) &&
-           (node.as<graph::Join>() || (sums && may));
+           (node.as<graph::Join>() || node.as<graph::ResultOf>() || (sums && may));
   }
 
   static Access Shifted(Access base, int64_t offset, std::vector<Layout> axes) {
@@ -221,7 +252,7 @@ class Planner {
     } else if (const auto* result = node.as<graph::ResultOf>()) {
       place = loop_results_.at(node.operands[0].node)[result->output];
     } else if (const auto* loop = node.as<graph::Loop>()) {
-      loop_results_[id] = AddLoop(node, *loop);
+      loop_results_[id] = AddLoop(id, *loop);
     } else {
       const bool direct = destinations_.contains(id);
       place = direct ? destinations_[id] : shared_.Scratch(node.type, node.size);
@@ -267,13 +298,17 @@ class Planner {
   }
 
   // Returns where its results are.
-  std::vector<Access> AddLoop(const Node& node, const graph::Loop& loop) {
+  std::vector<Access> AddLoop(NodeId id, const graph::Loop& loop) {
+    const Node& node = graph_.nodes[id];
     std::vector<Access> inputs, outputs, results;
     for (const graph::Port& port : loop.body->outputs) {
       const int64_t size = Elements(port.shape);
       const bool carried = std::ssize(results) < loop.carried;
+      const auto own = result_nodes_[id].find(static_cast<int32_t>(results.size()));
       results.push_back(
-          shared_.Scratch(graph::TypeOf(port.type), carried ? size : loop.count * size));
+          own != result_nodes_[id].end() && destinations_.contains(own->second)
+              ? destinations_[own->second]
+              : shared_.Scratch(graph::TypeOf(port.type), carried ? size : loop.count * size));
       outputs.push_back(Moving(Shifted(results.back(), 0, {Layout(size, 1)}), carried ? 0 : size));
     }
     for (const View& operand : node.operands) {
@@ -285,9 +320,11 @@ class Planner {
         inputs.push_back(Moving(Read(operand), passes.empty() ? 0 : passes[0].stride));
       }
     }
-    std::vector<Step> body =
-        Planner(shared_, *loop.body, std::move(inputs), depth_ + 1).Run(outputs, loop.carried);
-    steps_.Add({LoopStep{loop.count, std::move(body)}, node.origin});
+    LoopStep step{
+        loop.count,
+        Planner(shared_, *loop.body, std::move(inputs), depth_ + 1).Run(outputs, loop.carried)};
+    JoinIntoScan(step, depth_);
+    steps_.Add({std::move(step), node.origin});
     return results;
   }
 
@@ -296,6 +333,7 @@ class Planner {
   std::vector<Access> inputs_;
   size_t depth_;
   std::vector<int32_t> uses_;
+  std::map<NodeId, std::map<int32_t, NodeId>> result_nodes_;
   std::vector<bool> inlined_;
   std::vector<std::optional<Access>> places_;
   std::map<NodeId, Access> destinations_, copies_;
@@ -320,7 +358,9 @@ Result<Plan> MakePlan(const graph::Graph& graph, const PlanOptions& options,
   };
   std::vector<Access> inputs = add_ports(graph.inputs);
   const std::vector<Access> outputs = add_ports(graph.outputs);
-  shared.plan.steps = Planner(shared, graph, std::move(inputs), 0).Run(outputs, 0);
+  Planner planner(shared, graph, std::move(inputs), 0);
+  shared.plan.steps = graph.states.empty() ? std::move(planner).Run(outputs, 0)
+                                           : std::move(planner).RunOverSteps(outputs);
   if (shared.deepest > Plan::kMostLoopDepth) {
     return Fail(Code::kUnimplemented, "its loops lie {} deep; the limit is {}", shared.deepest,
                 Plan::kMostLoopDepth);

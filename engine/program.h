@@ -31,6 +31,9 @@ struct Launch {
   int32_t* faults = nullptr;  // A fault writes its number to its row's. Null for a plan with none.
   bool recurs = false;        // Whether the very same launch is likely to come again.
   std::vector<KernelReport>* reports = nullptr;  // Where given, each kernel is timed and added.
+  // For a graph with states, which are its first inputs and all its outputs. It runs so many steps,
+  // and with each the other inputs and the outputs move on by `rows` rows.
+  int64_t steps = 1;
 };
 
 // It belongs to its back end's thread. Its code and the back end outlive it.

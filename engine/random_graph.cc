@@ -278,6 +278,11 @@ class Generator {
 
 }  // namespace
 
+uint32_t CountOfGraphs(uint32_t usual) {
+  const char* wanted = std::getenv("RONDO_RANDOM_GRAPHS");
+  return wanted ? std::stoul(wanted) : usual;
+}
+
 graph::Graph RandomGraph(uint32_t seed, bool trained) { return Generator(seed, trained).Make(); }
 
 }  // namespace rondo::testing

@@ -79,12 +79,15 @@ Resumable Stages::Load() {
     if (!backend_.ok()) co_return;
     if (const auto* layer = std::get_if<Schedule::Layer>(&stage.work)) {
       StackSpec spec{layer->recurrence.spec, 1, std::ssize(*layer->recurrence.weights)};
-      spec.precision = precision_;
+      const bool stays_exact = precision_ == DType::kI8 && !IsWide(layer->recurrence);
+      spec.precision = stays_exact ? DType::kF32 : precision_;
       Result<Stack> stack = Stack::Create(backend_, spec, *layer->recurrence.weights);
       if (!backend_.Record(stack.transform([](auto&) {}))) co_return;
       loaded_.emplace_back(*std::move(stack));
     } else if (std::holds_alternative<Schedule::Delay>(stage.work)) {
       loaded_.emplace_back();
+    } else if (const auto* scan = std::get_if<CompiledStage::Scan>(&stage.work)) {
+      loaded_.emplace_back(scan->code->Load(backend_));
     } else {
       loaded_.emplace_back(LoadProgram(stage));
     }
@@ -100,7 +103,9 @@ Resumable Stages::Run(const StageArguments& arguments) {
     if (index > 0 && Turn::IsOver()) co_yield {};
     const CompiledStage& stage = schedule_.stages[index];
     if (const auto* program = std::get_if<std::unique_ptr<Program>>(&loaded_[index])) {
-      co_yield elements_of(RunProgram(stage, **program, arguments));
+      const bool scans = std::holds_alternative<CompiledStage::Scan>(stage.work);
+      const auto run = scans ? &Stages::RunScan : &Stages::RunProgram;
+      co_yield elements_of((this->*run)(stage, **program, arguments));
     } else if (const auto* stack = std::get_if<Stack>(&loaded_[index])) {
       if (arguments.reports == nullptr) {
         co_yield elements_of(RunLayer(stage, *stack, arguments));
@@ -172,20 +177,47 @@ Resumable Stages::RunLayer(const CompiledStage& stage, const Stack& stack,
   }
 }
 
+// One launch takes the steps until a sequence ends. The next begins from what that one wrote last.
+Resumable Stages::RunScan(const CompiledStage& stage, Program& program,
+                          const StageArguments& arguments) {
+  const Window& window = *arguments.window;
+  const auto at = [&](int32_t tensor, int64_t step) -> PortMemory {
+    const PortMemory& all = arguments.tensors[tensor];
+    return {static_cast<float*>(all.data) + window.offset(step) * all.stride, all.stride};
+  };
+  for (int64_t first = 0, end = 0; first < window.steps() && backend_.ok(); first = end) {
+    while (end < window.steps() && window.batch(end) == window.batch(first)) ++end;
+    std::vector<PortMemory> ports;
+    ports.reserve(stage.reads.size() + stage.writes.size());
+    for (size_t index = 0; index < stage.reads.size(); ++index) {
+      const bool goes_on = index < stage.writes.size() && first > 0;
+      ports.push_back(goes_on ? at(stage.writes[index], first - 1) : at(stage.reads[index], first));
+    }
+    for (const int32_t tensor : stage.writes) ports.push_back(at(tensor, first));
+    const Launch launch{.rows = window.batch(first),
+                        .ports = ports,
+                        .faults = arguments.faults,
+                        .steps = end - first};
+    co_yield elements_of(program.Run(launch));
+  }
+}
+
 void Stages::RunDelay(const CompiledStage& stage, const StageArguments& arguments) {
   const Window& window = *arguments.window;
   const int64_t words = arguments.tensors[stage.reads[0]].stride, rows = window.batch();
   const Matrix values = MatrixOf(arguments.tensors[stage.reads[0]], window.tokens(), words);
   const Matrix carried = MatrixOf(arguments.tensors[stage.reads[1]], rows, words);
-  const Matrix delayed = MatrixOf(arguments.tensors[stage.writes[0]], window.tokens(), words);
   std::vector<int32_t> before, last(rows);
   for (int64_t step = 0; step < window.steps(); ++step) {
     if (step > 0) before.insert(before.end(), last.begin(), last.begin() + window.batch(step));
     std::iota(last.begin(), last.begin() + window.batch(step), window.offset(step));
   }
-  backend_.Copy(carried, delayed.Rows(0, rows));
-  backend_.Copy(values, delayed.Rows(rows, std::ssize(before)),
-                {.from_rows = backend_.Upload(before)});
+  for (const int32_t tensor : stage.writes) {
+    const Matrix delayed = MatrixOf(arguments.tensors[tensor], window.tokens(), words);
+    backend_.Copy(carried, delayed.Rows(0, rows));
+    backend_.Copy(values, delayed.Rows(rows, std::ssize(before)),
+                  {.from_rows = backend_.Upload(before)});
+  }
   backend_.Copy(values, carried, {.from_rows = backend_.Upload(last)});
 }
 

@@ -53,6 +53,7 @@ class Stages {
                        const StageArguments& arguments);
   Resumable RunLayer(const CompiledStage& stage, const Stack& stack,
                      const StageArguments& arguments);
+  Resumable RunScan(const CompiledStage& stage, Program& program, const StageArguments& arguments);
   void RunDelay(const CompiledStage& stage, const StageArguments& arguments);
 
   Backend& backend_;

@@ -39,6 +39,21 @@ void AppendAll(const MapStep& from, const std::vector<bool>& kept, MapStep& to) 
   }
 }
 
+// Whether each element reads only what it wrote itself, in the same place in every pass.
+bool KeepsElementsApart(const MapStep& map, size_t depth) {
+  for (const Instruction& own : map.code) {
+    if (own.kind == Kind::kGather || own.fault != 0) return false;
+    for (const Instruction& other : map.code) {
+      if (own.kind == Kind::kLoad && other.kind == Kind::kStore &&
+          own.access.storage == other.access.storage &&
+          (own.access != other.access || own.access.per_pass.size() > depth)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
 void RemoveDeadCode(const std::vector<bool>& wanted, std::vector<Step>& steps) {
   for (Step& step : steps) {
     if (auto* loop = std::get_if<LoopStep>(&step.work)) RemoveDeadCode(wanted, loop->body);
@@ -60,7 +75,8 @@ void RemoveDeadCode(const std::vector<bool>& wanted, std::vector<Step>& steps) {
   }
   std::erase_if(steps, [](const Step& step) {
     const auto* map = std::get_if<MapStep>(&step.work);
-    return map != nullptr && map->code.empty();
+    const auto* loop = std::get_if<LoopStep>(&step.work);
+    return (map != nullptr && map->code.empty()) || (loop != nullptr && loop->body.empty());
   });
 }
 
@@ -94,6 +110,20 @@ void StepList::Add(Step step, bool eager) {
   }
   steps_.insert(steps_.begin() + static_cast<ptrdiff_t>(place), std::move(step));
   touched_.insert(touched_.begin() + static_cast<ptrdiff_t>(place), std::move(touched));
+}
+
+void JoinIntoScan(LoopStep& loop, size_t depth) {
+  MapStep joined;
+  for (const Step& step : loop.body) {
+    const auto* map = std::get_if<MapStep>(&step.work);
+    if (map != nullptr && joined.code.empty()) joined.size = map->size;
+    if (map == nullptr || !CanJoin(joined, *map)) return;
+    AppendAll(*map, std::vector(map->code.size(), true), joined);
+  }
+  if (loop.body.empty() || !KeepsElementsApart(joined, depth)) return;
+  loop.body.resize(1);
+  loop.body[0].work = std::move(joined);
+  loop.is_scan = true;
 }
 
 void RemoveDeadCode(Plan& plan) {

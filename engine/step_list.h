@@ -24,6 +24,10 @@ class StepList {
   std::vector<Touched> touched_;
 };
 
+// Makes one map of a loop's body, and marks the loop, where that gives a scan. `depth` counts the
+// loops around it.
+void JoinIntoScan(LoopStep& loop, size_t depth);
+
 // Removes the stores to scratch memory that nothing reads, and the code that only they need.
 void RemoveDeadCode(Plan& plan);
 

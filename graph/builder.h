@@ -125,6 +125,12 @@ class Builder {
   std::vector<Value> Repeat(int64_t count, std::span<const Value> carried,
                             std::span<const Value> scanned, const Body& body);
 
+  // The same, for operands [count, size], of which those that stay the same are not scanned. The
+  // body takes the carried values and then a row of each operand.
+  std::vector<Value> RepeatRows(
+      int64_t count, std::span<const Value> carried, std::span<const Value> operands,
+      const std::function<std::vector<Value>(std::span<const Value>)>& body);
+
   // Gives what is to stand for the value or the results of a node with those operands, or nothing
   // to keep it as it is.
   using Rule = std::function<std::vector<Value>(const Node&, std::span<const Value> operands)>;
@@ -163,7 +169,6 @@ class Builder {
   std::vector<Value> AddWithResults(Node::Kind kind, std::span<const Shape> shapes,
                                     std::span<const Value> operands);
   Value Sum(Reduction reduction, std::span<const Value> operands, std::span<const int64_t> axes);
-  std::vector<Value> CallLoop(const Loop& loop, std::span<const Value> operands, const Rule& rule);
   std::vector<Value> AddLoop(Loop loop, std::span<const Value> operands);
   void CheckShape(const Shape& shape) const;
 
@@ -185,5 +190,8 @@ class Builder {
   std::string origin_;
   int64_t nodes_ = 0, folded_bytes_ = 0, folded_work_ = 0;
 };
+
+// A graph with the same ports and states, built again under a rule. It throws as a builder does.
+Graph Rewritten(const Graph& graph, const std::function<Builder::Rule(Builder&)>& make_rule);
 
 }  // namespace rondo::graph

@@ -129,22 +129,23 @@ std::vector<Value> Builder::Repeat(int64_t count, std::span<const Value> carried
   return results;
 }
 
-std::vector<Value> Builder::CallLoop(const Loop& loop, std::span<const Value> operands,
-                                     const Rule& rule) {
+std::vector<Value> Builder::RepeatRows(
+    int64_t count, std::span<const Value> carried, std::span<const Value> operands,
+    const std::function<std::vector<Value>(std::span<const Value>)>& body) {
   std::vector<Value> scanned;
   const auto is_scanned = [](const Value& at) { return !at.view.axes[0].broadcast(); };
-  for (const Value& operand : operands.subspan(loop.carried)) {
+  for (const Value& operand : operands) {
     if (is_scanned(operand)) scanned.push_back(operand);
   }
-  return Repeat(loop.count, operands.first(loop.carried), scanned, [&](auto carried, auto slices) {
-    std::vector<Value> inputs(carried.begin(), carried.end());
+  return Repeat(count, carried, scanned, [&](auto given, auto slices) {
+    std::vector<Value> inputs(given.begin(), given.end());
     size_t next = 0;
-    for (const Value& operand : operands.subspan(loop.carried)) {
+    for (const Value& operand : operands) {
       inputs.push_back(is_scanned(operand) ? slices[next++] : Slice(operand, 0, 0, 1));
     }
-    std::vector<Value> outputs = Call(*loop.body, inputs, rule);
-    for (int32_t index = 0; index < loop.carried; ++index) {
-      outputs[index] = Reshape(outputs[index], carried[index].shape());
+    std::vector<Value> outputs = body(inputs);
+    for (size_t index = 0; index < given.size(); ++index) {
+      outputs[index] = Reshape(outputs[index], given[index].shape());
     }
     return outputs;
   });
@@ -166,15 +167,18 @@ std::vector<Value> Builder::CallNode(const Node& node, std::span<const std::vect
   std::vector<Value> operands;
   operands.reserve(node.operands.size());
   for (const View& view : node.operands) operands.push_back(Select(earlier[view.node][0], view));
-  if (const auto* loop = node.as<Loop>()) return CallLoop(*loop, operands, rule);
   if (std::vector<Value> other = rule ? rule(node, operands) : std::vector<Value>(); !other.empty())
     return other;
+  const std::span<const Value> all = operands;
+  if (const auto* loop = node.as<Loop>()) {
+    return RepeatRows(loop->count, all.first(loop->carried), all.subspan(loop->carried),
+                      [&](std::span<const Value> own) { return Call(*loop->body, own, rule); });
+  }
   if (const auto* layer = node.as<TrainedRecurrence>()) {
-    const std::span<const Value> all = operands;
     return Recur(layer->spec, all[0], all.subspan(1, all.size() - 5), all.last(4));
   }
   if (const auto* gradient = node.as<RecurrenceGradient>())
-    return RecurBackward(operands[0], std::span(operands).subspan(1), gradient->of_weights);
+    return RecurBackward(operands[0], all.subspan(1), gradient->of_weights);
   if (node.as<Gather>() && operands[0].view.axes[0].modes().size() > 1) {
     operands[0] = Select(Copy(earlier[node.operands[0].node][0]), node.operands[0]);
   }
@@ -192,6 +196,20 @@ std::vector<Value> Builder::Call(const Graph& graph, std::span<const Value> inpu
   outputs.reserve(graph.results.size());
   for (const View& view : graph.results) outputs.push_back(Select(values[view.node][0], view));
   return outputs;
+}
+
+Graph Rewritten(const Graph& graph, const std::function<Builder::Rule(Builder&)>& make_rule) {
+  Builder builder;
+  std::vector<Value> inputs;
+  inputs.reserve(graph.inputs.size());
+  for (const Port& port : graph.inputs) inputs.push_back(builder.AddInput(port));
+  const std::vector<Value> outputs = builder.Call(graph, inputs, make_rule(builder));
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    builder.AddOutput(graph.outputs[index].name, graph.outputs[index].type, outputs[index]);
+  }
+  Graph rewritten = std::move(builder).Finish();
+  rewritten.states = graph.states;
+  return rewritten;
 }
 
 }  // namespace rondo::graph

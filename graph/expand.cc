@@ -149,28 +149,18 @@ std::vector<Value> Replace(Builder& builder, const Node& node, std::span<const V
 
 Result<Graph> Expand(const Graph& graph, const std::function<bool(const Node&)>& keep,
                      bool as_trained) {
-  return Catching([&] {
-    Builder builder;
-    std::vector<Value> inputs;
-    inputs.reserve(graph.inputs.size());
-    for (const Port& port : graph.inputs) inputs.push_back(builder.AddInput(port));
-    const auto outermost = [&](const Node& node) {
-      return !std::less()(&node, graph.nodes.data()) && !std::less()(&graph.nodes.back(), &node);
+  const auto outermost = [&](const Node& node) {
+    return !std::less()(&node, graph.nodes.data()) && !std::less()(&graph.nodes.back(), &node);
+  };
+  const auto make_rule = [&](Builder& builder) -> Builder::Rule {
+    return [&](const Node& node, std::span<const Value> operands) -> std::vector<Value> {
+      if (!node.as<Recurrence>() && !node.as<TrainedRecurrence>()) return {};
+      const bool stays = outermost(node) && keep(node);
+      if (stays && !as_trained) return {};
+      return Replace(builder, node, operands, stays);
     };
-    const std::vector<Value> outputs =
-        builder.Call(graph, inputs, [&](const Node& node, auto operands) -> std::vector<Value> {
-          if (!node.as<Recurrence>() && !node.as<TrainedRecurrence>()) return {};
-          const bool stays = outermost(node) && keep(node);
-          if (stays && !as_trained) return {};
-          return Replace(builder, node, operands, stays);
-        });
-    for (size_t index = 0; index < outputs.size(); ++index) {
-      builder.AddOutput(graph.outputs[index].name, graph.outputs[index].type, outputs[index]);
-    }
-    Graph expanded = std::move(builder).Finish();
-    expanded.states = graph.states;
-    return expanded;
-  });
+  };
+  return Catching([&] { return Rewritten(graph, make_rule); });
 }
 
 }  // namespace

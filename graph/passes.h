@@ -24,6 +24,11 @@ Result<Graph> ExpandRecurrences(const Graph& graph, const std::function<bool(con
 // The same, but that those which stay become trained ones.
 Result<Graph> ExpandForGradients(const Graph& graph, const std::function<bool(const Node&)>& keep);
 
+// Where each cycle of a loop is a scan, which keeps the elements of its states apart, all else
+// leaves the loop and is computed for many passes at once. Those passes make values of about
+// `block` elements.
+Graph LiftLoops(const Graph& graph, int64_t block);
+
 // A graph that computes `rows` calls at once. Each output, and each input that is not `shared`,
 // gets a first axis of that size. It has no recurrence.
 Graph Batched(const Graph& graph, int64_t rows, const std::vector<bool>& shared);

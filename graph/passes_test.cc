@@ -41,7 +41,7 @@ class PassesTest : public ::testing::Test {
 
   static std::string Kinds(const Schedule& schedule) {
     std::string kinds;
-    for (const Schedule::Stage& stage : schedule.stages) kinds += "gld"[stage.work.index()];
+    for (const Schedule::Stage& stage : schedule.stages) kinds += "glds"[stage.work.index()];
     return kinds;
   }
 
@@ -118,6 +118,26 @@ TEST_F(PassesTest, AnOverlapAndAPackedCellAreLifted) {
                               builder_.Concat(std::span(results).subspan(1), 0)},
                              {{1, 1}, {2, 2}});
   EXPECT_EQ(Kinds(ValueOf(ScheduleSteps(graph)).value_or(Schedule())), "gdglg");
+}
+
+TEST_F(PassesTest, ALinearRecurrenceBecomesAScanBetweenItsProducts) {
+  const Value x = Floats({6}), h = Floats({4, 1});
+  const Value next =
+      builder_.Apply(Op::kAdd, builder_.Apply(Op::kMul, Dense(x, 4), h), Dense(x, 4));
+  const Graph graph = Finish({Dense(builder_.Reshape(next, {4}), 2), next}, {{1, 1}});
+  EXPECT_EQ(Kinds(ValueOf(ScheduleSteps(graph)).value_or(Schedule())), "gsgd");
+}
+
+TEST_F(PassesTest, AStateThatRemembersThreeStepsIsThreeDelays) {
+  const Value window = builder_.Concat(std::array{Floats({3, 2}), Floats({1, 2})}, 0);
+  const Graph graph =
+      Finish({Dense(builder_.Reshape(window, {8}), 2), builder_.Slice(window, 0, 1, 3)}, {{0, 1}});
+  EXPECT_EQ(Kinds(ValueOf(ScheduleSteps(graph)).value_or(Schedule())), "dddg");
+}
+
+TEST_F(PassesTest, ACycleThroughAProductIsNotLifted) {
+  const Value next = builder_.Apply(Op::kTanh, Dense(Floats({4}), 4));
+  EXPECT_FALSE(ValueOf(ScheduleSteps(Finish({next, next}, {{0, 1}}))));
 }
 
 TEST_F(PassesTest, ACellWhoseStatesAreCrossedIsNotLifted) {

@@ -14,10 +14,10 @@ using rondo::cpu::DivideUp;
 constexpr int64_t kWorkPerThread = 1 << 20;
 
 struct CpuCode final : ProgramCode {
-  CpuCode(Plan own, const rondo::cpu::Backend& backend, bool one_row)
+  CpuCode(Plan own, const rondo::cpu::Backend& backend, bool may_tile)
       : plan(std::move(own)),
         kernels(StepKernelsFor(backend.instruction_set().panel_width)),
-        routines(MakeRoutines(plan, kernels.width, !one_row)),
+        routines(MakeRoutines(plan, kernels.width, may_tile)),
         threads(backend.workers().count()) {
     for (const Step& step : plan.steps) {
       reports.push_back({step.Text(), BytesOf(plan, step)});
@@ -51,8 +51,8 @@ class CpuProgram final : public Program {
       : backend_(backend), code_(code), values_(code.threads * ValuesPerThread()) {}
 
   Resumable Run(const Launch& launch) override {
-    const int64_t wanted =
-        std::clamp<int64_t>(launch.rows * code_.work / kWorkPerThread, 1, code_.threads);
+    const int64_t wanted = std::clamp<int64_t>(
+        launch.rows * launch.steps * code_.work / kWorkPerThread, 1, code_.threads);
     int64_t share = DivideUp(launch.rows, wanted);
     const int64_t width = code_.PrefersTile(share) ? code_.kernels.width : 1;
     share = DivideUp(share, width) * width;
@@ -123,7 +123,8 @@ Result<std::unique_ptr<const ProgramCode>> Compile(const graph::Graph& graph,
                                                    std::vector<Error>& faults) {
   RONDO_ASSIGN(Plan plan,
                MakePlan(graph, {.sums_on_scratch = !one_row, .reads_outputs = one_row}, faults));
-  return std::make_unique<CpuCode>(std::move(plan), backend, one_row);
+  // A scan does too little with each value to repay turning it into a tile.
+  return std::make_unique<CpuCode>(std::move(plan), backend, !one_row && graph.states.empty());
 }
 
 }  // namespace rondo::engine::cpu

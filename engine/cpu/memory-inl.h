@@ -37,7 +37,8 @@ class Memory {
     if (base.kind == Storage::Kind::kConstant)
       return static_cast<T*>(const_cast<void*>(base.constant)) + offset;
     const PortMemory& port = task_.launch.ports[base.place];
-    const int64_t row = port.rows == nullptr ? RowAt(lane) : port.rows[RowAt(lane)];
+    int64_t row = port.rows == nullptr ? RowAt(lane) : port.rows[RowAt(lane)];
+    if (base.moves) row += passes_[0] * task_.launch.rows;
     return reinterpret_cast<T*>(static_cast<float*>(port.data) + row * port.stride) + offset;
   }
   static int64_t Spacing(const Base& base) {

@@ -119,7 +119,8 @@ class Maker {
 
   Base BaseOf(const Access& access) const {
     const Storage& storage = plan_.storages[access.storage];
-    Base base{storage.kind, storage.type, storage.port, nullptr, access.offset, access.per_pass};
+    Base base{storage.kind,  storage.type,    storage.port, nullptr,
+              access.offset, access.per_pass, storage.moves};
     if (storage.kind == Storage::Kind::kScratch) base.place = arena_.offsets.at(access.storage);
     if (storage.kind != Storage::Kind::kConstant) return base;
     base.constant = storage.type == graph::Type::kFloat
@@ -244,7 +245,7 @@ class Maker {
     return part;
   }
 
-  LoopRoutine Make(const LoopStep& loop) { return {loop.count, Make(loop.body)}; }
+  LoopRoutine Make(const LoopStep& loop) { return {loop.count, Make(loop.body), loop.over_steps}; }
 
   const Plan& plan_;
   int64_t width_;

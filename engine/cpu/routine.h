@@ -24,6 +24,7 @@ struct Base {
   const void* constant = nullptr;
   int64_t offset = 0;
   std::vector<int64_t> per_pass;
+  bool moves = false;
 };
 
 // Element i lies at starts[i / run] + i % run * stride from the base.
@@ -94,6 +95,7 @@ struct Routine;
 struct LoopRoutine {
   int64_t count = 0;
   std::vector<Routine> body;
+  bool over_steps = false;
 };
 
 struct Routine {

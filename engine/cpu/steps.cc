@@ -58,7 +58,8 @@ class Runner {
   bool Resume(const Routine& routine, size_t depth) {
     const auto* loop = std::get_if<LoopRoutine>(&routine.work);
     if (loop == nullptr) return ResumeUnits(routine);
-    for (int64_t& pass = cursor_.passes[depth]; pass < loop->count && !loop->body.empty(); ++pass) {
+    const int64_t count = loop->over_steps ? task_.launch.steps : loop->count;
+    for (int64_t& pass = cursor_.passes[depth]; pass < count; ++pass) {
       size_t& at = cursor_.routines[depth + 1];
       for (; at < loop->body.size(); ++at) {
         if (!Resume(loop->body[at], depth + 1)) return false;

@@ -26,6 +26,7 @@ cc_library(
         "prelude.h",
         "writer.cc",
         "writer_products.cc",
+        "writer_scans.cc",
     ],
     hdrs = [
         "code.h",

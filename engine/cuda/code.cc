@@ -79,8 +79,10 @@ class Maker {
     for (size_t index = 0; index < kernels.size(); ++index) {
       KernelLaunch& launch = launches[index];
       if (const auto* loop = std::get_if<Repeated>(&kernels[index].work)) {
-        const auto count = static_cast<int32_t>(std::get<LoopStep>(loop->step->work).count);
-        launch.work = RepeatedLaunches{count, Make(loop->body, depth + 1, passes * count)};
+        const auto& own = std::get<LoopStep>(loop->step->work);
+        const auto count = static_cast<int32_t>(own.count);
+        launch.work = RepeatedLaunches{own.over_steps ? std::nullopt : std::optional(count),
+                                       Make(loop->body, depth + 1, passes * count)};
         launch.report = ReportOf({loop->step, 1});
         continue;
       }

@@ -48,7 +48,7 @@ struct ProductLaunch {
 struct KernelLaunch;
 
 struct RepeatedLaunches {
-  int32_t count = 1;
+  std::optional<int32_t> count;  // Or else the launch's steps.
   std::vector<KernelLaunch> body;
 };
 

@@ -15,6 +15,14 @@ constexpr size_t kMostSteps =
 
 // A kernel cannot be stopped, so the host repeats a longer loop.
 constexpr double kMostStepsInLoop = 1 << 16;
+constexpr double kStepsInScanPass = 1.0 / 16;  // It waits for no barrier, and seldom for memory.
+// Of a scan that has a kernel to itself. Small blocks spread its few threads over the GPU.
+constexpr int64_t kScanThreads = 64;
+
+bool IsScan(const Step& step) {
+  const auto* loop = std::get_if<LoopStep>(&step.work);
+  return loop != nullptr && loop->is_scan;
+}
 
 // How many threads a step can use for one row.
 int64_t Parallelism(const Step& step) {
@@ -72,12 +80,13 @@ double StepsInTurn(const Step& step) {
   if (loop == nullptr) return 1;
   double steps = 0;
   for (const Step& inner : loop->body) steps += StepsInTurn(inner);
-  return steps * static_cast<double>(loop->count);
+  return steps * static_cast<double>(loop->count) * (loop->is_scan ? kStepsInScanPass : 1);
 }
 
 bool FitsBlock(const Step& step, bool in_loop, bool saves_launches) {
   if (const auto* loop = std::get_if<LoopStep>(&step.work)) {
-    return StepsInTurn(step) <= kMostStepsInLoop &&
+    if (loop->is_scan && Parallelism(step) > kMostThreads && IsLarge(step)) return false;
+    return !loop->over_steps && StepsInTurn(step) <= kMostStepsInLoop &&
            std::ranges::all_of(loop->body,
                                [](const Step& inner) { return FitsBlock(inner, true, true); });
   }
@@ -108,7 +117,8 @@ class Partitioner {
         ++count;
       const Step& first = steps[0];
       Kernel& kernel = kernels.emplace_back();
-      if (const auto* loop = std::get_if<LoopStep>(&first.work); loop && count == 0) {
+      const bool spreads = IsScan(first) && StepsInTurn(first) <= kMostStepsInLoop;
+      if (const auto* loop = std::get_if<LoopStep>(&first.work); loop && count == 0 && !spreads) {
         lives_.Loop([&] { kernel.work = Repeated{&first, Cut(loop->body, /*in_loop=*/true)}; });
       } else if (count == 0 && DeservesTensorCores(first, in_loop, false)) {
         kernel.work = Multiplied{&first};
@@ -134,7 +144,10 @@ class Partitioner {
     Generated kernel{steps};
     const int64_t most = ThreadsFor(steps);
     kernel.threads = std::min((most + 31) / 32 * 32, kMostThreads);
-    if (spread) {
+    if (spread && IsScan(steps[0])) {
+      kernel.threads = kScanThreads;
+      kernel.blocks_per_row = std::min(DivideUp(most, kScanThreads), 8 * kMostBlocksPerRow);
+    } else if (spread) {
       kernel.threads = kMostThreads;
       const int64_t each = std::holds_alternative<ReduceStep>(steps[0].work) ? 1 : 4;
       kernel.blocks_per_row = std::clamp<int64_t>(most / kMostThreads / each, 2, kMostBlocksPerRow);

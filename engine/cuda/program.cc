@@ -51,7 +51,12 @@ class GpuProgram final : public Program {
     const Buffer scratch = context_.Allocate(DType::kF32, {launch.rows, code_.scratch_words});
     if (!context_.ok()) co_return;
     launch_ = &launch;
-    header_ = {scratch.row(), constants_.row(), launch.faults};
+    header_ = {scratch.row(),
+               constants_.row(),
+               launch.faults,
+               {},
+               static_cast<int32_t>(launch.rows),
+               static_cast<int32_t>(launch.steps)};
     follows_ = false;
     in_flight_ = 0;
     repeated_in_flight_ = 1;
@@ -123,7 +128,8 @@ class GpuProgram final : public Program {
       if (const auto* generated = std::get_if<GeneratedLaunch>(&launch.work)) Issue(*generated);
       if (const auto* product = std::get_if<ProductLaunch>(&launch.work)) Issue(*product);
       const auto* loop = std::get_if<RepeatedLaunches>(&launch.work);
-      for (int32_t pass = 0; loop != nullptr && pass < loop->count && context_.ok(); ++pass) {
+      const int32_t count = loop == nullptr ? 0 : loop->count.value_or(header_.steps);
+      for (int32_t pass = 0; pass < count && context_.ok(); ++pass) {
         header_.passes[depth] = pass;
         co_yield elements_of(Issue(loop->body, depth + 1, pauses));
       }

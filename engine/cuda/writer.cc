@@ -18,7 +18,12 @@ using Kind = Instruction::Kind;
 constexpr size_t kMostNumbers = 400;
 constexpr int64_t kWarp = 32;
 
-std::string_view NameOf(Type type) { return type == Type::kFloat ? "float" : "i64"; }
+std::string OperandsOf(const Instruction& instruction) {
+  std::string operands;
+  for (int index = 0; index < instruction.operand_count(); ++index)
+    operands += Format("{}v{}", index == 0 ? "" : ", ", instruction.operands[index]);
+  return operands;
+}
 
 // What a reduction begins with.
 graph::Scalar Neutral(Reduction reduction, Type type) {
@@ -59,16 +64,15 @@ std::string Writer::Offset(const Layout& layout, const std::string& index) {
   return "(" + sum + ")";
 }
 
-std::string Writer::TypeOf(const Access& access) const {
-  return std::string(NameOf(plan_.storages[access.storage].type));
-}
-
 std::string Writer::Pointer(const Access& access) {
   const Storage& storage = plan_.storages[access.storage];
   std::string first;
   if (storage.kind == Storage::Kind::kPort) {
     const auto known = std::ranges::find(source_.ports, storage.port);
-    first = Format("port{}", known - source_.ports.begin());
+    const int64_t port = known - source_.ports.begin();
+    first = Format("port{}", port);
+    if (storage.moves)
+      first += Format(" + pass0 * (arguments.rows * arguments.ports[{}].stride)", port);
     if (known == source_.ports.end()) source_.ports.push_back(storage.port);
   } else if (storage.kind == Storage::Kind::kConstant) {
     first = ConstantAt(constants_.Add(storage));
@@ -103,7 +107,7 @@ KernelSource Writer::Write(size_t depth) && {
   const std::string body = std::exchange(text_, {});
   Line("struct Arguments$ {{ float* scratch; const float* constants; int* faults; int passes[{}];",
        Plan::kMostLoopDepth);
-  Line("Port ports[{}]; int numbers[{}]; }};", source_.ports.size() + 1,
+  Line("int rows, steps; Port ports[{}]; int numbers[{}]; }};", source_.ports.size() + 1,
        source_.numbers.size() + 1);
   Line("extern \"C\" __global__ void __launch_bounds__({}, {}) $(const Arguments$ arguments) {{",
        kernel_.threads, held_weights_ > 32 ? 2 : 4);
@@ -124,13 +128,15 @@ void Writer::WriteSteps(std::span<const Step> steps, size_t depth) {
   for (const Step& step : steps) {
     if (kernel_.barriers.contains(&step)) Line("__syncthreads();");
     Line("{{");
-    if (const auto* loop = std::get_if<LoopStep>(&step.work)) {
+    if (const auto* loop = std::get_if<LoopStep>(&step.work); loop != nullptr && loop->is_scan) {
+      WriteScan(*loop, depth);
+    } else if (loop != nullptr) {
       std::string before = std::exchange(text_, {});
       std::string* const outer = std::exchange(before_loop_, &before);
       const int64_t held = std::exchange(in_registers_, outer ? in_registers_ : 0);
       Line("__syncthreads();");
       Line("#pragma unroll 1\nfor (int pass{0} = 0; pass{0} < {1}; ++pass{0}) {{", depth,
-           Number(loop->count));
+           CountOf(*loop));
       WriteSteps(loop->body, depth + 1);
       Line("__syncthreads();\n}}");
       held_weights_ = std::max(held_weights_, std::exchange(in_registers_, held));
@@ -165,6 +171,21 @@ void Writer::WriteCopy(const MapStep& map) {
   Line("{} {}[{}] = held[at];\n}}", each, Pointer(to), Offset(to.axes[0], "item"));
 }
 
+std::string Writer::Expression(const Instruction& instruction) {
+  const auto& [kind, type, op, operands, access, number, fault] = instruction;
+  if (instruction.has_access()) {
+    const std::string entry =
+        kind == Kind::kGather ? " + " + Offset(access.axes[0], OperandsOf(instruction)) : "";
+    return Format("{}[{}{}]", Pointer(access), Offset(access.axes.back(), "item"), entry);
+  }
+  if (kind == Kind::kApply) return Format("op_{}({})", Name(op), OperandsOf(instruction));
+  if (sizes_vary_ && type == Type::kFloat)
+    return Format("__int_as_float({})",
+                  Number(std::bit_cast<int32_t>(static_cast<float>(number.real))));
+  return sizes_vary_ && std::in_range<int32_t>(number.integer) ? Number(number.integer)
+                                                               : Literal(type, number);
+}
+
 void Writer::Write(const MapStep& map) {
   if (map.code.size() == 2 && map.code[0].kind == Kind::kLoad && map.size > threads_per_row() &&
       !InSharedMemory(map.code[0].access)) {
@@ -174,32 +195,14 @@ void Writer::Write(const MapStep& map) {
   std::string stores;  // They come last, so that no load waits for one.
   for (size_t at = 0; at < map.code.size(); ++at) {
     const Instruction& own = map.code[at];
-    std::string operands, value;
-    for (int index = 0; index < own.operand_count(); ++index)
-      operands += Format("{}v{}", index == 0 ? "" : ", ", own.operands[index]);
-    if (own.has_access()) {
-      const std::string entry =
-          own.kind == Kind::kGather ? " + " + Offset(own.access.axes[0], operands) : "";
-      value =
-          Format("{}[{}{}]", Pointer(own.access), Offset(own.access.axes.back(), "item"), entry);
-    } else if (own.kind == Kind::kApply) {
-      value = Format("op_{}({})", Name(own.op), operands);
-    } else if (own.type == Type::kInteger && sizes_vary_ &&
-               std::in_range<int32_t>(own.number.integer)) {
-      value = Number(own.number.integer);
-    } else if (own.type == Type::kFloat && sizes_vary_) {
-      value = Format("__int_as_float({})",
-                     Number(std::bit_cast<int32_t>(static_cast<float>(own.number.real))));
-    } else {
-      value = Literal(own.type, own.number);
-    }
     if (own.kind == Kind::kStore) {
-      stores += Format("{} = {};\n", value, operands);
+      stores += Format("{} = {};\n", Expression(own), OperandsOf(own));
       continue;
     }
-    Line("const {} v{} = {};", NameOf(own.type), at, value);
+    Line("const {} v{} = {};", NameOf(own.type), at, Expression(own));
     if (own.fault != 0)
-      Line("if (faults_{}({})) arguments.faults[row] = {};", Name(own.op), operands, own.fault);
+      Line("if (faults_{}({})) arguments.faults[row] = {};", Name(own.op), OperandsOf(own),
+           own.fault);
   }
   text_ += stores + "}\n";
 }
@@ -216,9 +219,8 @@ void Writer::Write(const ReduceStep& step) {
     lanes = kernel_.threads;
   const Type type = plan_.storages[step.operands[0].storage].type;
   const Op op = OpOf(step.reduction);
-  const std::string sum = op == Op::kAdd && type == Type::kFloat && terms > 512 * lanes
-                              ? "double"
-                              : std::string(NameOf(type));
+  const std::string sum =
+      op == Op::kAdd && type == Type::kFloat && terms > 512 * lanes ? "double" : NameOf(type);
 
   ForItems(lanes == 1 ? size : (size * lanes + kWarp - 1) / kWarp * kWarp);
   Line("const unsigned lane = item % {0}, output = min(item / {0}, {1} - 1U);", lanes,

@@ -18,6 +18,7 @@ struct KernelHeader {
   const float* constants = nullptr;
   int32_t* faults = nullptr;
   std::array<int32_t, Plan::kMostLoopDepth> passes{};
+  int32_t rows = 0, steps = 0;  // Of the launch.
 };
 
 struct KernelSource {
@@ -56,7 +57,17 @@ class Writer {
   }
   static std::string Literal(graph::Type type, graph::Scalar value);
   static std::string Activated(const graph::Product& product, const std::string& sum);
-  std::string TypeOf(const Access& access) const;
+  // An instruction's value for `item`, or for a store its place. Values are named `v0` and so on.
+  std::string Expression(const Instruction& instruction);
+  static std::string NameOf(graph::Type type) {
+    return type == graph::Type::kFloat ? "float" : "i64";
+  }
+  std::string TypeOf(const Access& access) const {
+    return NameOf(plan_.storages[access.storage].type);
+  }
+  std::string CountOf(const LoopStep& loop) {
+    return loop.over_steps ? "arguments.steps" : Number(loop.count);
+  }
 
   int64_t threads_per_row() const { return kernel_.threads * kernel_.blocks_per_row; }
   bool InSharedMemory(const Access& access) const {
@@ -66,6 +77,7 @@ class Writer {
   void ForItems(int64_t count);
 
   void WriteSteps(std::span<const Step> steps, size_t depth);
+  void WriteScan(const LoopStep& loop, size_t depth);
   void Write(const MapStep& map);
   void WriteCopy(const MapStep& map);
   void Write(const ReduceStep& step);

@@ -15,15 +15,8 @@ constexpr int64_t kMostSimplified = 1 << 22;
 constexpr graph::LoweringOptions kOnHost{1 << 12}, kOnGpu{1 << 17, /*splits_sums=*/true};
 
 graph::Graph Lowered(const graph::Graph& graph, const graph::LoweringOptions& options) {
-  graph::Builder builder;
-  std::vector<graph::Value> inputs;
-  inputs.reserve(graph.inputs.size());
-  for (const graph::Port& port : graph.inputs) inputs.push_back(builder.AddInput(port));
-  const std::vector<graph::Value> outputs =
-      builder.Call(graph, inputs, LoweringRule(builder, options));
-  for (const auto& [port, value] : std::views::zip(graph.outputs, outputs))
-    builder.AddOutput(port.name, port.type, value);
-  return SimplifyLayouts(std::move(builder).Finish(), kMostSimplified);
+  return SimplifyLayouts(Rewritten(graph, std::bind_back(graph::LoweringRule, options)),
+                         kMostSimplified);
 }
 
 Result<std::vector<CompiledTasks::Code>> CodeOf(const graph::Tasks& tasks, const Backend& backend,
@@ -48,7 +41,8 @@ Result<std::shared_ptr<const CompiledTasks>> CompileTasks(const graph::Graph& gr
                                                           const Backend& backend,
                                                           const CompileOptions& options) {
   RONDO_ASSIGN(const graph::Graph lowered, graph::Catching([&] {
-                 return Lowered(graph, IsOnHost(backend) ? kOnHost : kOnGpu);
+                 return Lowered(LiftLoops(graph, LiftedElements(backend)),
+                                IsOnHost(backend) ? kOnHost : kOnGpu);
                }));
   auto compiled = std::make_shared<CompiledTasks>(CutIntoTasks(lowered, first_outputs));
   compiled->precision = options.precision;

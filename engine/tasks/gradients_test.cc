@@ -22,12 +22,8 @@ using graph::Graph;
 using graph::Op;
 using graph::Scalars;
 using graph::Value;
+using testing::CountOfGraphs;
 using testing::ValueOf;
-
-uint32_t CountOfGraphs(uint32_t usual) {
-  const char* wanted = std::getenv("RONDO_RANDOM_GRAPHS");
-  return wanted ? std::stoul(wanted) : usual;
-}
 
 Graph Expanded(const Graph& graph, bool keeps_recurrences) {
   return ValueOf(ExpandForGradients(graph, [&](auto&) { return keeps_recurrences; }));
@@ -197,6 +193,28 @@ TEST(Batched, GivesEachRowTheValuesOfItsOwnCall) {
   }
 }
 
+// In one block, in several, and with some passes left over.
+TEST(LiftLoops, KeepsEveryValueAndLeavesOnlyMapsInTheInnermostLoops) {
+  const auto only_maps = [](this auto self, const Graph& graph, bool in_loop) -> bool {
+    const bool innermost = in_loop && std::ranges::none_of(graph.nodes, &graph::Node::has_results);
+    return std::ranges::all_of(graph.nodes, [&](const graph::Node& node) {
+      const auto* loop = node.as<graph::Loop>();
+      return loop ? self(*loop->body, true)
+                  : !innermost || node.operands.empty() || node.as<graph::Map>();
+    });
+  };
+  for (uint32_t seed = 0; seed < CountOfGraphs(18) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const Graph graph = testing::RandomScansInLoop(seed, std::array{9, 96, 65}[seed % 3]);
+    const Graph lifted = LiftLoops(graph, seed % 3 == 0 ? 1 << 20 : 1);
+    EXPECT_TRUE(seed % 3 > 0 || only_maps(lifted, false)) << Print(lifted);
+    const std::vector<Scalars> inputs = RandomInputs(graph);
+    for (const auto& [got, want] :
+         std::views::zip(ValueOf(Interpret(lifted, inputs)), ValueOf(Interpret(graph, inputs))))
+      ExpectClose(got, want, DType::kF32, 1e-12);
+  }
+}
+
 class TasksTest : public testing::BackendTest, public ::testing::WithParamInterface<std::string> {
  protected:
   void SetUp() override { Open(GetParam()); }
@@ -265,6 +283,14 @@ TEST_P(TasksTest, RandomGraphsGiveTheInterpretersGradients) {
       SCOPED_TRACE(seed++);
       ExpectRight(graph, compiled.get());
     }
+  }
+}
+
+TEST_P(TasksTest, LiftedLoopsGiveTheGradientsOfTheirPassesInTurn) {
+  for (uint32_t seed = 0; seed < CountOfGraphs(6) && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    const Graph graph = testing::RandomScansInLoop(seed, seed % 2 == 0 ? 11 : 67);
+    ExpectRight(graph, Compile(LiftLoops(graph, seed % 2 == 0 ? 1 << 20 : 1)));
   }
 }
 

@@ -22,6 +22,8 @@ using graph::Type;
 using graph::Value;
 
 constexpr int64_t kMostSimplified = 1 << 22;
+// A longer loop is lifted in blocks, which the backward pass computes again.
+constexpr int64_t kLiftedElements = 1 << 22;
 // Its lengths, its longest row and its key.
 constexpr size_t kOwnInputs = 3;
 
@@ -237,8 +239,10 @@ Result<PassGraph> MakePassGraph(const Model& model, const PassShape& shape,
   };
   RONDO_ASSIGN(step, ExpandForGradients(step, deserves_kernel));
   step = SimplifyLayouts(step, kMostSimplified);
-  return graph::Catching(
-      [&] { return Differentiate(Chunker(step, signature, shape).Run(), shape, weights); });
+  return graph::Catching([&] {
+    return Differentiate(LiftLoops(Chunker(step, signature, shape).Run(), kLiftedElements), shape,
+                         weights);
+  });
 }
 
 }  // namespace rondo

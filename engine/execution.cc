@@ -70,13 +70,16 @@ Resumable Execution::Run() {
 }
 
 Resumable Execution::Time(int64_t calls, std::vector<KernelReport>* reports, double& seconds) {
-  const Window window = packing_.Windows(packing_.steps(), schedule_.window_tokens).front();
   Begin();
-  Allocate(window);
-  co_yield elements_of(Upload(window, 0));
-  backend_.Wait();
   reports_ = reports;
-  co_yield elements_of(Timed(backend_, Repeat(window, calls), seconds));
+  int64_t step = 0;
+  for (const Window& window : packing_.Windows(packing_.steps(), schedule_.window_tokens)) {
+    Allocate(window);
+    co_yield elements_of(Upload(window, step));
+    backend_.Wait();
+    co_yield elements_of(Timed(backend_, Repeat(window, calls), seconds));
+    step += window.steps();
+  }
 }
 
 Resumable Execution::Repeat(const Window& window, int64_t calls) {

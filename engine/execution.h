@@ -26,7 +26,7 @@ class Execution {
             std::span<Sequence> sequences, int32_t idle_row);
 
   Resumable Run();
-  // Runs the first window `calls` times with no transfers in between, and adds the seconds.
+  // Runs each window `calls` times with no transfers in between, and adds the seconds.
   Resumable Time(int64_t calls, std::vector<KernelReport>* reports, double& seconds);
 
  private:

@@ -70,7 +70,8 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   if (model.is_stack()) Describe(model.stack(), info);
   if (model.pipeline) Describe(*model.pipeline, *info.mutable_pipeline());
   if (const Status has = CheckHasGradients(model)) {
-    for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
+    const Model& named = stored.is_stack() || stored.differentiable ? stored : model;
+    for (const std::string& gradient : GradientNames(named)) info.add_gradients(gradient);
   } else {
     info.set_no_gradients_reason(has.error().message);
   }

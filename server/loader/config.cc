@@ -83,12 +83,6 @@ Result<DType> PrecisionOf(const v1::ModelConfig& config) {
                  Quoted(config.precision()));
 }
 
-Result<DType> PrecisionOfGraph(const v1::ModelConfig& config) {
-  RONDO_ASSIGN(const DType precision, PrecisionOf(config));
-  if (precision != DType::kI8) return precision;
-  return Invalid("int8 is for native models, and this is a graph; choose f32, f16 or bf16");
-}
-
 std::string ConfigText(const v1::ModelConfig& config) {
   std::string json;
   const absl::Status status = google::protobuf::util::MessageToJsonString(config, &json);

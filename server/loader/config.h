@@ -18,7 +18,6 @@ Result<std::string> ReadConfig(const std::filesystem::path& path);
 Result<v1::ModelConfig> ParseConfig(std::string_view text);
 
 Result<DType> PrecisionOf(const v1::ModelConfig& config);
-Result<DType> PrecisionOfGraph(const v1::ModelConfig& config);
 
 // On one line.
 std::string ConfigText(const v1::ModelConfig& config);

@@ -20,8 +20,8 @@ std::unique_ptr<ModelRunner> RunnerOfComputation(Backend& backend, const Model& 
 
 std::unique_ptr<ModelRunner> MakeRunner(Backend& backend, const Model& model) {
   std::unique_ptr<ModelRunner> runner = RunnerOfComputation(backend, model);
-  return model.differentiable ? WithGradients(backend, model, std::move(runner))
-                              : std::move(runner);
+  if (!model.differentiable || model.precision == DType::kI8) return runner;
+  return WithGradients(backend, model, std::move(runner));
 }
 
 bool CanRowFail(const Model& model, ModelRunner& runner, const Call& call) {

@@ -54,7 +54,7 @@ class GraphModelBuilder {
       : file_(std::move(file)), declared_(declared), config_(config), limits_(limits) {}
 
   Result<rondo::Model> Build(std::string hash) {
-    RONDO_ASSIGN(const DType precision, PrecisionOfGraph(config_));
+    RONDO_ASSIGN(const DType precision, PrecisionOf(config_));
     RONDO_ASSIGN(signature_, ReadSignature(file_, config_));
     Result<TriedSource> tried = OpenGraphSource(file_, signature_, limits_);
     RONDO_ASSIGN(rondo::Model model, tried ? OnEngine(*std::move(tried), std::move(hash))

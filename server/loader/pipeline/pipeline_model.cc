@@ -185,7 +185,7 @@ std::vector<std::string> MemberNames(const v1::ModelConfig& config) {
 
 Result<Model> BuildPipeline(v1::ModelConfig config, const FindMember& find) {
   RONDO_TRY(CheckKeys(config));
-  RONDO_ASSIGN(const DType precision, PrecisionOfGraph(config));
+  RONDO_ASSIGN(const DType precision, PrecisionOf(config));
   std::vector<std::shared_ptr<const Model>> members;
   for (const std::string& name : MemberNames(config)) {
     const Result<std::shared_ptr<const Model>> member = find(name);

@@ -28,13 +28,17 @@ bench_serve() {
 }
 
 # The peer on a GPU needs JAX, which the environment lacks, so PYTHON may name another.
-bench_models() {
+time_on_device() {
   local python
   python=${PYTHON:-$(environment python)/bin/python}
   command_bazel build //bench/models:bench-models
   cd "$caller"
-  PYTHONPATH=$root/client/python exec "$python" "$root/bench/models.py" --programs "$root/bazel-bin/bench/models" "$@"
+  PYTHONPATH=$root/client/python exec "$python" "$root/bench/$1.py" --programs "$root/bazel-bin/bench/models" "${@:2}"
 }
+
+bench_models() { time_on_device models "$@"; }
+
+bench_linear() { time_on_device linear "$@"; }
 
 # The environment's PyTorch has no CUDA, so PYTHON may name another.
 time_python_client() {

@@ -1,7 +1,7 @@
 """Follows a page as its reader would, in a folder that stands for a checkout after `./dev build`.
 
 It departs from the page only to keep to this machine. A server takes free ports, and GitHub's
-files come from a folder. `./dev` and `pip` have tests of their own, so their lines are only checked.
+files come from a folder. `./dev` and `pip` have tests of their own, so those are only checked.
 """
 
 import os

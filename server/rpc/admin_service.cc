@@ -24,7 +24,9 @@ class AdminService final : public GuardedService {
 
   Status Explain(UnaryCall& call, const v1::ExplainRequest& request,
                  v1::ExplainResponse& response) {
-    return Post(call, [&] { return ExplainModel(server(), request, response); });
+    return Post(call, [&] {
+      return ExplainModel(server(), request, response, [&] { return call.cancelled(); });
+    });
   }
 
   // Has the worker answer, after any calls before it.

@@ -60,7 +60,7 @@ Result<std::vector<std::optional<Shape>>> ReadShapes(const Model& model,
 }  // namespace
 
 Status ExplainModel(const ServerContext& server, const v1::ExplainRequest& request,
-                    v1::ExplainResponse& response) {
+                    v1::ExplainResponse& response, const std::function<bool()>& abandoned) {
   const int64_t streams = request.streams();
   if (streams < 0) return Invalid("streams is {}; it cannot be negative", streams);
   if (streams > server.limits.batch) {
@@ -72,7 +72,8 @@ Status ExplainModel(const ServerContext& server, const v1::ExplainRequest& reque
   if (!request.inputs().empty()) version = version->For({}).shared_from_this();
   RONDO_ASSIGN(const LoadedModel* loaded, FindLoaded(*version, request.device()));
   RONDO_ASSIGN(const auto shapes, ReadShapes(*version->model, request, server.limits));
-  RONDO_ASSIGN(*response.mutable_text(), loaded->Explain(std::max<int64_t>(streams, 1), shapes));
+  RONDO_ASSIGN(*response.mutable_text(),
+               loaded->Explain(std::max<int64_t>(streams, 1), shapes, abandoned));
   response.set_device(loaded->device().name());
   return {};
 }

@@ -28,19 +28,27 @@ int64_t LoadedModel::sequences() const {
 }
 
 Result<std::string> LoadedModel::Explain(int64_t streams,
-                                         std::span<const std::optional<Shape>> shapes) const {
+                                         std::span<const std::optional<Shape>> shapes,
+                                         const std::function<bool()>& abandoned) const {
   Call call = Call::WithoutSteps(*model_, {});
   if (const auto* source = std::get_if<GraphSource>(&model_->computation)) {
     for (const auto& [given, known] : std::views::zip(shapes, source->known_shapes)) {
       call.step_shapes.push_back(given.value_or(known));
     }
     if (CheckHasSequences(*model_)) call.leading = {1};  // As for a stream's step.
-    RONDO_TRY(Metered([&] { return runner_->Prepare(call, [] { return false; }); }));
+    RONDO_TRY(Metered([&] { return runner_->Prepare(call, abandoned); }));
   }
   // Longer than a batch's, since pauses disturb the times.
   constexpr std::chrono::milliseconds kTurn(10);
   std::string text;
-  RONDO_TRY(device_.PerformInTurns([&] { return runner_->Explain(call, streams, text); }, kTurn));
+  const auto explain = [&] -> Resumable {
+    for (const Pause pause : runner_->Explain(call, streams, text)) {
+      co_yield pause;
+      if (abandoned()) break;
+    }
+  };
+  RONDO_TRY(device_.PerformInTurns(explain, kTurn));
+  if (abandoned()) return Abandoned();
   return text;
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -40,7 +41,8 @@ class LoadedModel {
   int64_t sequences() const;
   // Waits for the device, which describes and times a step of so many streams.
   // A graph is first compiled for `shapes`, of its inputs. An absent one is as at load.
-  Result<std::string> Explain(int64_t streams, std::span<const std::optional<Shape>> shapes) const;
+  Result<std::string> Explain(int64_t streams, std::span<const std::optional<Shape>> shapes,
+                              const std::function<bool()>& abandoned) const;
 
  private:
   friend class Device;

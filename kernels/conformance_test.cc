@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <tuple>
 
@@ -17,6 +18,7 @@ namespace rondo::testing {
 namespace {
 
 using Lengths = std::vector<int64_t>;
+using Solutions = std::map<Pass, std::vector<reference::Outputs>>;
 using Case = std::tuple<std::string_view, Cell, DType>;
 
 constexpr std::array kPasses = {Pass::kForward, Pass::kBackward};
@@ -62,12 +64,21 @@ class Conformance : public BackendTest, public ::testing::WithParamInterface<Cas
 
   // Checks both passes against the reference.
   static void Check(const Stack& stack, const Problem& problem, StackPass::Options options = {}) {
+    Solutions solutions;
+    Check(stack, problem, solutions, options);
+  }
+
+  // Problems that differ only in their rows may share their solutions.
+  static void Check(const Stack& stack, const Problem& problem, Solutions& solutions,
+                    StackPass::Options options = {}) {
     for (const Pass pass : kPasses) {
       options.pass = pass;
       Runner runner(stack, problem);
       runner.Run(options);
       const Results got = ValueOf(runner.Download());
-      const Results want = problem.Assemble(pass, problem.Solve(pass, runner.ReluOutputs()));
+      const std::vector<std::vector<float>> masks = runner.ReluOutputs();
+      if (!solutions.contains(pass) || !masks.empty()) solutions[pass] = problem.Solve(pass, masks);
+      const Results want = problem.Assemble(pass, solutions[pass]);
       EXPECT_EQ(Misses(got, want, precision()), "")
           << stack.kernel(pass, std::ssize(problem.rows), problem.MakePacking().steps())
           << ", hidden " << problem.spec.hidden_size << ", batch " << problem.rows.size();
@@ -104,12 +115,13 @@ TEST_P(Conformance, TheSizesOfRealModelsAtEveryBatch) {
   for (const int64_t hidden_size : {64, 96, 150, 384, 512}) {
     Problem problem = Problem::Random(Spec(40, hidden_size), Lengths{6, 6, 6, 5, 1, 0, 3});
     const Stack stack = Load(problem);
+    Solutions solutions;
     for (const int64_t batch : {1, 3, 30, 70, 128, 300, 1100}) {
       if (name() == "reference" ? batch > 3 : name().starts_with("cpu") && batch > 70) continue;
       const int64_t distinct = batch % 20 == 10 ? 7 : 3;  // Ragged, or not.
       problem.rows.resize(batch);
       for (int64_t row = 0; row < batch; ++row) problem.rows[row] = row % distinct;
-      Check(stack, problem);
+      Check(stack, problem, solutions);
     }
   }
 }

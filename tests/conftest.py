@@ -1,11 +1,15 @@
 import os
 import shutil
+import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+from deployment import background
 from harness import PROGRAMS, ROOT, Server, run, save_model
+from playback import Playback
 
 
 def skip_unless_required(variable, reason):
@@ -22,10 +26,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _seed_module():
+    """For its fixtures, which would otherwise depend on how much the test before has drawn."""
+    torch.manual_seed(1000)
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
-    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
@@ -85,6 +95,37 @@ def mock(tmp_path_factory):
         return library
 
     return build
+
+
+@pytest.fixture(scope="session")
+def clock(request):
+    bundled = PROGRAMS / "clock.so"
+    return bundled if bundled.exists() else request.getfixturevalue("mock")("clock")
+
+
+@pytest.fixture
+def play(clock):
+    """Starts a Playback."""
+    with ExitStack() as stack:
+        yield lambda *call, messages: stack.enter_context(Playback(clock, *call, messages=messages))
+
+
+@pytest.fixture(scope="session")
+def quiet_stream(small_models, tmp_path_factory):
+    """The process of a stream that pauses for four of its client's keepalive pings."""
+    folder = tmp_path_factory.mktemp("quiet")
+    (folder / "in.csv").write_text("1,1,1\n" * 2)
+    command = ["stream", "lstm", "-i", "in.csv", "-o", "out.csv", "--interval-ms=42000"]
+    with Server(small_models, "--devices=cpu") as own:
+        command += ["--server", own.address]
+        with background(PROGRAMS / "rondo", *command, cwd=folder, stderr=subprocess.PIPE) as stream:
+            yield stream
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _pause_beside_other_tests(request):
+    if any("quiet_stream" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("quiet_stream")
 
 
 @pytest.fixture

@@ -2,13 +2,12 @@
 
 import json
 import math
-import socket
 import subprocess
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import pytest
-from harness import ROOT, fetch, run, wait_until
+from harness import ROOT, fetch, reserve_address, run, wait_until
 
 CHART = ROOT / "deploy/helm/rondo"
 MONITORING = ROOT / "deploy/monitoring"
@@ -49,8 +48,7 @@ def prometheus(folder, config):
     (folder / "prometheus.json").write_text(json.dumps(config))
     log = folder / "prometheus.log"
     flags = ["--config.file=prometheus.json", "--storage.tsdb.path=data"]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = reserve_address()
     flags += [f"--web.listen-address={address}"]
 
     def query(expression):

@@ -25,7 +25,7 @@ FREE_PORTS = ["--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0"]
 
 def run(*command, **options):
     return subprocess.run(
-        [str(part) for part in command], capture_output=True, text=True, timeout=120, **options
+        [str(part) for part in command], capture_output=True, text=True, timeout=300, **options
     )
 
 
@@ -35,6 +35,13 @@ def wait_until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     return found
+
+
+def replace_file(path, text):
+    """In one go, so that a server that looks meanwhile finds no part of it."""
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def save_model(folder, name, module, config=None):
@@ -63,8 +70,11 @@ def assert_close(got, want, precision="f32"):
         assert error <= bound * tensor.double().norm(), f"{name}: {error / tensor.norm():.1e}"
 
 
+_OPENER = build_opener(ProxyHandler({}))  # Making one reads all the system's certificates.
+
+
 def fetch(url):
-    with build_opener(ProxyHandler({})).open(url, timeout=120) as page:
+    with _OPENER.open(url, timeout=120) as page:
         return page.read().decode()
 
 
@@ -100,6 +110,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         flags = [f"--listen={reserve_address()}", *flags]  # So that another can follow it there.
+        flags.insert(0, "--max-queue-seconds=0")  # Or a busy machine would have it shed calls.
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*program, f"--models={models}", *FREE_PORTS, *flags], stderr=log
@@ -155,10 +166,9 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
-    def rondo(self, *arguments):
-        done = run(
-            PROGRAMS / "rondo", *arguments, "--server", ",".join([self.address, *self.peers])
-        )
+    def rondo(self, *arguments, **options):
+        addresses = ",".join([self.address, *self.peers])
+        done = run(PROGRAMS / "rondo", *arguments, "--server", addresses, **options)
         if done.returncode != 0:
             raise RefusedError(done.stderr)
         return done
@@ -171,14 +181,15 @@ class Server:
         listed = json.loads(self.rondo("models", "--json").stdout)["models"]
         return {model["name"]: model for model in listed}
 
-    def call(self, method, model, inputs, *flags):
+    def call(self, method, model, inputs, *flags, **options):
         import torch
         from safetensors.torch import load_file, save_file
 
         with tempfile.TemporaryDirectory() as folder:
             sent, received = f"{folder}/in", f"{folder}/out"
             save_file({name: torch.as_tensor(t).contiguous() for name, t in inputs.items()}, sent)
-            self.summary = self.rondo(method, model, "-i", sent, "-o", received, *flags).stderr
+            files = "-i", sent, "-o", received
+            self.summary = self.rondo(method, model, *files, *flags, **options).stderr
             return {name: tensor.clone() for name, tensor in load_file(received).items()}
 
     def metrics_page(self):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import grpc
 import numpy as np
 import onnxruntime
+from harness import replace_file
 
 from rondo.v1 import rondo_pb2
 
@@ -30,7 +31,7 @@ TYPES |= {np.float32: rondo_pb2.DATA_TYPE_F32, np.float64: rondo_pb2.DATA_TYPE_F
 
 def save_pipeline(folder, name, stages, rate=16000, **keys):
     config = {"sampleRate": rate, "pipeline": stages, **keys}
-    (folder / f"{name}.json").write_text(json.dumps(config))
+    replace_file(folder / f"{name}.json", json.dumps(config))
 
 
 def noise(count, seed=0):

@@ -7,7 +7,16 @@ import pytest
 import torch
 import tritonclient.grpc as triton
 from grpc import StatusCode
-from harness import FREE_PORTS, PROGRAMS, RefusedError, Server, certify, run, wait_until
+from harness import (
+    FREE_PORTS,
+    PROGRAMS,
+    RefusedError,
+    Server,
+    certify,
+    replace_file,
+    run,
+    wait_until,
+)
 from inference import infer, inputs_of
 from tritonclient.utils import InferenceServerException
 
@@ -143,10 +152,10 @@ def test_tokens_follow_their_file_unless_it_is_bad(small_models, tmp_path, monke
     (tmp_path / "mine").write_text(token("b") + "\n")
     monkeypatch.setenv("RONDO_TOKEN", token("a"))
     with Server(small_models, "--devices=cpu", f"--tokens={file}") as server:
-        file.write_text(f"{token('b')} b infer\n")
+        replace_file(file, f"{token('b')} b infer\n")
         wait_until(lambda: "line 1 has an unknown right" in server.log)
         server.call("stream", "lstm", {"x": X})
-        file.write_text(lines({"b": "infer"}))
+        replace_file(file, lines({"b": "infer"}))
         wait_until(lambda: "the tokens have changed" in server.log)
         server.rondo("models", "--token-file", tmp_path / "mine")
         assert (

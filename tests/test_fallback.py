@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,15 @@ def has_ended(pid):
     return stat_of(pid)[:1] in ([], ["Z"])
 
 
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def begin_endless_call(pool, server, client):
     """Gives the call and its process, once that is computing."""
     (child,) = children(server)
@@ -127,10 +137,15 @@ def test_a_killed_process_fails_only_its_running_call(served):
 def test_a_call_past_its_deadline_is_stopped(served):
     server, client = served
     (child,) = children(server)
-    with rondo.Client(server.address, timeout=1) as hasty, pytest.raises(rondo.RondoError) as error:
-        hasty.infer("counter", FOR_EVER)
-    assert error.value.code == StatusCode.DEADLINE_EXCEEDED
-    wait_until(lambda: has_ended(child))
+    with rondo.Client(server.address, timeout=0.5) as hasty:
+
+        def ends_the_process():  # A call whose time is up before it begins never gets there.
+            with pytest.raises(rondo.RondoError) as error:
+                hasty.infer("counter", FOR_EVER)
+            assert error.value.code == StatusCode.DEADLINE_EXCEEDED
+            return has_ended(child)
+
+        wait_until(ends_the_process)
     assert_counts(client)
 
 
@@ -140,7 +155,7 @@ def test_the_process_ends_with_the_server(tmp_path, stop):
     with (
         Server(tmp_path, "--devices=cpu", "--drain-seconds=1") as server,
         ThreadPoolExecutor() as pool,
-        rondo.Client(server.address, timeout=5) as client,
+        rondo.Client(server.address) as client,
     ):
         _, child = begin_endless_call(pool, server, client)
         getattr(server, stop)()

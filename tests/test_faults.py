@@ -2,7 +2,8 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
 
 import grpc
@@ -38,25 +39,28 @@ def pool():
         yield threads
 
 
-def play_with_both_clients(first, addresses, pool, fault):
+def play_with_both_clients(play, first, addresses, fault):
     """Begins a stream of X in each client, calls `fault`, and checks that both go on."""
     want = first.call("forward", "lstm", {"x": X})
     first.address, *first.peers = addresses
-    command = pool.submit(first.call, "stream", "lstm", {"x": X}, "--interval-ms=30")
+    command = play(first, "lstm", {"x": X}, messages=20)
     with rondo.Client(addresses) as client, client.stream("lstm") as stream:
         stream.open(1)
         before = stream.feed(1, X[:100, 0])
         wait_until(lambda: first.metric("rondo_chunks_total") > 10)
         with fault():
+            command.go_on()
             y = torch.cat([before, stream.feed(1, X[100:, 0])])
             assert_close({"y": y}, {"y": want["y"][:, 0]})
             assert_close(command.result(), want)
             assert stream.resumptions == 1
-            assert "1 resumptions" in first.summary
+            assert "1 resumptions" in command.summary
             stream.end()
 
 
-def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_path, pool, mock):
+def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(
+    tmp_path, pool, play, mock
+):
     save_model(tmp_path, "lstm", nn.LSTM(3, 5, 2))
     save_model(tmp_path, "large", nn.LSTM(3, 5))
     hanging = "env", f"LD_PRELOAD={mock('hang')}", PROGRAMS / "rondo-server"
@@ -69,22 +73,27 @@ def test_a_stuck_device_turns_health_off_and_its_streams_resume_elsewhere(tmp_pa
         assert next(health) == SERVING
         change = pool.submit(next, health)
 
+        def has_begun():
+            with suppress(OSError, HTTPException):
+                return first.metric("rondo_batch_size_count", model="large") == 1
+            return "has been stuck" in first.log  # It has ended already.
+
         def stick():
             # Before the spare listens, or the call may go there.
             pool.submit(first.call, "forward", "large", {"x": torch.ones(1000, 200, 3)})
-            wait_until(lambda: first.metric("rondo_batch_size_count", model="large") == 1)
+            wait_until(has_begun)
             return Server(tmp_path, "--devices=cpu", f"--listen={spare}")
 
-        play_with_both_clients(first, [first.address, spare], pool, stick)
+        play_with_both_clients(play, first, [first.address, spare], stick)
         assert change.result() == NOT_SERVING
         assert first.wait() == 1
         assert "cpu has been stuck for 2 s (--stuck-seconds)" in first.log
 
 
-def test_after_a_partition_clients_resume_and_the_server_frees_their_slots(small_models, pool):
+def test_after_a_partition_clients_resume_and_the_server_frees_their_slots(small_models, play):
     spare = reserve_address()
     with (
-        Server(small_models, "--devices=cpu", "--keepalive-seconds=2") as first,
+        Server(small_models, "--devices=cpu", "--keepalive-seconds=10") as first,  # As its clients.
         Wire(first.address) as wire,
     ):
 
@@ -93,13 +102,13 @@ def test_after_a_partition_clients_resume_and_the_server_frees_their_slots(small
             wire.cut()
             return Server(small_models, "--devices=cpu", f"--listen={spare}")
 
-        play_with_both_clients(first, [wire.address, spare], pool, cut)
-        assert first.metric("rondo_slots_used") == first.metric("rondo_streams") == 0
+        play_with_both_clients(play, first, [wire.address, spare], cut)
+        wait_until(lambda: first.metric("rondo_slots_used") == first.metric("rondo_streams") == 0)
 
 
-def test_a_stream_that_the_servers_grpc_sheds_resumes(small_models, pool):
+def test_a_stream_that_the_servers_grpc_sheds_resumes(small_models, play):
     with Server(small_models, "--devices=cpu") as server, SheddingWire(server.address) as wire:
-        play_with_both_clients(server, [wire.address], pool, lambda: nullcontext(wire.shed()))
+        play_with_both_clients(play, server, [wire.address], lambda: nullcontext(wire.shed()))
 
 
 def test_a_killed_client_leaves_no_sequence_and_no_work(tmp_path):
@@ -116,21 +125,34 @@ def test_a_killed_client_leaves_no_sequence_and_no_work(tmp_path):
             errors = {"method": method.title(), "code": "CANCELLED"}
             wait_until(lambda own=errors: server.metric("rondo_request_errors_total", **own) == 1)
         assert server.metric("rondo_slots_used") == 0
-        assert server.metric("rondo_device_memory_used_bytes") < idle + 100_000
+        wait_until(lambda: server.metric("rondo_device_memory_used_bytes") < idle + 100_000)
 
 
-def test_half_a_message_holds_up_nobody_and_is_dropped(small_models, pool):
+@contextmanager
+def half_a_message(models, *flags):
+    """Yields a server, and the wire on which a client has begun a call that never gets whole."""
     with (
-        Server(small_models, "--devices=cpu", "--keepalive-seconds=1") as server,
+        Server(models, "--devices=cpu", *flags) as server,
+        ThreadPoolExecutor() as pool,
         Wire(server.address, limit=1 << 20) as wire,
         rondo.Client(wire.address) as client,
     ):
         call = pool.submit(client.forward, "lstm", torch.zeros(1000, 200, 3))
+        yield server, wire
+    assert isinstance(call.exception(), rondo.RondoError)
+
+
+def test_half_a_message_holds_up_nobody(small_models):
+    with half_a_message(small_models, "--keepalive-seconds=3600") as (server, wire):
         wait_until(lambda: wire.is_cut)
         assert server.call("forward", "lstm", {"x": X})["y"].any()
-        wait_until(wire.dropped.is_set)
         assert server.metric("rondo_batch_size_count") == 1
-    assert isinstance(call.exception(), rondo.RondoError)
+
+
+def test_half_a_message_is_dropped(small_models):
+    with half_a_message(small_models, "--keepalive-seconds=1") as (server, wire):
+        wait_until(wire.dropped.is_set)
+        assert server.metric("rondo_batch_size_count") == 0
 
 
 def test_a_client_that_never_reads_is_held_back_and_loses_nothing(tmp_path):
@@ -202,7 +224,7 @@ def test_a_reply_arrives_whole_over_a_slow_connection_that_is_to_close(tmp_path,
     save_model(tmp_path, "wide", model)
     request = rondo_pb2.ForwardRequest(model="wide")
     fill(request, x=x)
-    flags = ["--max-connection-seconds=1"] if cause == "age" else []
+    flags = ["--max-connection-seconds=1" if cause == "age" else "--drain-seconds=3600"]
     with (
         Server(tmp_path, "--devices=cpu", *flags) as server,
         Wire(server.address, rate=6e6) as wire,

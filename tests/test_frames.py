@@ -1,7 +1,6 @@
 """The config's `frame`: chunks of any length are cut and joined to the size of a call."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
@@ -288,16 +287,17 @@ def test_the_command_streams_samples_in_chunks_of_any_length(served, chunk):
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_the_command_keeps_remainders_across_a_stopped_server(folder, stop):
+def test_the_command_keeps_remainders_across_a_stopped_server(folder, play, stop):
     x = samples(1500)
-    flags = ["--chunk=5", "--interval-ms=5", "--snapshot-steps=53"]
-    with Server(folder, "--devices=cpu") as first, ThreadPoolExecutor() as pool:
-        got = pool.submit(first.call, "stream", "open", {"x": x}, *flags)
-        wait_until(lambda: first.metric("rondo_chunks_total") > 30)
+    flags = ["--chunk=5", "--snapshot-steps=53"]
+    with Server(folder, "--devices=cpu") as first:
+        got = play(first, "open", {"x": x}, *flags, messages=61)
+        wait_until(lambda: first.metric("rondo_chunks_total") > 60)
         getattr(first, stop)()
+        got.go_on()
         with Server(folder, "--devices=cpu", f"--listen={first.address}"):
             assert_equal(got.result()["y"][:, 0], sums(x))
-    assert "1 resumptions" in first.summary
+    assert "1 resumptions" in got.summary
 
 
 def test_a_frame_that_cannot_be_honoured_refuses_the_model(tmp_path):

@@ -3,12 +3,14 @@
 import gzip
 import json
 import select
+import shutil
 import socket
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
+from endless import save_endless_graph, sequence_in_use
 from harness import HTTP, PROGRAMS, Server, save_model, wait_until
 from web import (
     BINARY,
@@ -23,6 +25,7 @@ from web import (
     request_of,
     send,
     tensor,
+    upgrade_headers,
 )
 
 X = {"x": np.ones((2, 1, 3), np.float32)}
@@ -122,19 +125,21 @@ def test_a_client_that_never_reads_is_not_read_either(server):
 def test_slow_and_silent_clients_are_told_and_dropped(small_models):
     flags = ["--devices=cpu", HTTP, "--keepalive-seconds=1"]
     with Server(small_models, *flags) as server, ExitStack() as stack:
-        silent = stack.enter_context(connect(server))
-        in_head = stack.enter_context(connect(server))
-        in_head.sendall(b"POST /v2/models/lstm/infer HTTP/1.1\r\nCookie: ")
-        in_body = stack.enter_context(connect(server))
-        in_body.sendall(head_of("POST", INFER, {"Content-Length": 10**6}))
-        live = stack.enter_context(WebSocket(server, "lstm"))
+        with server.stopped():  # So that it finds each one's bytes as soon as the connection.
+            silent, in_head, in_body, upgrading = (
+                stack.enter_context(connect(server)) for _ in range(4)
+            )
+            in_head.sendall(b"POST /v2/models/lstm/infer HTTP/1.1\r\nCookie: ")
+            in_body.sendall(head_of("POST", INFER, {"Content-Length": 10**6}))
+            send(upgrading, "/v1/models/lstm/stream", headers=upgrade_headers())
         for connection in (in_head, in_body):
             while not select.select([connection], [], [], 0.05)[0]:
                 connection.sendall(b"a")
             Reply(connection).assert_error(408, "--keepalive-seconds")
         assert silent.recv(1) == b""
-        assert live.read_frame() == (PING, b"")
-        assert live.read_frame() is None
+        with upgrading.makefile("rb") as file:
+            head, frames = file.read().split(b"\r\n\r\n")
+        assert (head.split()[1], frames) == (b"101", bytes([0x80 | PING, 0]))
         wait_until(lambda: server.metric("rondo_streams") == 0)
 
 
@@ -153,7 +158,7 @@ def test_a_client_that_leaves_cancels_its_job(tmp_path):
         wait_until(lambda: server.metric("rondo_slots_used") == 0)
 
 
-def test_a_server_that_stops_finishes_its_requests_and_sequences(small_models):
+def test_a_server_that_stops_finishes_its_requests_and_sequences(small_models, tmp_path):
     def is_refused():
         try:
             connect(server).close()
@@ -163,7 +168,8 @@ def test_a_server_that_stops_finishes_its_requests_and_sequences(small_models):
 
     body = json.dumps(request_of(X)).encode()
     flags = ["--devices=cpu", HTTP, "--drain-seconds=600", "--keepalive-seconds=600"]
-    with Server(small_models, *flags) as server, connect(server) as idle, connect(server) as slow:
+    save_endless_graph(shutil.copytree(small_models, tmp_path, dirs_exist_ok=True), state=True)
+    with Server(tmp_path, *flags) as server, connect(server) as idle, connect(server) as slow:
         send(idle, INFER, body)
         want = Reply(idle).body
         slow.sendall(
@@ -171,15 +177,13 @@ def test_a_server_that_stops_finishes_its_requests_and_sequences(small_models):
         )
         assert slow.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 100"
         assert infer(server, "lstm", X, sequence_id=1, sequence_start=True).status == 200
-        server.process.terminate()
-
-        def is_stopping():
-            assert infer(server, "lstm", X, sequence_id=1).status == 200  # It stays in use.
-            return call(server, "/v2/health/ready").status == 503
-
-        wait_until(is_stopping)
-        infer(server, "lstm", X, sequence_id=2, sequence_start=True).assert_error(503, "stopping")
-        assert infer(server, "lstm", X, sequence_id=1, sequence_end=True).status == 200
+        with sequence_in_use(server):
+            server.process.terminate()
+            wait_until(lambda: call(server, "/v2/health/ready").status == 503)
+            assert infer(server, "lstm", X, sequence_id=1).status == 200
+            refused = infer(server, "lstm", X, sequence_id=2, sequence_start=True)
+            refused.assert_error(503, "stopping")
+            assert infer(server, "lstm", X, sequence_id=1, sequence_end=True).status == 200
         wait_until(is_refused)
         assert idle.recv(1) == b""
         slow.sendall(body)

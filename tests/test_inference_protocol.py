@@ -5,12 +5,14 @@ import os
 import queue
 import re
 import shutil
+import time
 
 import grpc
 import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
+from endless import save_endless_graph, sequence_in_use
 from harness import HTTP, Server, run, save_model, wait_until
 from inference import assert_same, infer, inputs_of, outputs_of
 from onnx import helper
@@ -136,20 +138,24 @@ def test_sequences_outlive_their_calls_and_keep_apart(server, want):
         step(server, 7, 1)
 
 
-def test_a_server_that_stops_lets_its_sequences_end_and_starts_none(small_models, want):
+def test_a_server_that_stops_lets_its_sequences_end_and_starts_none(small_models, tmp_path, want):
+    save_endless_graph(shutil.copytree(small_models, tmp_path, dirs_exist_ok=True), state=True)
     with (
-        Server(small_models, "--devices=cpu", "--drain-seconds=3600") as server,
+        Server(tmp_path, "--devices=cpu", "--drain-seconds=3600") as server,
         triton.InferenceServerClient(server.address) as client,
     ):
         step(server, "abandoned", 0)
         step(server, 7, 0)
-        server.process.terminate()
-        wait_until(lambda: not client.is_server_ready())
-        for at in range(1, len(X)):
-            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*is stopping"):
-                step(server, 8, 0)
-            assert_same(step(server, 7, at, end=at == len(X) - 1)["y"], want["y"][at : at + 1])
+        with sequence_in_use(server):
+            server.process.terminate()
+            wait_until(lambda: not client.is_server_ready())
+            for at in range(1, len(X)):
+                with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*is stopping"):
+                    step(server, 8, 0)
+                last_used = time.monotonic()
+                assert_same(step(server, 7, at, end=at == len(X) - 1)["y"], want["y"][at : at + 1])
         assert server.wait() == 0
+        assert time.monotonic() - last_used >= 2  # The other might only have paused for so long.
 
 
 def test_a_stream_keeps_each_sequences_order_and_survives_errors(server, client, want):

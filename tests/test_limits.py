@@ -131,6 +131,14 @@ def test_a_server_past_its_capacity_sheds_calls_but_no_live_sequences_chunk(tmp_
             except rondo.RondoError as error:
                 refusals.append(error)
 
+    async def is_refused(client):
+        try:
+            await client.forward("slow", x)
+        except rondo.RondoError as error:
+            refusals.append(error)
+            return True
+        return False
+
     async def main(address):
         async with rondo.AsyncClient(address) as client, client.stream("slow") as stream:
             await stream.open(1)
@@ -139,9 +147,10 @@ def test_a_server_past_its_capacity_sheds_calls_but_no_live_sequences_chunk(tmp_
             while not load.done() and "bytes" not in flag:
                 await stream.feed(1, x[0])
             await load
-            await client.forward("slow", x)
+            while await is_refused(client):  # The last replies may still count for a moment.
+                pass
 
-    with Server(tmp_path, "--devices=cpu", "--max-queue-seconds=0", flag) as server:
+    with Server(tmp_path, "--devices=cpu", flag) as server:
         asyncio.run(asyncio.wait_for(main(server.address), 120))
     for refusal in refusals:
         assert refusal.code == StatusCode.RESOURCE_EXHAUSTED

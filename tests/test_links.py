@@ -3,8 +3,6 @@
 import ctypes
 import mmap
 import os
-import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -177,16 +175,17 @@ def test_grpc_takes_over_without_the_flag_and_past_a_limit(models, want, monkeyp
 
 
 @pytest.mark.parametrize("stop", [Server.kill, Server.terminate])
-def test_the_cpp_clients_streams_resume_on_the_next_server(models, want, stop):
-    flags = ["--chunk=1", "--interval-ms=30", "--streams=3", "--snapshot-steps=8"]
-    with Server(models, *FLAGS) as first, ThreadPoolExecutor(1) as pool:
-        played = pool.submit(first.call, "stream", "lstm", {"x": X}, *flags)
-        wait_until(lambda: first.metric("rondo_slots_used") == 64)
+def test_the_cpp_clients_streams_resume_on_the_next_server(models, want, play, stop):
+    flags = ["--chunk=1", "--streams=3", "--snapshot-steps=8"]
+    with Server(models, *FLAGS) as first:
+        played = play(first, "lstm", {"x": X}, *flags, messages=10)
+        wait_until(lambda: first.metric("rondo_chunks_total") == 10 * 64)
         assert mapped_blocks(first) > 0
         stop(first)
+        played.go_on()
         with Server(models, *FLAGS, f"--listen={first.address}"):
             assert_y(played.result(), want)
-        assert re.search(r"[1-9]\d* resumptions", first.summary)
+        assert ", 3 resumptions" in played.summary
 
 
 def test_a_drain_waits_until_a_handover_has_been_read(models):

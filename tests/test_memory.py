@@ -50,6 +50,7 @@ def within(mebibytes, models, *flags, program=(PROGRAMS / "rondo-server",), **ac
 def connect(address, authority=None):
     """A connection of its own, on which no call is tried twice."""
     own = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_retries", 0)]
+    own.append(("grpc.max_receive_message_length", -1))
     if authority is None:
         return grpc.insecure_channel(address, own)
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority.read_bytes()), own)
@@ -74,6 +75,16 @@ def large_request(mebibytes):
     return request.SerializeToString()
 
 
+def await_room(server, request, authority=None):
+    """Its code, once it is taken. A server frees what a client held some time after it has left."""
+
+    def attempt():
+        (call,) = send_at_once(server.address, FORWARD, request, 1, 1, authority)
+        return None if "retry later" in (call.details() or "") else call.code()
+
+    return wait_until(attempt)
+
+
 def test_replies_count_until_they_are_written(models):
     wide = torch.nn.ModuleDict({"rnn": torch.nn.GRU(1, 1), "out": torch.nn.Linear(1, 1000)})
     save_model(models, "wide", wide, {"after": [{"linear": "out"}]})
@@ -92,7 +103,9 @@ def test_replies_count_until_they_are_written(models):
             replies = [next(call) for call in calls]
         assert sum(reply.HasField("y") for reply in replies) == 3
         assert sum("--max-queue-bytes" in str(reply.errors) for reply in replies) == 30
-        assert client.forward("wide", np.zeros((4000, 1, 1), "f")).y.any()
+        request = rondo_pb2.ForwardRequest(model="wide")
+        fill(request, x=np.zeros((4000, 1, 1), "f"))
+        assert await_room(server, request.SerializeToString()) == StatusCode.OK
 
 
 def test_a_caller_without_a_token_is_refused_before_its_message_is_read(models, tmp_path):
@@ -191,8 +204,7 @@ def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, 
         assert stream.resumptions == 0
         for call in flood.result():
             assert call.code() == StatusCode.NOT_FOUND or "retry later" in call.details()
-        (after,) = send_at_once(server.address, FORWARD, large_request(30), 1, 1, authority)
-        assert after.code() == StatusCode.NOT_FOUND
+        assert await_room(server, large_request(30), authority) == StatusCode.NOT_FOUND
 
 
 def test_models_that_do_not_fit_together_are_refused(models):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from deployment import MONITORING, background, in_source_tree, output, prometheus, read_yaml
-from harness import PROGRAMS, RefusedError, Server
+from harness import PROGRAMS, RefusedError, Server, wait_until
 from safetensors.torch import save_file
 
 pytestmark = in_source_tree
@@ -42,6 +42,7 @@ def adapter_queries():
 
 def load(server):
     """One of everything that the dashboard counts. The server has room for four sequences."""
+    wait_until(lambda: server.metric("rondo_slots_used") == 1)  # The live stream's alone.
     for method in ("forward", "backward"):
         server.call(method, "lstm", {"x": torch.randn(4, 2, 3)})
     server.call("stream", "lstm", {"x": torch.randn(4, 2, 3)}, "--chunk=2")
@@ -85,7 +86,7 @@ def test_every_query_has_data_from_a_loaded_server(tool, small_models, tmp_path)
 
         rules = (MONITORING / "alerts.yaml").read_text()
         for name in set(re.findall(r"\brondo_\w+", rules)):
-            assert query(name), name
+            wait_until(lambda name=name: query(name))  # A scrape that is late leaves a gap.
 
 
 def test_the_autoscaler_reads_a_pods_fullest_device(tool, tmp_path):

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -384,16 +383,16 @@ def test_the_command_plays_a_file_by_names(folder, served):
             served.call("stream", "mixer", inputs | changed, "--chunk=2")
 
 
-def test_the_command_goes_on_by_names_across_a_killed_server(folder, device):
+def test_the_command_goes_on_by_names_across_a_killed_server(folder, device, play):
     inputs, want = mixer_file(folder, [200] * 4, random.random((200, 4)) < 0.03)
-    flags = ["--interval-ms=10", "--snapshot-steps=50"]
-    with Server(folder, f"--devices={device}") as first, ThreadPoolExecutor() as pool:
-        got = pool.submit(first.call, "stream", "mixer", inputs, *flags)
+    with Server(folder, f"--devices={device}") as first:
+        got = play(first, "mixer", inputs, "--snapshot-steps=50", messages=30)
         wait_until(lambda: first.metric("rondo_chunks_total") > 80)
         first.kill()
+        got.go_on()
         with Server(folder, f"--devices={device}", f"--listen={first.address}"):
             assert_same(got.result(), want)
-    assert "1 resumptions" in first.summary
+    assert "1 resumptions" in got.summary
 
 
 @pytest.mark.parametrize("model", CORPUS)

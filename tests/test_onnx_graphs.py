@@ -88,16 +88,16 @@ def test_silero_streams_among_a_hundred_others(graphs, jfk):
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_silero_goes_on_across_a_stopped_server(folder, jfk, stop):
+def test_silero_goes_on_across_a_stopped_server(folder, jfk, play, stop):
     chunks, want = jfk
-    flags = ["--interval-ms=5", "--snapshot-steps=20"]
-    with Server(folder, "--devices=cpu") as first, ThreadPoolExecutor() as pool:
-        got = pool.submit(first.call, "stream", "vad", {"x": chunks[:, None, 64:]}, *flags)
+    with Server(folder, "--devices=cpu") as first:
+        got = play(first, "vad", {"x": chunks[:, None, 64:]}, "--snapshot-steps=20", messages=35)
         wait_until(lambda: first.metric("rondo_chunks_total") > 30)
         getattr(first, stop)()
+        got.go_on()
         with Server(folder, "--devices=cpu", f"--listen={first.address}"):
             assert_probabilities(got.result()["y"], want)
-    assert "1 resumptions" in first.summary
+    assert "1 resumptions" in got.summary
 
 
 def test_a_graph_with_a_fixed_batch_streams_many_rows(folder, graphs):

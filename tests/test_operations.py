@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 import torch
+from endless import FOR_EVER, save_endless_graph
 from harness import (
     FREE_PORTS,
     NOT_SERVING,
@@ -107,26 +108,25 @@ def test_json_logs_are_one_object_a_line_whatever_a_client_sends(small_models):
 
 
 @pytest.fixture
-def slow_call(tmp_path):
-    """Starts a call that takes seconds, on a server of tmp_path."""
-    save_model(tmp_path, "slow", torch.nn.LSTM(1, 256))
-    save_model(tmp_path, "slower", torch.nn.LSTM(1, 1024))
+def begin_call():
+    """Gives a call once the server has begun it."""
 
-    def start(server, model="slow"):
-        call = pool.submit(server.call, "forward", model, {"x": torch.zeros(50_000, 1, 1)})
+    def begin(server, model, inputs):
+        call = pool.submit(server.call, "forward", model, inputs)
         wait_until(lambda: server.metric("rondo_batch_size_count") == 1)
         return call
 
     with ThreadPoolExecutor() as pool:
-        yield start
+        yield begin
 
 
-def test_sigterm_turns_health_off_and_finishes_running_calls(tmp_path, slow_call):
-    with Server(tmp_path, "--devices=cpu") as server:
+def test_sigterm_turns_health_off_and_finishes_running_calls(tmp_path, begin_call):
+    save_model(tmp_path, "slow", torch.nn.LSTM(1, 256))
+    with Server(tmp_path, "--devices=cpu", "--drain-seconds=3600") as server:
         with grpc.insecure_channel(server.address) as channel:
             health = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
             assert next(health) == SERVING
-            call = slow_call(server)
+            call = begin_call(server, "slow", {"x": torch.zeros(50_000, 1, 1)})
             server.process.terminate()
             assert next(health) == NOT_SERVING
         assert call.result()["y"].shape == (50_000, 1, 256)
@@ -141,9 +141,10 @@ def test_a_health_watch_does_not_hold_up_the_drain(small_models):
     channel.close()
 
 
-def test_draining_gives_up_after_its_time(tmp_path, slow_call):
+def test_draining_gives_up_after_its_time(tmp_path, begin_call):
+    save_endless_graph(tmp_path)
     with Server(tmp_path, "--devices=cpu", "--drain-seconds=0") as server:
-        call = slow_call(server, "slower")
+        call = begin_call(server, "endless", FOR_EVER)
     assert isinstance(call.exception(), RefusedError)
 
 

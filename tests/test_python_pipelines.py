@@ -10,6 +10,7 @@ import torch
 from echo import assert_same_sound, save_echoes, tones
 from grpc import StatusCode
 from harness import Server, wait_until
+from test_python_sequences import at_rest
 
 import rondo
 from rondo._reconnecting_call import ReconnectingCall
@@ -155,7 +156,9 @@ def test_feeds_of_any_length_and_rate_share_a_message_for_each_type(echoes, sent
     async def main(client):
         sequences = [await client.sequence("both", sample_rate=r).__aenter__() for r in rates]
         chunks = [sound.reshape(1 + 3 * (index % 2), -1) for index, sound in enumerate(sounds)]
+        await at_rest(sequences[0])
         first = await asyncio.gather(*map(rondo.AsyncSequence.feed, sequences, chunks))
+        await at_rest(sequences[0])
         tails = await asyncio.gather(*(sequence.close() for sequence in sequences))
         for *parts, sound, rate in zip(first, tails, sounds, rates, strict=True):
             want = await client.infer("both", {"audio": sound, "sample_rate": rate})

@@ -34,6 +34,11 @@ async def open_many(client, model, count):
     return await asyncio.gather(*(client.sequence(model).__aenter__() for _ in range(count)))
 
 
+async def at_rest(sequence):
+    """Until then, the thread that delivered a reply may take some requests before the others."""
+    await asyncio.to_thread(wait_until, lambda: not sequence._batcher._turn.locked())
+
+
 def feed_all(sequences, chunks):
     feeds = (one.feed(chunk) for one, chunk in zip(sequences, chunks, strict=True))
     return asyncio.gather(*feeds, return_exceptions=True)
@@ -92,7 +97,7 @@ def test_feeds_that_are_pending_together_share_a_message(server, messages):
 
     async def main(client):
         want, sequences = (await client.forward("lstm", x)).y, await open_many(client, "lstm", 200)
-        await asyncio.to_thread(wait_until, lambda: not sequences[0]._batcher._turn.locked())
+        await at_rest(sequences[0])
         y = await feed_all(sequences, x[0, :, None].numpy())
         assert_equal(np.concatenate(y), want[0])
         assert all(one.base is None and one.flags.writeable for one in y)
@@ -312,7 +317,8 @@ def test_abandoned_sequences_and_then_their_stream_end(small_models):
         assert not client._batchers._newest
 
 
-def test_a_sequence_that_cannot_open_says_why(small_models):
+def test_a_sequence_that_cannot_open_says_why(small_models, monkeypatch):
+    monkeypatch.setattr("rondo._sequence._CLOSE_SECONDS", 120)
     with Server(small_models, "--devices=cpu", "--max-sequences=1") as server:
         client = rondo.Client(server.address)
         with pytest.raises(rondo.RondoError, match='no model "other"'), client.sequence("other"):

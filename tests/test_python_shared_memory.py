@@ -70,7 +70,8 @@ def want(plain):
 
 @pytest.fixture(autouse=True)
 def _patience(monkeypatch):
-    """So that a busy machine does not send a call by gRPC."""
+    """So that a busy machine does not send a call by gRPC, or leave a block idle for too long."""
+    monkeypatch.setattr(_block_pool, "_IDLE_SECONDS", 600)
     for module in ("_tensor_call", "_reconnecting_call"):
         monkeypatch.setattr(f"rondo.{module}.WAIT_SECONDS", 60)
 

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -304,7 +305,8 @@ def test_a_kill_while_saving_leaves_the_last_checkpoint_whole(tmp_path, device):
         trainer, weights = checkpoint_and_go_on(server)
         # A save that ends before the server is caught at it is undone, and tried again.
         last = (folder / "last.safetensors").read_bytes()
-        for _ in range(20):
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline:
             saving = pool.submit(trainer.save_checkpoint, "last")
             while len(list(folder.iterdir())) == 1 and not saving.done():
                 pass

@@ -21,6 +21,7 @@ from harness import PROGRAMS, Server, run, save_model, wait_until
 from inference import assert_same, infer, inputs_of
 from regions import SharedFile, connect, names, shared_input, shared_output
 from test_connections import with_file_limit
+from test_fallback import children, save_counter, stopped
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -71,9 +72,10 @@ def forward(client, memory, name=None, **options):
 
 
 def held_files(server):
-    links = (
-        Path(os.path.realpath(own)) for own in Path(f"/proc/{server.process.pid}/fd").iterdir()
-    )
+    links = []
+    for own in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # A connection may close meanwhile.
+            links.append(own.readlink())
     return [link for link in links if link.name.startswith("rondo-test-")]
 
 
@@ -429,18 +431,18 @@ def test_a_client_that_spoils_its_object_during_calls_harms_no_other(
 
 
 def test_a_region_that_is_unregistered_during_a_call_is_not_written(tmp_path, shared):
-    save_model(tmp_path, "slow", torch.nn.GRU(1, 512))
-    x, replies = np.ones((20000, 1, 1), "f"), queue.Queue()
+    save_counter(tmp_path)
+    count, replies = inputs_of({"count": np.int64([7])}), queue.Queue()
     with Server(tmp_path, *FLAGS) as server, connect(server.address) as client:
         memory = shared().register(client)
         client.start_stream(lambda result, error: replies.put(error))
-        client.async_stream_infer(
-            "slow", inputs_of({"x": x}), outputs=[shared_output("hn", memory.key, 4096)]
-        )
-        client.async_stream_infer("absent", inputs_of({"x": x[:1]}))
-        assert "absent" in str(replies.get(timeout=120))  # So the first has been read.
-        client.unregister_system_shared_memory()
-        assert not held_files(server)
+        with stopped(*children(server)):  # The process that computes the call.
+            total = shared_output("total", memory.key, 4096)
+            client.async_stream_infer("counter", count, outputs=[total])
+            client.async_stream_infer("absent", count)
+            assert "absent" in str(replies.get(timeout=120))  # So the first has been read.
+            client.unregister_system_shared_memory()
+            assert not held_files(server)
         assert "is not registered" in str(replies.get(timeout=120))
         assert not any(memory.path.read_bytes())
 

@@ -7,10 +7,9 @@ import grpc
 import numpy as np
 import pytest
 import torch
+from endless import FOR_EVER, save_endless_graph
 from grpc import StatusCode
 from harness import Server, save_model, wait_until
-from onnx import TensorProto, helper
-from onnx_files import save_graph
 
 import rondo
 from rondo._tensors import fill
@@ -20,89 +19,79 @@ from rondo.v1 import rondo_pb2
 MANY = 150
 
 
-def save_endless_graph(folder):
-    """Its one step is two loops within each other, each with a pass for each value of x."""
-
-    def loop(name, first, last, inner):
-        def declare(port, kind, shape):
-            return helper.make_tensor_value_info(f"{name}.{port}", kind, shape)
-
-        on, still = (declare(port, TensorProto.BOOL, []) for port in ("on", "still"))
-        before, after = (declare(port, TensorProto.FLOAT, ["n"]) for port in ("before", "after"))
-        nodes = [helper.make_node("Identity", [on.name], [still.name]), inner]
-        inputs = [declare("turn", TensorProto.INT64, []), on, before]
-        body = helper.make_graph(nodes, name, inputs, [still, after])
-        return helper.make_node("Loop", ["size", "", first], [last], body=body)
-
-    step = helper.make_node("Tanh", ["inner.before"], ["inner.after"])
-    outer = loop("outer", "x", "y", loop("inner", "outer.before", "outer.after", step))
-    nodes = [helper.make_node("Size", ["x"], ["size"]), outer]
-    save_graph(folder, "endless", nodes, {"x": ["n"]}, {"y": ["n"]})
-
-
 @pytest.fixture
 def models(small_models, tmp_path):
     return shutil.copytree(small_models, tmp_path / "models")
 
 
-def chunks_beside(server, model, request, count=1, method="Forward"):
-    """How many chunks a stream has had answered, up to MANY, while those calls all still ran."""
+def feed(stream):
+    return stream.feed(1, np.ones((1, 3), "f")).any()
+
+
+def assert_stream_goes_on(server, method, request, count=1, rows=1):
+    """It has MANY chunks answered once so many rows of those calls have begun.
+
+    The calls would take a hundred times as long as that, or more. They are then cancelled.
+    """
     with (
-        grpc.insecure_channel(server.address, [("grpc.max_receive_message_length", -1)]) as channel,
+        grpc.insecure_channel(server.address) as channel,
         rondo.Client(server.address) as client,
         client.stream("lstm") as stream,
     ):
         stream.open(1)
         call = channel.unary_unary(f"/rondo.v1.RondoService/{method}")
-        calls = [call.future(request.SerializeToString()) for _ in range(count)]
-        wait_until(lambda: server.metric("rondo_batch_size_sum", model=model) > count // 6)
-        chunks = 0
-        while chunks < MANY and stream.feed(1, np.ones((1, 3), "f")).any() and not calls[-1].done():
-            chunks += 1
+        message = request.SerializeToString()
+        calls = [call.future(message) for _ in range(count)]
+        wait_until(lambda: server.metric("rondo_batch_size_sum", model=request.model) >= rows)
+        for _ in range(MANY):
+            assert feed(stream)
+            assert not calls[-1].done()
         # A large reply takes a while to arrive after its work is done.
-        running = server.metric("rondo_compute_duration_seconds_count", model=model) < count
-        return chunks if running else 0
+        assert server.metric("rondo_compute_duration_seconds_count", model=request.model) < count
 
 
-def forward_request(model, *shape):
-    request = rondo_pb2.ForwardRequest(model=model)
+def with_zeros(request, *shape):
     fill(request, x=np.zeros(shape, "f"))
     return request
 
 
-@pytest.mark.parametrize(("steps", "batch", "count"), [(200, 1, 600), (1, 30_000, 1)])
-def test_a_stream_goes_on_beside_a_stacks_large_batch(models, steps, batch, count):
-    save_model(models, "slow", torch.nn.LSTM(1, 256 if count > 1 else 512, 2))
-    flags = "--cpu-threads=1", "--max-queue-seconds=0", "--max-message-bytes=1GiB"
-    with Server(models, "--devices=cpu", *flags) as server:
-        request = forward_request("slow", steps, batch, 1)
-        assert chunks_beside(server, "slow", request, count) == MANY
+def test_a_stream_goes_on_beside_a_batch_of_many_calls(models):
+    save_model(models, "slow", torch.nn.LSTM(1, 1024, 2), {"after": [{"lastStep": True}]})
+    with Server(models, "--devices=cpu", "--cpu-threads=1") as server:
+        request = with_zeros(rondo_pb2.ForwardRequest(model="slow"), 200, 1, 1)
+        assert_stream_goes_on(server, "Forward", request, 600, rows=100)
 
 
-@pytest.mark.parametrize(("steps", "count"), [(20_000, 1), (1000, 24)])
-def test_a_stream_goes_on_beside_a_graphs_many_steps(models, data, device, steps, count):
+def test_a_stream_goes_on_beside_one_step_of_a_large_batch(models):
+    save_model(models, "slow", torch.nn.LSTM(1, 1024, 2))
+    with Server(models, "--devices=cpu", "--cpu-threads=1") as server:
+        # These run one by one and have small replies, so many of them take little memory.
+        request = rondo_pb2.BackwardRequest(model="slow", gradients=["grad.bias_ih_l0"])
+        assert_stream_goes_on(server, "Backward", with_zeros(request, 1, 8000, 1), 12)
+
+
+@pytest.mark.parametrize(("steps", "count", "rows"), [(100_000, 1, 1), (1000, 100, 5)])
+def test_a_stream_goes_on_beside_a_graphs_many_steps(models, data, device, steps, count, rows):
     if device == "cuda" and count > 1:  # It takes a batch as quickly as one call.
-        steps, count = 20_000, 4
+        steps, count, rows = 50_000, 4, 1
     for ending in ("onnx", "json"):
         shutil.copy(data / f"corpus/gtcrn.{ending}", models)
-    flags = "--cpu-threads=1", "--max-queue-seconds=0"
-    with Server(models, f"--devices={device}", *flags) as server:
-        request = forward_request("gtcrn", steps, 1, 514)
-        assert chunks_beside(server, "gtcrn", request, count) == MANY
+    limits = "--max-message-bytes=1GiB", "--max-queue-bytes=2GiB"
+    with Server(models, f"--devices={device}", "--cpu-threads=1", *limits) as server:
+        request = with_zeros(rondo_pb2.ForwardRequest(model="gtcrn"), steps, 1, 514)
+        assert_stream_goes_on(server, "Forward", request, count, rows)
 
 
 def test_a_loop_lets_a_stream_go_on_and_stops_when_its_caller_leaves(models, device):
     save_endless_graph(models)
-    request = rondo_pb2.InferRequest(model="endless")
-    x = request.inputs["x"]
-    x.type, x.data = rondo_pb2.DATA_TYPE_F32, bytes(4 * 8000)
-    x.shape.append(8000)
+    x = {"type": "DATA_TYPE_F32", "shape": FOR_EVER["x"].shape, "data": FOR_EVER["x"].tobytes()}
     with Server(models, f"--devices={device}") as server:
-        assert chunks_beside(server, "endless", request, method="Infer") == MANY
+        request = rondo_pb2.InferRequest(model="endless", inputs={"x": x})
+        assert_stream_goes_on(server, "Infer", request)
         wait_until(lambda: server.metric("rondo_request_errors_total", model="endless") == 1)
 
 
-def test_a_stream_goes_on_while_a_long_step_is_explained(models):
+def test_an_explanation_lets_a_stream_go_on_and_stops_when_its_caller_leaves(models):
     save_endless_graph(models)
     with (
         Server(models, "--devices=cpu") as server,
@@ -110,31 +99,38 @@ def test_a_stream_goes_on_while_a_long_step_is_explained(models):
         client.stream("lstm") as stream,
         ThreadPoolExecutor() as pool,
     ):
-        inputs = {"x": np.ones(300, "f")}
-        client.infer("endless", inputs)  # So that nothing is left to compile.
         stream.open(1)
-        explained, chunks = pool.submit(client.explain, "endless", shapes={"x": (300,)}), 0
-        while not explained.done():
-            chunks += stream.feed(1, np.ones((1, 3), "f")).any()
-        assert "kernel" in explained.result()
-        assert chunks > 10
+        idle = server.metric("rondo_device_memory_used_bytes")
+        with rondo.Client(server.address) as leaving:
+            explained = pool.submit(leaving.explain, "endless", shapes={"x": FOR_EVER["x"].shape})
+            begun = idle + FOR_EVER["x"].nbytes
+            wait_until(lambda: server.metric("rondo_device_memory_used_bytes") >= begun)
+            assert all(feed(stream) for _ in range(MANY))
+            assert not explained.done()
+        with rondo.Client(server.address, timeout=120) as next_:  # Explanations take turns.
+            assert "kernel" in next_.explain("endless", shapes={"x": (3,)})
 
 
 def test_a_loop_stops_at_its_deadline_and_keeps_no_server_from_ending(models, device):
     save_endless_graph(models)
-    inputs = {"x": np.ones(8000, "f")}
     with (
         Server(models, f"--devices={device}", "--drain-seconds=1") as server,
-        rondo.Client(server.address, timeout=1) as hasty,
-        rondo.Client(server.address) as patient,
+        rondo.Client(server.address, timeout=0.5) as hasty,
         ThreadPoolExecutor() as pool,
+        rondo.Client(server.address) as patient,
     ):
-        with pytest.raises(rondo.RondoError) as late:
-            hasty.infer("endless", inputs)
-        assert late.value.code == StatusCode.DEADLINE_EXCEEDED
-        wait_until(lambda: server.metric("rondo_request_errors_total", model="endless") == 1)
-        begun = server.metric("rondo_batch_size_count", model="endless")
-        pool.submit(patient.infer, "endless", inputs)
-        wait_until(lambda: server.metric("rondo_batch_size_count", model="endless") > begun)
+
+        def batches():
+            return server.metric("rondo_batch_size_count", model="endless")
+
+        def begins_in_time():
+            with pytest.raises(rondo.RondoError) as late:
+                hasty.infer("endless", FOR_EVER)
+            assert late.value.code == StatusCode.DEADLINE_EXCEEDED
+            return batches()
+
+        begun = wait_until(begins_in_time)
+        wait_until(lambda: server.metric("rondo_request_errors_total", model="endless") >= begun)
+        pool.submit(patient.infer, "endless", FOR_EVER)
+        wait_until(lambda: batches() > begun)  # It waits for the batch before it.
         server.terminate()
-        patient.close()

@@ -28,7 +28,7 @@ import rondo
 SECONDS = float(os.environ.get("RONDO_SOAK_SECONDS", 8))
 INPUTS, HIDDEN, WIDE = 8, 32, 2000
 MEMORY = 512 << 20
-KEPT_VERSIONS = 4  # For far longer than a sequence lives.
+KEPT_VERSIONS = 16  # For far longer than a sequence lives.
 
 
 @functools.lru_cache(8)
@@ -228,6 +228,10 @@ class Soak:
         self.samples.append((server.memory("VmRSS") / 2**20, reserved / 2**20, files))
         time.sleep(1)
 
+    def has_had_everything(self):
+        kinds = "kill", "terminate", "reloads", "chunks", "passes"
+        return all(self.counts[kind] for kind in kinds) and len(self.samples) >= 3
+
     def repeat(self, work):
         turn = 0
         try:
@@ -255,6 +259,7 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
             running = [pool.apply_async(soak.repeat, [work]) for work in works]
             try:
                 soak.over.wait(SECONDS)
+                wait_until(lambda: soak.over.is_set() or soak.has_had_everything())
             finally:
                 soak.over.set()
             for work in running:
@@ -269,7 +274,6 @@ def test_every_output_is_right_through_kills_and_reloads(tmp_path):
     print(dict(soak.counts), f"peak: {peak >> 20} MiB")
     print("the server that lived, at most, in each third (resident MiB, device MiB, open files):")
     print(*(third.tolist() for third in thirds))
-    assert min(soak.counts[what] for what in ("kill", "chunks", "passes")) > 0
     if SECONDS >= 600:
         assert soak.counts["long calls"] > soak.counts["long calls refused"]
         assert soak.counts["chunks of a whole model"] * soak.counts["resumptions"] > 0

@@ -4,7 +4,7 @@ import base64
 import json
 import shutil
 import struct
-from concurrent.futures import ThreadPoolExecutor
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -12,25 +12,7 @@ import torch
 from harness import RefusedError, Server, assert_close, reserve_address, run, save_model, wait_until
 from torch import nn
 
-SLOWLY = ["--chunk=2", "--interval-ms=20", "--snapshot-steps=9"]
-
-
-@pytest.fixture(scope="module")
-def background():
-    with ThreadPoolExecutor() as pool:
-        yield pool
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quiet_stream(small_models, background):
-    """Pauses for four of the client's keepalive pings, while the other tests run."""
-
-    def stream():
-        with Server(small_models, "--devices=cpu") as server:
-            server.call("stream", "lstm", {"x": torch.ones(2, 1, 3)}, "--interval-ms=42000")
-            return server.summary
-
-    return background.submit(stream)
+IN_PAIRS = ["--chunk=2", "--snapshot-steps=9"]
 
 
 def ragged_inputs(steps=150):
@@ -44,6 +26,13 @@ def ragged_inputs(steps=150):
 
 def chunks(server):
     return server.metric("rondo_chunks_total")
+
+
+def play_twenty_messages(play, server, inputs, *flags):
+    """Of ragged_inputs, of which four sequences are still open then."""
+    playback = play(server, "lstm", inputs, *IN_PAIRS, *flags, messages=20)
+    wait_until(lambda: chunks(server) >= 4 * 20)
+    return playback
 
 
 @pytest.mark.parametrize("flags", [["--chunk=1"], ["--chunk=7", "--streams=4"], ["--chunk=999"]])
@@ -72,37 +61,38 @@ def test_a_head_with_a_last_step_streams_in_the_callers_type(tmp_path):
 
 
 @pytest.mark.parametrize("stop", ["kill", "terminate"])
-def test_a_stream_loses_and_repeats_nothing_when_its_server_stops(
-    small_models, device, background, stop
-):
+def test_a_stream_loses_and_repeats_nothing_when_its_server_stops(small_models, device, play, stop):
     inputs = ragged_inputs(500)
     with Server(small_models, f"--devices={device}") as first, ExitStack() as stack:
         want = first.call("forward", "lstm", inputs)
         # The second address answers only later, so the streams begin on the first server.
         first.peers = [reserve_address()]
-        got = background.submit(first.call, "stream", "lstm", inputs, *SLOWLY, "--streams=2")
-        wait_until(lambda: chunks(first) > 40)
+        got = play_twenty_messages(play, first, inputs, "--streams=2")
         getattr(first, stop)()
+        got.go_on()
         second = stack.enter_context(
             Server(small_models, "--devices=cpu", f"--listen={first.peers[0]}")
         )
         assert_close(got.result(), want)
-        assert "2 resumptions" in first.summary
+        assert "2 resumptions" in got.summary
         assert second.metric("rondo_sequences_opened_total", origin="snapshot") == 4
 
 
 def test_new_streams_reach_every_replica(small_models):
     with Server(small_models, "--devices=cpu") as first, Server(small_models) as second:
         first.peers = [second.address]
+        began = time.monotonic()
         first.call("stream", "lstm", {"x": torch.ones(2, 64, 3)}, "--streams=64")
-        assert chunks(first) == chunks(second) == 64
+        # They take turns after 16 streams, but also after a second.
+        least = 64 if time.monotonic() - began < 1 else 2
+        assert least <= chunks(first) == 128 - chunks(second) <= 128 - least
 
 
-def test_a_replica_without_the_version_refuses_by_name(small_models, tmp_path, background):
+def test_a_replica_without_the_version_refuses_by_name(small_models, tmp_path, play):
     save_model(tmp_path, "lstm", nn.LSTM(3, 5, 2))
     with Server(small_models, "--devices=cpu") as first:
-        got = background.submit(first.call, "stream", "lstm", ragged_inputs(), *SLOWLY)
-        wait_until(lambda: chunks(first) > 0)
+        got = play_twenty_messages(play, first, ragged_inputs())
+    got.go_on()
     with (
         Server(tmp_path, "--devices=cpu", f"--listen={first.address}"),
         pytest.raises(RefusedError, match='could not resume: the snapshot is of model "lstm" ver'),
@@ -110,13 +100,13 @@ def test_a_replica_without_the_version_refuses_by_name(small_models, tmp_path, b
         got.result()
 
 
-def test_a_stream_outlasts_a_restart_onto_a_newer_version(small_models, tmp_path, background):
+def test_a_stream_outlasts_a_restart_onto_a_newer_version(small_models, tmp_path, play):
     shutil.copy(small_models / "lstm.safetensors", tmp_path)
     inputs = ragged_inputs()
     with Server(tmp_path, "--devices=cpu") as first:
         want = first.call("forward", "lstm", inputs)
-        got = background.submit(first.call, "stream", "lstm", inputs, *SLOWLY)
-        wait_until(lambda: chunks(first) > 20)
+        got = play_twenty_messages(play, first, inputs)
+    got.go_on()
     (tmp_path / "lstm/2").mkdir(parents=True)
     save_model(tmp_path / "lstm/2", "model", nn.LSTM(3, 5, 2))
     with Server(tmp_path, "--devices=cpu", f"--listen={first.address}") as second:
@@ -124,13 +114,12 @@ def test_a_stream_outlasts_a_restart_onto_a_newer_version(small_models, tmp_path
         assert chunks(second) > 0
 
 
-def test_a_reload_in_mid_stream_changes_only_new_sequences(small_models, tmp_path, background):
+def test_a_reload_in_mid_stream_changes_only_new_sequences(small_models, tmp_path, play):
     shutil.copy(small_models / "lstm.safetensors", tmp_path)
     inputs = ragged_inputs()
     with Server(tmp_path, "--devices=cpu", "--poll-seconds=0") as server:
         want = server.call("forward", "lstm", inputs)
-        got = background.submit(server.call, "stream", "lstm", inputs, *SLOWLY)
-        wait_until(lambda: chunks(server) > 20)
+        got = play_twenty_messages(play, server, inputs)
         save_model(tmp_path, "lstm", nn.LSTM(3, 5, 2))
         server.rondo("reload")
         assert_close(got.result(), want)
@@ -138,10 +127,12 @@ def test_a_reload_in_mid_stream_changes_only_new_sequences(small_models, tmp_pat
         assert not server.call("stream", "lstm", inputs)["y"].allclose(want["y"], atol=0.01)
 
 
-def test_a_pause_past_the_idle_limit_is_an_error_that_says_so(small_models):
+def test_a_pause_past_the_idle_limit_is_an_error_that_says_so(small_models, play):
     with Server(small_models, "--devices=cpu", "--idle-seconds=0.01") as server:
+        paused = play(server, "lstm", {"x": torch.ones(2, 1, 3)}, messages=1)
+        wait_until(lambda: server.metric("rondo_sequences_expired_total"))
         with pytest.raises(RefusedError, match="sequence 0 expired"):
-            server.call("stream", "lstm", {"x": torch.ones(2, 1, 3)}, "--interval-ms=1000")
+            paused.result()
         assert server.metric("rondo_sequences_expired_total", model="lstm") == 1
 
 
@@ -215,4 +206,4 @@ def test_a_stored_snapshot_of_format_1_goes_on(tmp_path, tool):
 
 
 def test_a_quiet_stream_with_keepalive_pings_stays_open(quiet_stream):
-    assert "0 resumptions" in quiet_stream.result()
+    assert "0 resumptions" in quiet_stream.communicate(timeout=300)[1]

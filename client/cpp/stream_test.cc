@@ -159,6 +159,7 @@ TEST_F(ClientStreamTest, SequencesOutlastAResumptionThatRunsOutOfTime) {
   ASSERT_TRUE(stream.Open(0) && Feed(stream, 0, {1}));
   server_.import_error = Code::kResourceExhausted;
   next_fault_ = Fault::kLoseReply;
+  EXPECT_FALSE(Feed(stream, 0, {5}));  // Its time may be up before it has tried to resume.
   EXPECT_EQ(Feed(stream, 0, {5}).error().code, Code::kResourceExhausted);
   server_.import_error = std::nullopt;
   EXPECT_EQ(Feed(stream, 0, {5}).value(), 36);

@@ -57,6 +57,8 @@ command_gpu_bundle() {
   mapfile -t programs < <(built_files '//:programs + //bench + //bench/models:bench-models + //bench/serve:bench-serve +
     //examples/library + //server/loader/onnx/import:run_cases + tests(//:gpu_tests)')
   pack "$folder" "${programs[@]}"
+  "$(environment cpu)/bin/x86_64-conda-linux-gnu-g++" -shared -fPIC -nostdlib++ tests/mocks/clock.cc \
+    -o "$folder/bin/clock.so"
   git ls-files --cached --others --exclude-standard tests examples client/python 'bench/*.py' pyproject.toml |
     xargs cp --parents -t "$folder"
   install -m755 tools/gpu/run-tests "$folder"

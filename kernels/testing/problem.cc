@@ -144,7 +144,8 @@ std::string Misses(const Results& got, const Results& want, DType precision) {
   std::string misses;
   for (const auto& [name, values] : got) {
     const Bounds bounds = BoundsOf(precision);
-    const double error = RelativeError(values, want.at(name));
+    // As spans, or the linker may take a test's unoptimised copy of the function.
+    const double error = RelativeError(std::span(values), std::span(want.at(name)));
     if (error > (name.starts_with('d') ? bounds.gradients : bounds.outputs)) {
       misses += Format("{}{} {:.1e}", misses.empty() ? "" : "; ", name, error);
     }

@@ -35,6 +35,8 @@ command_test() {
     fi
     (use_environment deploy && use_environment python && pytest -q -rs --junitxml="$reports/pytest.xml" tests) || status=1
   fi
+  [[ -d $RONDO_TEST_DATA/cases ]] ||
+    say "the tests of real models did not run, since RONDO_TEST_DATA ($RONDO_TEST_DATA) has none"
   "$python" tools/count_tests.py "$reports" "$status"
   return $status
 }

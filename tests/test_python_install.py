@@ -38,6 +38,11 @@ def succeed(*command, **options):
     assert done.returncode == 0, done.stderr
 
 
+def sources_in(package):
+    files = package.rglob("*")
+    return {file.relative_to(package) for file in files if file.suffix in (".py", ".pyi", ".typed")}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_client_runs_and_survives_a_killed_server(
     small_models, tmp_path, tool, source
@@ -54,8 +59,7 @@ def test_the_installed_client_runs_and_survives_a_killed_server(
             succeed(*git, *command, cwd=repository)
         requirement = f"git+{repository.as_uri()}#subdirectory=client/python"
     succeed(*PIP, "install", *OFFLINE, "--target", site, requirement)
-    for part in ("py.typed", "v1/rondo_pb2.pyi", "torch/__init__.py"):
-        assert (site / "rondo" / part).exists()
+    assert sources_in(site / "rondo") == sources_in(ROOT / "client/python/rondo")
 
     # The wheel runs on the oldest versions that it admits, where `./dev test` has installed them.
     oldest = source == "wheel" and os.environ.get("RONDO_OLDEST_PYTHON")

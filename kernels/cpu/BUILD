@@ -104,6 +104,15 @@ cc_test(
 )
 
 cc_test(
+    name = "instruction_set_test",
+    srcs = ["instruction_set_test.cc"],
+    deps = [
+        ":instruction_set",
+        "@env//:gtest",
+    ],
+)
+
+cc_test(
     name = "processors_test",
     srcs = ["processors_test.cc"],
     deps = [

@@ -27,7 +27,12 @@ namespace rondo::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kPanelWidth = 2 * kLanes;
 inline constexpr int kTileRows = 6;
-inline constexpr int kTileVectors = HWY_REGISTERS * 3 / 4;
+#if HWY_ARCH_ARM_A64
+inline constexpr int kRegisters = 32;  // Its Highway is too old for HWY_REGISTERS.
+#else
+inline constexpr int kRegisters = HWY_REGISTERS;
+#endif
+inline constexpr int kTileVectors = kRegisters * 3 / 4;
 inline constexpr int kStripPanels = 4;
 inline constexpr int64_t kStripDepth = 512;
 
@@ -76,6 +81,12 @@ HWY_INLINE Vector MultiplyAdd(Vector a, Vector b, Vector sum) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
     // With casts around the instruction, GCC keeps each sum in two places, and spills them.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#elif HWY_TARGET == HWY_NEON_BF16
+    // Highway would take five instructions.
+    asm(".arch_extension i8mm\n usdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sum.raw)
+        : "w"(a.raw), "w"(b.raw));
     return sum;
 #else
     const hn::Repartition<uint8_t, decltype(kTag)> unsigned_bytes;

@@ -4,6 +4,9 @@ package(default_visibility = ["//visibility:public"])
 
 PREFIX = "%{prefix}"
 
+# The environment with the compiler. It is PREFIX, but for a cross build.
+COMPILERS = "%{compilers}"
+
 CUDA_PREFIX = "%{cuda_prefix}"
 
 # For the fuzzers: a program in place of gcc, and the environment with its headers.
@@ -29,20 +32,20 @@ cc_toolchain_config(
     ],
     compiler = "gcc",
     cpu = "k8",
-    cxx_builtin_include_directories = [PREFIX] + ([CLANG_PREFIX] if COMPILER else []),
+    cxx_builtin_include_directories = [PREFIX] + ([COMPILERS] if COMPILERS != PREFIX else []) + ([CLANG_PREFIX] if COMPILER else []),
     dbg_compile_flags = ["-g"],
     host_system_name = "local",
     link_flags = [
         "-L" + PREFIX + "/lib",
         "-Wl,-rpath," + PREFIX + "/lib",
         "-Wl,--as-needed",
-    ],
+    ] + (["-Wl,-rpath-link," + PREFIX + "/lib", "-Wl,--disable-new-dtags"] if COMPILERS != PREFIX else []),
     link_libs = ["-lstdc++", "-lm", "-pthread"],
     opt_compile_flags = ["-O2"],
     target_libc = "glibc",
     target_system_name = "local",
     tool_paths = {
-        tool: PREFIX + "/bin/x86_64-conda-linux-gnu-" + tool
+        tool: COMPILERS + "/bin/%{triplet}-" + tool
         for tool in ["gcc", "cpp", "ar", "ld", "nm", "gcov", "objcopy", "objdump", "strip", "dwp", "llvm-cov"]
     } | ({"gcc": COMPILER} if COMPILER else {}),
     toolchain_identifier = "conda",

@@ -20,6 +20,11 @@ ARCHS = {archs}
 VARIANTS = {variants}
 """
 
+# protoc and its plugin must match the libraries, and so are those of aarch64 too.
+_EMULATED = """#!/bin/sh
+exec {compilers}/bin/qemu-execve-aarch64 -cpu cortex-a72 -L {compilers}/{triplet}/sysroot {program} "$@"
+"""
+
 def _link_cuda(ctx, cuda):
     target = cuda + "/targets/x86_64-linux"
     ctx.symlink(target + "/lib/libcudart_static.a", "cuda/libcudart_static.a")
@@ -29,10 +34,12 @@ def _link_cuda(ctx, cuda):
 
 def _env_impl(ctx):
     prefix = ctx.getenv("RONDO_PREFIX") or fail("run Bazel through ./dev, as in ./dev bazel build //...")
+    compilers = ctx.getenv("RONDO_COMPILERS")
+    triplet = ctx.getenv("RONDO_TRIPLET")
     cuda = ctx.getenv("RONDO_CUDA_PREFIX")
     archs = ctx.getenv("RONDO_ARCHS")
     grpc = ctx.execute(
-        [prefix + "/bin/pkg-config", "--libs-only-l", "grpc++", "protobuf"],
+        [ctx.getenv("RONDO_PKG_CONFIG"), "--libs-only-l", "grpc++", "protobuf"],
         environment = {"PKG_CONFIG_PATH": prefix + "/lib/pkgconfig"},
     )
     if grpc.return_code:
@@ -40,8 +47,12 @@ def _env_impl(ctx):
 
     # A prefix is named after a hash of its lock file, so a changed lock rebuilds what uses it.
     ctx.file("prefix", prefix)
-    ctx.symlink(prefix + "/bin/protoc", "protoc")
-    ctx.symlink(prefix + "/bin/grpc_cpp_plugin", "grpc_cpp_plugin")
+    for name in ["protoc", "grpc_cpp_plugin"]:
+        program = prefix + "/bin/" + name
+        if compilers == prefix:
+            ctx.symlink(program, name)
+        else:
+            ctx.file(name, _EMULATED.format(compilers = compilers, triplet = triplet, program = program))
     if cuda:
         _link_cuda(ctx, cuda)
     gencode = " ".join([_GENCODE.format(arch) for arch in archs.split(",")])
@@ -54,9 +65,11 @@ def _env_impl(ctx):
     ctx.template("BUILD", Label("//bazel:env.BUILD.tpl"), {
         "%{clang_prefix}": ctx.getenv("RONDO_CLANG", ""),
         "%{compiler}": ctx.getenv("RONDO_COMPILER", ""),
+        "%{compilers}": compilers,
         "%{cuda_prefix}": cuda,
         "%{grpc}": repr([flag for flag in grpc.stdout.strip().split(" ") if flag]),
         "%{prefix}": prefix,
+        "%{triplet}": triplet,
     })
 
 env_repository = repository_rule(implementation = _env_impl, configure = True)

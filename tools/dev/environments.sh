@@ -25,18 +25,21 @@ find_micromamba() {
   echo "$program"
 }
 
+# create_environment NAME FLAG...: all but aarch64 hold programs for this machine.
 create_environment() {
-  local micromamba
+  local micromamba options=("${@:2}")
   micromamba=$(find_micromamba)
-  "$micromamba" create --yes --root-prefix "$cache/mamba" --override-channels -c conda-forge "$@"
+  [[ $1 != aarch64 ]] || options+=(--platform linux-aarch64)
+  "$micromamba" create --yes --root-prefix "$cache/mamba" --override-channels -c conda-forge "${options[@]}"
 }
 
 # Prints the prefix of the environment $1. An interrupted installation starts again. What conda-forge
-# lacks is pinned in env/pypi/.
+# lacks is pinned in env/pypi/ and env/debian/.
 environment() {
-  local prefix pins=("$root/env/lock/$1.txt") wheels=$root/env/pypi/$1.txt
+  local prefix pins=("$root/env/lock/$1.txt") wheels=$root/env/pypi/$1.txt debs=$root/env/debian/$1.txt
   [[ $(uname -sm) == "Linux x86_64" ]] || die "Rondo builds on Linux x86_64, not on $(uname -sm)"
   [[ ! -e $wheels ]] || pins+=("$wheels")
+  [[ ! -e $debs ]] || pins+=("$debs")
   prefix=$cache/$1-$(sed '' "${pins[@]}" | sha256sum | cut -c1-12)
   mkdir -p "$cache"
   (
@@ -44,10 +47,13 @@ environment() {
     if [[ ! -e $prefix/.complete ]]; then
       say "installing the $1 environment into $prefix"
       rm -rf "$prefix"
-      create_environment --quiet --prefix "$prefix" --file "${pins[0]}" >&2
-      [[ ! -e $wheels ]] ||
+      create_environment "$1" --quiet --prefix "$prefix" --file "${pins[0]}" >&2
+      if [[ $1 == aarch64 ]]; then
+        complete_aarch64_environment "$prefix" >&2
+      elif [[ -e $wheels ]]; then
         "$prefix/bin/pip" install --quiet --root-user-action=ignore --no-deps --only-binary=:all: \
           --requirement "$wheels" >&2
+      fi
       touch "$prefix/.complete"
     fi
   ) 9>"$prefix.lock"
@@ -73,7 +79,7 @@ command_lock() {
       [[ -f env/$name.txt ]] || die "there is no env/$name.txt to lock"
       specs=(--file "env/$name.txt")
     fi
-    pins=$(create_environment --dry-run --json --prefix "$cache/solve" "${specs[@]}" | "$python" -c '
+    pins=$(create_environment "$name" --dry-run --json --prefix "$cache/solve" "${specs[@]}" | "$python" -c '
 import json, sys
 solution = json.load(sys.stdin)
 if not solution["success"]:
@@ -81,5 +87,6 @@ if not solution["success"]:
 packages = solution["actions"]["LINK"]
 print(*sorted("{name}={version}={build}".format(**p) for p in packages), sep="\n")')
     echo "$pins" >"env/lock/$name.txt"
+    [[ $name != aarch64 ]] || lock_debian_packages
   done
 }

@@ -2,18 +2,27 @@
 
 run_podman() { (use_environment image && RONDO_PODMAN_HOME=$cache/podman tools/image/podman "$@"); }
 
-image_archive() { echo "out/images/$(image_name "$variant" | tr : -).tar.gz"; }
+own_image_name() { echo "$(image_name "$variant")$(! cross_building || echo -aarch64)"; }
+
+image_archive() { echo "out/images/$(own_image_name | tr : -).tar.gz"; }
+
+# The prefix with the image's glibc.
+system_environment() { if cross_building; then environment cross; else environment image; fi; }
 
 # What the programs and NVIDIA's driver need of glibc, and the loader's cache, without which
 # NVIDIA's container toolkit may not register the driver's libraries.
 add_system() {
   local sysroot
-  sysroot=$(environment image)/x86_64-conda-linux-gnu/sysroot
+  sysroot=$(system_environment)/$(triplet)/sysroot
   mkdir -p "$1"/{etc/ld.so.conf.d,models,usr/lib64}
   ln -s usr/lib64 "$1/lib64"
-  install -m755 "$sysroot"/lib64/{ld-linux-x86-64.so.2,lib{c.so.6,dl.so.2,m.so.6,pthread.so.0,resolv.so.2,rt.so.1}} "$1/usr/lib64"
+  install -m755 "$sysroot"/lib64/{ld-linux-*.so.?,lib{c.so.6,dl.so.2,m.so.6,pthread.so.0,resolv.so.2,rt.so.1}} "$1/usr/lib64"
   echo 'include /etc/ld.so.conf.d/*.conf' >"$1/etc/ld.so.conf"
-  "$sysroot/sbin/ldconfig" -r "$1" -X
+  if cross_building; then
+    ln -s usr/lib64 "$1/lib" # Where its programs look for the loader.
+  else
+    "$sysroot/sbin/ldconfig" -r "$1" -X
+  fi
   echo 'rondo:x:65532:65532::/:' >"$1/etc/passwd"
   echo 'rondo:x:65532:' >"$1/etc/group"
 }
@@ -21,7 +30,8 @@ add_system() {
 # Fills a folder with one tree for each of the image's layers.
 fill_context() {
   local context=$1 prefixes
-  prefixes=("$(environment cpu)")
+  prefixes=("$(libraries)")
+  ! cross_building || prefixes+=("$(environment cpu)") # For CLI11, and for the text of the GPL.
   rm -rf "$context"
   pack_programs "$context/rondo/opt/rondo"
   add_system "$context/system"
@@ -30,9 +40,9 @@ fill_context() {
     add_cuda_libraries "$context/cuda/opt/rondo"
     prefixes+=("$(cuda_environment)")
   fi
-  "$(environment python)/bin/python" tools/image/inventory.py --image "$(image_name "$variant")" \
-    --created "$(commit_time)" --context "$context" --system "$(environment image)" \
-    --output "$context/rondo/opt/rondo/share" "${prefixes[@]}"
+  "$(environment python)/bin/python" tools/image/inventory.py --image "$(own_image_name)" \
+    --created "$(commit_time)" --context "$context" --system "$(system_environment)" \
+    --triplet "$(triplet)" --output "$context/rondo/opt/rondo/share" "${prefixes[@]}"
   install -Dm644 -t "$context/rondo/opt/rondo/share/licenses/rondo" LICENSE NOTICE.md
   chmod -R a+rX "$context"
 }
@@ -40,7 +50,7 @@ fill_context() {
 commit_time() { TZ=UTC git log -1 --format=%cd --date=format-local:%FT%TZ; }
 
 command_image() {
-  local context=out/image-context name archive id
+  local context=out/image-context name archive id options=()
   if [[ ${1:--} != -* ]]; then
     variant=$1
     shift
@@ -48,11 +58,12 @@ command_image() {
   no_arguments "$@"
   archs=${archs:-all}
   choose_variant
-  name=$(image_name "$variant")
+  name=$(own_image_name)
   archive=$(image_archive)
   fill_context $context
+  ! cross_building || options=(--platform linux/arm64)
   # With one time for all files, a layer that has not changed keeps its digest.
-  id=$(run_podman build --quiet --layers --timestamp 0 --file deploy/images/Dockerfile \
+  id=$(run_podman build --quiet --layers --timestamp 0 --file deploy/images/Dockerfile "${options[@]}" \
     --build-arg VERSION="$(rondo_version)" --build-arg VARIANT="$variant" \
     --build-arg ARCHS="$([[ $variant == cpu ]] || echo "$archs")" \
     --build-arg REVISION="$(git rev-parse HEAD)" --build-arg CREATED="$(commit_time)" $context)

@@ -26,19 +26,19 @@ preferred_cuda_variants() {
 
 # Prints the variant that $1 stands for, or says why that cannot be built here.
 resolve_variant() {
-  local name=$1 reason platform
+  local name=$1 reason host
   [[ $name != cuda ]] || name=$(matrix default.cuda)
   grep -qxF -- "$name" <<<"$(entries variant)" ||
     die "unknown variant \"$name\"; there are $(variants_that_are_on | paste -sd' ') and cuda"
   reason=$(matrix "variant.$name.off")
   [[ -z $reason ]] || die "$name is off: $reason"
-  platform=$(uname -sm)
-  platform=${platform,,}
-  platform=${platform/ /-}
-  reason=$(matrix "platform.$platform.off")
-  [[ -z $reason ]] || die "$platform is off: $reason"
-  [[ ,$(matrix "variant.$name.platforms"), == *,"$platform",* ]] ||
-    die "$name builds on $(matrix "variant.$name.platforms"), not on $platform"
+  host=$(uname -sm)
+  host=${host,,}
+  host=${host/ /-}
+  reason=$(matrix "platform.$host.off")
+  [[ -z $reason ]] || die "$host is off: $reason"
+  [[ ,$(matrix "variant.$name.platforms"), == *,"$host",* ]] ||
+    die "$name builds on $(matrix "variant.$name.platforms"), not on $host"
   echo "$name"
 }
 

@@ -1,20 +1,32 @@
 # Packs programs with their libraries, so that they run on any Linux with glibc 2.28 or later.
+# For aarch64 that is 2.34.
+
+# Prints "NAME => PATH" for each library that some programs load.
+loaded_libraries() {
+  local program qemu
+  cross_building || {
+    ldd "$@"
+    return
+  }
+  use_emulator
+  for program in "$@"; do "$qemu" -E LD_TRACE_LOADED_OBJECTS=1 "$program"; done
+}
 
 # pack FOLDER PROGRAM...: fills FOLDER/bin and FOLDER/lib.
 pack() {
   local folder=$1 prefix name path
   shift
-  prefix=$(environment cpu)
+  prefix=$(libraries)
   rm -rf "$folder"
   mkdir -p "$folder"/{bin,lib}
   install -m755 "$@" "$folder/bin"
-  ldd "$@" | awk -v prefix="$prefix/" 'index($3, prefix) == 1 { print $1, $3 }' | sort -u |
+  loaded_libraries "$@" | awk -v prefix="$prefix/" 'index($3, prefix) == 1 { print $1, $3 }' | sort -u |
     while read -r name path; do install -m755 "$path" "$folder/lib/$name"; done
   # Stripping after patchelf can corrupt a file.
-  "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded "$folder"/{bin,lib}/*
+  "$(compilers)/bin/$(triplet)-strip" --strip-unneeded "$folder"/{bin,lib}/*
   # An RPATH, unlike a RUNPATH, also serves the libraries that are loaded on first use.
   # shellcheck disable=SC2016
-  "$prefix/bin/patchelf" --force-rpath --set-rpath '$ORIGIN/../lib' "$folder"/bin/*
+  "$(environment cpu)/bin/patchelf" --force-rpath --set-rpath '$ORIGIN/../lib' "$folder"/bin/*
 }
 
 add_cuda_libraries() {
@@ -35,16 +47,17 @@ pack_programs() {
 }
 
 command_build() {
-  local with_cuda_libraries=false
+  local with_cuda_libraries=false folder=dist
   if [[ ${1-} == --with-cuda-libraries ]]; then
     with_cuda_libraries=true
     shift
   fi
   no_arguments "$@"
-  pack_programs dist
+  ! cross_building || folder=out/$platform
+  pack_programs "$folder"
   # They take gigabytes, so a machine without a GPU leaves them to the host that runs dist/.
   if [[ $variant != cpu ]] && { $with_cuda_libraries || has_driver; }; then add_cuda_libraries dist; fi
-  say "dist/ holds the $variant variant"
+  say "$folder/ holds the $variant variant"
 }
 
 command_gpu_bundle() {

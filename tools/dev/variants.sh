@@ -1,7 +1,24 @@
-# Chooses the variant and the GPU architectures, and runs Bazel for them.
+# Chooses the variant, the platform and the GPU architectures, and runs Bazel for them.
 
 variant=
 archs=
+platform=linux-x86_64
+
+cross_building() { [[ $platform == linux-aarch64 ]]; }
+
+# The prefixes of the platform's libraries, and of its compiler.
+libraries() { if cross_building; then environment aarch64; else environment cpu; fi; }
+compilers() { if cross_building; then environment cross; else environment cpu; fi; }
+
+triplet() { echo "${platform#linux-}-conda-linux-gnu"; }
+
+# Lets qemu-execve-aarch64 run a cross build's programs, and sets `qemu` to its path.
+use_emulator() {
+  local prefix
+  prefix=$(environment cross)
+  qemu=$prefix/bin/qemu-execve-aarch64
+  export QEMU_LD_PREFIX=$prefix/aarch64-conda-linux-gnu/sysroot
+}
 
 has_driver() { nvidia-smi --list-gpus &>/dev/null; }
 
@@ -28,7 +45,16 @@ variant_for_this_machine() {
   echo cpu
 }
 
+# check_platform COMMAND
+check_platform() {
+  [[ $platform != linux-x86_64 ]] || return 0
+  cross_building || die "--platform is \"$platform\"; it takes linux-x86_64 or linux-aarch64"
+  [[ $1 == @(arm-test|bazel|build|image) ]] ||
+    die "$1 does not work for $platform; arm-test, bazel, build and image do"
+}
+
 choose_variant() {
+  ! cross_building || [[ ${variant:=cpu} == cpu ]] || die "only the cpu variant builds for $platform"
   [[ -n $variant ]] || variant=$(variant_for_this_machine)
   variant=$(resolve_variant "$variant")
   if [[ $archs == all ]]; then
@@ -53,7 +79,8 @@ cuda_environment() {
 # precompile PREFIX NAME [FLAG...]: puts bazel/precompiled/ into the environment, where .bazelrc has
 # it included, in a form for builds with those flags. gcc passes over a form that does not fit.
 precompile() {
-  local folder=$1/include/rondo header form
+  local folder=$1/include/rondo header form compiler
+  compiler=$(compilers)/bin/$(triplet)-g++
   form=$2-$(cat "$root"/bazel/precompiled/*.h | sha256sum | cut -c1-12)
   mkdir -p "$folder"/{std,grpc,test}.h.gch
   (
@@ -62,7 +89,7 @@ precompile() {
     rm -f "$folder/$2"-* "$folder"/*.gch/"$2"
     cp "$root"/bazel/precompiled/*.h "$folder"
     for header in grpc:-O2 std:-O2 test:-O0; do
-      "$1/bin/x86_64-conda-linux-gnu-g++" -std=c++23 -fPIC -DNDEBUG -isystem "$1/include" \
+      "$compiler" -std=c++23 -fPIC -DNDEBUG -isystem "$1/include" \
         "${header#*:}" "${@:3}" -x c++-header "$folder/${header%:*}.h" -o "$folder/${header%:*}.part" &&
         mv "$folder/${header%:*}.part" "$folder/${header%:*}.h.gch/$2" &
     done
@@ -72,18 +99,26 @@ precompile() {
 }
 
 command_bazel() {
-  local bazel prefix cuda options=()
+  local bazel prefix compilers cuda options=() flags=()
   choose_variant
   cuda=$(cuda_environment)
   bazel=$(environment bazel)
-  prefix=$(environment cpu)
+  prefix=$(libraries)
+  compilers=$(compilers)
+  if cross_building; then
+    # As on x86-64, char is signed, and only the multiply-adds that the code asks for are fused.
+    flags=(-fsigned-char -ffp-contract=off)
+    [[ ${1-} != @(build|test|run|cquery) ]] || options=(--config=aarch64 "${flags[@]/#/--copt=}")
+  fi
   # The variants share their host code's objects through the disk cache, and so do clones.
   if [[ ${1-} == @(build|test|run) ]]; then
-    options=(--disk_cache="$cache/bazel")
-    precompile "$prefix" plain
+    options+=(--disk_cache="$cache/bazel")
+    precompile "$prefix" plain "${flags[@]}"
     [[ $* != *--config=asan* ]] || precompile "$prefix" asan -O0 -g1 -fsanitize=address,undefined
   fi
-  RONDO_PREFIX=$prefix RONDO_CUDA_PREFIX=$cuda RONDO_VARIANT=$variant RONDO_ARCHS=$archs \
+  RONDO_PREFIX=$prefix RONDO_COMPILERS=$compilers RONDO_TRIPLET=$(triplet) \
+    RONDO_PKG_CONFIG=$(environment cpu)/bin/pkg-config \
+    RONDO_CUDA_PREFIX=$cuda RONDO_VARIANT=$variant RONDO_ARCHS=$archs \
     RONDO_VARIANTS=$(variants_for_bazel) CONDA_PREFIX=$bazel JAVA_HOME=$bazel/lib/jvm \
     PATH=$bazel/bin:$PATH bazel "${@:1:1}" "${options[@]}" "${@:2}"
 }

@@ -46,7 +46,10 @@ def identifier(name: str) -> str:
 
 def describe(package: Record, libraries: list[str]) -> Record:
     name, version = package["name"], package["version"]
-    purl = f"pkg:conda/{name}@{version}?build={package['build']}&channel=conda-forge"
+    # Only what conda did not install comes with one.
+    purl = package.get("purl") or (
+        f"pkg:conda/{name}@{version}?build={package['build']}&channel=conda-forge"
+    )
     return {
         "SPDXID": identifier(name),
         "name": name,
@@ -99,15 +102,16 @@ def main() -> None:
     parser.add_argument("--created", required=True, help="as in 2030-01-31T12:00:00Z")
     parser.add_argument("--context", required=True, type=Path, help="the image's layers")
     parser.add_argument("--system", required=True, type=Path, help="the environment with glibc")
+    parser.add_argument("--triplet", required=True, help="as in x86_64-conda-linux-gnu")
     parser.add_argument("--output", required=True, type=Path)
     parser.add_argument("prefixes", nargs="+", type=Path, help="the build's environments")
     options = parser.parse_args()
 
     built_with = [package for prefix in options.prefixes for package in installed(prefix)]
-    used = {p["name"]: (p, list[str]()) for p in built_with if p["name"] in COMPILED_IN}
+    used = {p["name"]: (p, list[str]()) for p in built_with[::-1] if p["name"] in COMPILED_IN}
     for pattern, origin, packages in (
         ("*/opt/rondo/lib/*", "lib", built_with),
-        ("system/usr/lib64/*", "x86_64-conda-linux-gnu/sysroot/lib64", installed(options.system)),
+        ("system/usr/lib64/*", f"{options.triplet}/sysroot/lib64", installed(options.system)),
     ):
         for library in sorted(options.context.glob(pattern)):
             package = owner(library.name, origin, packages)

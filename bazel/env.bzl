@@ -34,7 +34,7 @@ def _link_cuda(ctx, cuda):
 
 def _env_impl(ctx):
     prefix = ctx.getenv("RONDO_PREFIX") or fail("run Bazel through ./dev, as in ./dev bazel build //...")
-    compilers = ctx.getenv("RONDO_COMPILERS")
+    compilers = ctx.getenv("RONDO_TOOLCHAIN")
     triplet = ctx.getenv("RONDO_TRIPLET")
     cuda = ctx.getenv("RONDO_CUDA_PREFIX")
     archs = ctx.getenv("RONDO_ARCHS")

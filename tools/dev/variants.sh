@@ -116,7 +116,7 @@ command_bazel() {
     precompile "$prefix" plain "${flags[@]}"
     [[ $* != *--config=asan* ]] || precompile "$prefix" asan -O0 -g1 -fsanitize=address,undefined
   fi
-  RONDO_PREFIX=$prefix RONDO_COMPILERS=$compilers RONDO_TRIPLET=$(triplet) \
+  RONDO_PREFIX=$prefix RONDO_TOOLCHAIN=$compilers RONDO_TRIPLET=$(triplet) \
     RONDO_PKG_CONFIG=$(environment cpu)/bin/pkg-config \
     RONDO_CUDA_PREFIX=$cuda RONDO_VARIANT=$variant RONDO_ARCHS=$archs \
     RONDO_VARIANTS=$(variants_for_bazel) CONDA_PREFIX=$bazel JAVA_HOME=$bazel/lib/jvm \

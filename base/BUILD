@@ -88,6 +88,11 @@ cc_library(
 )
 
 cc_library(
+    name = "model_name",
+    hdrs = ["model_name.h"],
+)
+
+cc_library(
     name = "shard",
     hdrs = ["shard.h"],
 )

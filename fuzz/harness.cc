@@ -24,9 +24,8 @@ struct Parts {
     absl::InitializeLog();
     absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
     for (const ModelFiles& files : FindModels("models").value()) {
-      std::vector<Error> refused;
-      runtime.Publish(files.name,
-                      {runtime.Place(LoadModel(files, kLoadLimits, refused).value()).value()});
+      Model newest = LoadModel(files, files.versions.begin()->first, kLoadLimits).value();
+      runtime.Publish(files.name, {runtime.Place(std::move(newest)).value()});
     }
   }
 
@@ -55,10 +54,10 @@ void LoadAndRun(std::string_view ending, std::string_view weights, std::string_v
   const ModelFiles files{"fuzzed", {{1, stem + std::string(ending)}}, stem + ".json"};
   std::ofstream(files.versions.at(1)) << weights;
   std::ofstream(files.config) << config;
-  std::vector<Error> refused;
-  const auto placed = LoadModel(files, kLoadLimits, refused).and_then([&](Model model) {
-    return runtime.Place(std::move(model));
-  });
+  const auto placed =
+      ReadShares(files)
+          .and_then([&](const auto& /*shares*/) { return LoadModel(files, 1, kLoadLimits); })
+          .and_then([&](Model model) { return runtime.Place(std::move(model)); });
   if (!placed) ExpectClear(placed.error());
 }
 

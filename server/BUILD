@@ -12,6 +12,8 @@ cc_binary(
         "threads.h",
         "version_search.cc",
         "version_search.h",
+        "version_set.cc",
+        "version_set.h",
     ],
     visibility = ["//:__pkg__"],
     deps = [

@@ -10,21 +10,12 @@
 #include "base/text.h"
 #include "server/loader/pipeline_files.h"
 #include "server/model/pipeline.h"
+#include "server/version_set.h"
 
 namespace rondo {
 namespace {
 
 constexpr int64_t kMostPatience = 128;  // Polls.
-
-bool AreSame(const Model& a, const Model& b) {
-  if (a.version != b.version) return false;
-  if (a.stamp == b.stamp) return true;
-  if (a.pipeline || b.pipeline) return false;
-  // An ONNX file also gives names and layouts, which its hash leaves out.
-  return !a.from_onnx && !b.from_onnx && a.identity.hash == b.identity.hash &&
-         a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
-         a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
-}
 
 // A model whose files are removed takes no new work, within a pipeline either.
 bool HasItsMembers(const Model& model, const Runtime& runtime) {
@@ -98,77 +89,37 @@ bool Reloader::IsWorthRetrying(Known& known) const {
   return known.patience <= 2 || Room() - known.room > HostMemory::kLargeBytes;
 }
 
-Result<std::shared_ptr<const Version>> Reloader::Place(Model model,
-                                                       const CatalogEntry& present) const {
-  const std::vector versions = present.versions();
-  const auto same =
-      std::ranges::find_if(versions, [&](const auto& at) { return AreSame(model, *at->model); });
-  if (same == versions.end()) return runtime_.Place(std::move(model));
-  if (!(*same)->lacked_memory) return *same;
-  const auto placed = runtime_.Place(std::move(model));
-  return placed && !(*placed)->lacked_memory ? *placed : *same;
-}
-
-Result<std::shared_ptr<const Version>> Reloader::Choose(const ModelFiles& files,
-                                                        const std::string& stamp,
-                                                        const CatalogEntry& before,
-                                                        std::vector<Error>& refused) const {
-  const auto served = [&](const std::string& name) {
+Result<CatalogEntry> Reloader::Compose(const ModelFiles& files, const std::string& stamp,
+                                       const CatalogEntry& before) const {
+  const auto main_version = [&](const std::string& name) {
     return runtime_.Find(name).transform([](const auto& version) { return version->model; });
   };
-  RONDO_ASSIGN(Model model, files.is_pipeline ? LoadPipeline(files, served)
-                                              : LoadModel(files, limits_, refused));
+  RONDO_ASSIGN(Model model, LoadPipeline(files, main_version));
   model.stamp = stamp + StampOfMembers(files);
-  const int64_t version = before.served ? before.served->model->version : model.version;
-  // The served version's own file has gone bad, and its last good state beats an older version.
-  if (model.version < version && files.versions.contains(version) && files.policy.Allows(version))
-    return before.served;
-  return Place(std::move(model), before);
-}
-
-void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
-                        const CatalogEntry& before, CatalogEntry& entry,
-                        std::vector<Error>& refused) const {
-  const std::vector present = before.versions();
-  for (const auto& [number, weights] : files.versions) {
-    if (std::ssize(entry.older) + 1 >= files.policy.count) return;
-    if (number >= entry.served->model->version || !files.policy.Allows(number)) continue;
-    const auto loaded = std::ranges::find_if(present, [&](const auto& at) {
-      return at->model->version == number && at->model->stamp == stamp;
-    });
-    const auto place = [&](Model model) {
-      model.name = files.name;
-      model.version = number;
-      model.stamp = stamp;
-      return Place(std::move(model), before);
-    };
-    if (const auto placed = LoadVersion({weights, files.config}, limits_).and_then(place)) {
-      entry.older.push_back(*placed);
-    } else if (loaded != present.end()) {  // Its files are the same, so the fault is a passing one.
-      entry.older.push_back(*loaded);
-    } else {
-      refused.push_back(RefusalOf(number, placed.error()));
-    }
-  }
+  if (before.served && before.served->model->stamp == model.stamp)
+    return CatalogEntry{runtime_.PlaceAgain(std::move(model), before.served)};
+  RONDO_ASSIGN(std::shared_ptr<const Version> version, runtime_.Place(std::move(model)));
+  return CatalogEntry{std::move(version)};
 }
 
 void Reloader::Take(const ModelFiles& files, Known& known) {
   const std::string& name = files.name;
   const CatalogEntry before = runtime_.EntryOf(name);
   const int64_t room = Room();
-  CatalogEntry entry;
-  std::vector<Error> refused;
-  Status taken = Choose(files, known.seen, before, refused).transform([&](const auto& version) {
-    entry.served = version;
-    AddOlder(files, known.seen, before, entry, refused);
-  });
-  std::ranges::transform(refused, std::back_inserter(entry.notes), &Error::message);
+  VersionSet versions(runtime_, files, limits_);
+  Result<CatalogEntry> taken =
+      files.is_pipeline ? Compose(files, known.seen, before) : versions.Load();
+  std::vector<Error> refused = versions.problems();
   // The weights and the config that were read may not belong together.
   if (StampOf(files) != known.seen) taken = Invalid("its files changed while they were read");
-  if (!taken && before.served && HasItsMembers(*before.served->model, runtime_)) {
+  CatalogEntry entry;
+  if (taken) {
+    entry = *taken;
+    std::ranges::transform(refused, std::back_inserter(entry.notes), &Error::message);
+  } else if (before.served && HasItsMembers(*before.served->model, runtime_)) {
     entry = before;
     entry.notes = {"the new files are refused: " + taken.error().message};
-  } else if (!taken) {
+  } else {
     entry = {.refusal = taken.error().message};
   }
   if (!taken) refused.push_back(taken.error());
@@ -184,23 +135,33 @@ void Reloader::Take(const ModelFiles& files, Known& known) {
   known.problem = entry.refusal + Join(entry.notes, "; ");
   std::ranges::copy(files.notes, std::back_inserter(entry.notes));
   metrics_.RecordLoad(known.problem.empty());
-  Announce(name, entry, entry.served != before.served);
+  Announce(name, entry, before);
   runtime_.Publish(name, std::move(entry));
 }
 
-void Reloader::Announce(const std::string& name, const CatalogEntry& entry, bool changed) {
+void Reloader::Announce(const std::string& name, const CatalogEntry& entry,
+                        const CatalogEntry& before) {
   if (!entry.served) return spdlog::error("model {} is refused: {}", name, entry.refusal);
-  if (changed) {
-    const auto device = [](const auto& loaded) { return loaded->device().name(); };
-    const auto devices =
-        entry.served->loaded | std::views::transform(device) | std::ranges::to<std::vector>();
-    metrics_.AddModel(name, devices, entry.served->model);
-    spdlog::info("model {} version {} is on {}", name, entry.served->model->version, Join(devices));
-    if (const Model& model = *entry.served->model; model.from_onnx) {
+  const std::vector earlier = before.versions();
+  for (const std::shared_ptr<const Version>& version : entry.versions()) {
+    if (std::ranges::contains(earlier, version)) continue;
+    const Model& model = *version->model;
+    metrics_.AddVersion(name, model.version, version->devices(), version->model);
+    spdlog::info("model {} version {} is on {}", name, model.version, Join(version->devices()));
+    if (model.from_onnx) {
       spdlog::info("model {} is {}: {}", name, model.is_stack() ? "native" : "a graph",
                    model.engine_reason);
     }
-    for (const std::string& note : entry.served->notes) spdlog::warn("model {}: {}", name, note);
+    for (const std::string& note : version->notes) spdlog::warn("model {}: {}", name, note);
+  }
+  if (entry.shares != before.shares) {
+    const auto part = [](const auto& of) {
+      return Format("{} to version {}", of.second, of.first);
+    };
+    spdlog::info("model {} gives new work {}", name,
+                 entry.shares.size() < 2
+                     ? Format("to version {}", entry.served->model->version)
+                     : "in the ratio of " + Join(entry.shares | std::views::transform(part)));
   }
   for (const std::string& note : entry.notes) spdlog::warn("model {}: {}", name, note);
 }

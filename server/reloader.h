@@ -43,23 +43,17 @@ class Reloader {
   };
 
   Status Scan(bool at_once);
-  // It differs whenever another version of a member is served.
+  // It differs whenever a member has another main version.
   std::string StampOfMembers(const ModelFiles& files) const;
   // It grows as memory is freed, on the host or on a device.
   int64_t Room() const;
   bool IsWorthRetrying(Known& known) const;
-  // Where the files are refused, the version that is served stays.
+  // Where the files are refused, the versions that are served stay.
   void Take(const ModelFiles& files, Known& known);
-  // The version to serve from these files, which may be the one that is served.
-  Result<std::shared_ptr<const Version>> Choose(const ModelFiles& files, const std::string& stamp,
-                                                const CatalogEntry& before,
-                                                std::vector<Error>& refused) const;
-  // Adds the versions that the policy wants besides the served one.
-  void AddOlder(const ModelFiles& files, const std::string& stamp, const CatalogEntry& before,
-                CatalogEntry& entry, std::vector<Error>& refused) const;
-  // One of those that are present, where a new one would be no better.
-  Result<std::shared_ptr<const Version>> Place(Model model, const CatalogEntry& present) const;
-  void Announce(const std::string& name, const CatalogEntry& entry, bool changed);
+  // A pipeline, from the main versions of its members.
+  Result<CatalogEntry> Compose(const ModelFiles& files, const std::string& stamp,
+                               const CatalogEntry& before) const;
+  void Announce(const std::string& name, const CatalogEntry& entry, const CatalogEntry& before);
 
   std::filesystem::path folder_;
   LoadLimits limits_;

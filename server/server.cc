@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <memory>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -73,13 +74,22 @@ Metrics::Levels ReadLevels(const ServerContext& context) {
                                       device->pool().bytes_reserved(), device->sequences(),
                                       device->max_sequences()};
   }
-  std::vector<std::shared_ptr<const Version>> versions = runtime.Retired();
+  const auto add = [&](const Version& version, int64_t share) {
+    const int64_t sequences = version.sequences();
+    levels.sequences[version.model->name] += sequences;
+    Metrics::Levels::Version& own = levels.versions[{version.model->name, version.model->version}];
+    own = {own.sequences + sequences, own.share + share};
+  };
+  const std::vector retired = runtime.Retired();
+  std::set<std::shared_ptr<const Version>> uncounted(retired.begin(), retired.end());
   for (const auto& [name, entry] : runtime.catalog()) {
     ++(entry.served ? levels.served_models : levels.refused_models);
-    std::ranges::copy(entry.versions(), std::back_inserter(versions));
+    for (const auto& version : entry.versions()) {
+      add(*version, entry.ShareOf(*version));
+      uncounted.erase(version);  // A rollback may have come in between.
+    }
   }
-  for (const auto& version : versions)
-    levels.sequences[version->model->name] += version->sequences();
+  for (const auto& version : uncounted) add(*version, 0);
   return levels;
 }
 
@@ -169,7 +179,8 @@ Status RunServer(ServerOptions options) {
   if (runtime.catalog().empty()) {
     spdlog::warn("there are no models in {}", JsonString(options.models.string()));
   }
-  VersionSearch search(runtime, {options.models, load_limits, options.max_resumed_versions});
+  VersionSearch search(runtime, metrics,
+                       {options.models, load_limits, options.max_resumed_versions});
   Streams streams(runtime, {.limits = options.limits,
                             .idle_limit = Seconds(options.idle_seconds),
                             .load_version = std::bind_front(&VersionSearch::Submit, &search)});

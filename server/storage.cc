@@ -25,12 +25,18 @@ Result<Storage> OpenStorage(const ServerOptions& options, const Runtime& runtime
     }
     RONDO_ASSIGN(const NamedTensors weights, trainer.Weights());
     const int64_t highest = runtime.catalog()[trainer.model().name].highest_version;
-    RONDO_ASSIGN(const int64_t version,
+    RONDO_ASSIGN(const Published published,
                  PublishVersion(options.models, {trainer.model(), weights, trainer.state().origin,
                                                  highest, force, reloader.limits()}));
+    const int64_t version = published.version;
     RONDO_ASSIGN(const std::vector<std::string> problems, reloader.Reload());
-    RONDO_ASSIGN(const std::shared_ptr<const Version> served, runtime.Find(trainer.model().name));
-    if (served->model->version >= version) return version;
+    if (!published.is_wanted) {
+      spdlog::info(R"(model {} version {} is written; to serve it, add it to "versions")",
+                   trainer.model().name, version);
+      return version;
+    }
+    const std::vector served = runtime.EntryOf(trainer.model().name).versions();
+    if (!served.empty() && served.front()->model->version >= version) return version;
     return Fail(Code::kFailedPrecondition, "version {} is written, but not served: {}", version,
                 Join(problems, "; "));
   };

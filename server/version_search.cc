@@ -20,8 +20,9 @@ constexpr int64_t kWorkOfAnyPipeline = 1 << 27;  // In a step.
 
 }  // namespace
 
-VersionSearch::VersionSearch(Runtime& runtime, Options options)
+VersionSearch::VersionSearch(Runtime& runtime, Metrics& metrics, Options options)
     : runtime_(runtime),
+      metrics_(metrics),
       options_(std::move(options)),
       thread_(std::bind_front(&VersionSearch::Serve, this)) {}
 
@@ -65,7 +66,7 @@ void VersionSearch::ListCandidates(Search& search) {
       request.config ? HashOfParts(std::array{std::string_view(*request.config)}) : "";
   std::deque<Candidate>& untried = search.untried;
   const auto add = [&](int64_t number, const std::filesystem::path& weights) {
-    untried.push_back({number, {{weights, files->config}}});
+    untried.push_back({number, {{weights, files->ConfigOf(number)}}});
     if (request.config) untried.push_back({number, {{weights}, digest}});
   };
   const int64_t own = request.number;
@@ -74,7 +75,7 @@ void VersionSearch::ListCandidates(Search& search) {
   if (found != files->versions.end() && !request.config) {
     // Its config may have changed since, in ways that can be undone.
     for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16})
-      untried.push_back({own, {{found->second, files->config, precision}}});
+      untried.push_back({own, {{found->second, files->ConfigOf(own), precision}}});
     // A config in either place, and none.
     for (const std::string& config : {files->name + ".json", files->name + "/config.json"})
       untried.push_back({own, {{found->second, options_.folder / config}}});
@@ -167,6 +168,8 @@ VersionSearch::Found VersionSearch::Place(Model model, Known& known) {
                version->model->version,
                version->model->has_callers_config ? ", under its snapshot's config" : "");
   known.loaded.push_back(version);
+  metrics_.AddVersion(version->model->name, version->model->version, version->devices(),
+                      version->model);
   runtime_.AddRetired(version);
   return version;
 }

@@ -15,12 +15,13 @@
 
 #include "server/loader/repository.h"
 #include "server/runtime/runtime.h"
+#include "server/telemetry/metrics.h"
 
 namespace rondo {
 
 // Any thread may call it. Its own thread reads one file at a time, for each request in turn, so a
 // long search holds up a short one by a few files. A version goes with its last sequence. The
-// runtime outlives it.
+// runtime and the metrics outlive it.
 class VersionSearch {
  public:
   struct Options {
@@ -29,7 +30,7 @@ class VersionSearch {
     int64_t max_versions = 0;  // For one model at once, and as many under snapshots' configs.
   };
 
-  VersionSearch(Runtime& runtime, Options options);
+  VersionSearch(Runtime& runtime, Metrics& metrics, Options options);
 
   // Returns at once. A request that still waits when this is destroyed is never answered.
   void Submit(VersionRequest request);
@@ -78,6 +79,7 @@ class VersionSearch {
   Found Place(Model model, Known& known);
 
   Runtime& runtime_;
+  Metrics& metrics_;
   const Options options_;
   std::map<std::string, Known> known_;  // The thread's alone.
   std::mutex mutex_;                    // Guards the one below.

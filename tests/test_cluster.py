@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from canary import make_versions, run_canary
 from deployment import CHART, MONITORING, PODMAN, background, output, prometheus, read_yaml
 from harness import PROGRAMS, ROOT, assert_close, fetch, run, save_model, sum_samples, wait_until
 from safetensors.torch import load_file, save_file
@@ -165,6 +166,42 @@ def test_streams_outlive_a_scale_up_an_upgrade_and_a_killed_pod(lstm, tmp_path):
         difference = max((got[key] - calm[key]).abs().max() for key in calm)
         print(f"the {name} streams differ from the undisturbed by {difference:.1e} at most")
         assert difference < 1e-5
+
+
+class CanaryPods:
+    """Two pods whose folder of models is a ConfigMap."""
+
+    address = HEADLESS
+
+    def __init__(self, folder, modules):
+        paths = {"config.json": "m/config.json"}
+        (folder / "config.json").write_text(json.dumps({"versions": {1: 1}}))
+        for number, module in modules.items():
+            save_model(folder, number, module)
+            paths[f"{number}.safetensors"] = f"m/{number}/model.safetensors"
+        kubectl("create", "configmap", "canary", f"--from-file={folder}")
+        items = [{"key": key, "path": path} for key, path in paths.items()]
+        self._models = {"volume": {"configMap": {"name": "canary", "items": items}}}
+        self._rollouts = 0
+        self.replace()
+
+    def set_shares(self, shares):
+        patch = {"data": {"config.json": json.dumps({"versions": shares})}}
+        kubectl("patch", "configmap", "canary", f"--patch={json.dumps(patch)}")
+
+    def replace(self):
+        self._rollouts += 1
+        annotations = {"rollout": str(self._rollouts)}
+        assert len(install(replicas=2, models=self._models, podAnnotations=annotations)) == 2
+
+    def metric(self, name, **labels):
+        return [metric(pod, name, **labels) for pod in pods().values()]
+
+
+@pytest.mark.usefixtures("lstm")
+def test_streams_lose_nothing_in_a_canary_and_a_rollback_while_pods_change(tmp_path):
+    modules = make_versions()
+    run_canary(CanaryPods(tmp_path, modules), modules)
 
 
 @pytest.mark.usefixtures("lstm")

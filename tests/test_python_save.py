@@ -144,17 +144,31 @@ def test_a_version_is_saved_in_its_own_type_with_the_precision(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("first", ["m.safetensors", "m/1/model.safetensors"])
-def test_a_later_version_keeps_the_config_that_it_shares(tmp_path, first):
+def test_a_later_version_shares_the_config_or_gets_its_own(tmp_path, first):
     rondo.save(nn.GRU(4, 5), tmp_path / first, precision="bf16")
     second = tmp_path / "m/2/model.safetensors"
     relu = nn.RNN(4, 5, nonlinearity="relu")
-    for module, precision, key in ((nn.GRU(4, 5), "f32", "precision"), (relu, None, "recurrent")):
-        with pytest.raises(ValueError, match=f'other versions share .*"{key}"'):
-            rondo.save(module, second, precision=precision)
-    assert not second.exists()
     assert rondo.save(nn.GRU(4, 5), second) == {"precision": "bf16"}
+    assert not second.with_name("config.json").exists()
+    rondo.save(nn.GRU(4, 5), tmp_path / "m/3/model.safetensors", precision="f32")
+    rondo.save(relu, tmp_path / "m/4/model.safetensors")
+    shared = tmp_path / ("m.json" if first == "m.safetensors" else "m/config.json")
+    assert json.loads(shared.read_text()) == {"precision": "bf16"}
+    shared.write_text('{"precision": "bf16", "versions": {"2": 1, "3": 0, "4": 0, "5": 0}}')
+    for module in (relu, nn.LSTM(4, 5)):
+        rondo.save(module, tmp_path / "m/5/model.safetensors")
     with Server(tmp_path, "--devices=cpu") as server:
-        assert "m  version 2, bf16 gru" in server.rondo("models").stdout
+        listed = server.rondo("models").stdout
+    for line in ("2, bf16 gru", "3, f32 gru", "4, bf16 rnn_relu", "5, bf16 lstm"):
+        assert f"m  version {line}" in listed
+
+
+def test_a_flat_file_keeps_the_versions_in_its_config_and_cannot_have_one_of_its_own(tmp_path):
+    (tmp_path / "m.json").write_text('{"versions": {"1": 1}}')
+    assert rondo.save(nn.GRU(4, 5), tmp_path / "m.safetensors") == {"versions": {"1": 1}}
+    rondo.save(nn.GRU(4, 5), tmp_path / "m/2/model.safetensors")
+    with pytest.raises(ValueError, match=r'other versions share .*"precision"'):
+        rondo.save(nn.GRU(4, 5), tmp_path / "m.safetensors", precision="bf16")
 
 
 @pytest.mark.parametrize(
@@ -165,8 +179,6 @@ def test_a_later_version_keeps_an_onnx_files_config(tmp_path, first, config):
     (tmp_path / first).touch()
     (tmp_path / config).write_text('{"precision": "bf16"}')
     second = tmp_path / "m/2/model.safetensors"
-    with pytest.raises(ValueError, match=r'other versions share .*"after"'):
-        rondo.save(headed(packing), second)
     assert rondo.save(nn.GRU(4, 5), second) == {"precision": "bf16"}
     assert list(tmp_path.rglob("*.json")) == [tmp_path / config]
     (tmp_path / config).write_text('{"overlap": 64}')

@@ -94,9 +94,9 @@ def test_a_config_in_any_wrong_place_refuses_its_model(small_models, tmp_path):
     layouts = {  # The last is the config.
         "a": [flat, own],
         "b": [flat, "{0}.safetensors.json"],
-        "c": [flat, second, "{0}/2/config.json"],
+        "c": [flat, second, "{0}/2/model.json"],
         "d": [flat, second, own],
-        "e": [second, own, "{0}/2/config.json"],
+        "e": [second, own, "{0}/2/model.json"],
         "f": [second, own, "{0}.json"],
         "g": [second, "{0}/{0}.json"],
         "config": [second, own],

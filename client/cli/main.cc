@@ -18,6 +18,8 @@ namespace {
 // A server that accepts a connection and says nothing would otherwise hang a quick question.
 constexpr std::chrono::seconds kQuestionTimeout(10);
 
+constexpr const char* kModelHelp = "NAME, or NAME/VERSION for one version";
+
 CLI::Range Count() { return {1, 10'000'000, ""}; }
 
 void AddOutputs(CLI::App& pass, const std::string& help, std::vector<OutputFile>& outputs) {
@@ -78,7 +80,7 @@ void AddFormats(CLI::App& pass, FileCall& call) {
 
 CLI::App* AddPass(CLI::App& app, const std::string& name, const std::string& help, FileCall& call) {
   CLI::App* pass = app.add_subcommand(name, help);
-  pass->add_option("model", call.model)->required();
+  pass->add_option("model", call.model, kModelHelp)->required();
   const bool only_tensors = name == "backward";
   const std::string files =
       only_tensors ? "A safetensors, .npz or .npy file"
@@ -130,7 +132,7 @@ CLI::App* AddStream(CLI::App& app, FileCall& call, Playback& playback) {
 
 CLI::App* AddExplain(CLI::App& app, Question& question) {
   CLI::App* explain = app.add_subcommand("explain", "Show a model's graph, and time its kernels");
-  explain->add_option("model", question.model)->required();
+  explain->add_option("model", question.model, kModelHelp)->required();
   explain->add_option("--streams", question.streams, "Sequences that the kernels are timed for")
       ->check(Count())
       ->capture_default_str();
@@ -145,7 +147,7 @@ CLI::App* AddExplain(CLI::App& app, Question& question) {
 
 CLI::App* AddBench(CLI::App& app, load::Load& load) {
   CLI::App* bench = app.add_subcommand("bench", "Measure a model's latency under a steady load");
-  bench->add_option("model", load.model)->required();
+  bench->add_option("model", load.model, kModelHelp)->required();
   static const std::map<std::string, load::Method> methods = {
       {"stream", load::Method::kStream},
       {"forward", load::Method::kForward},

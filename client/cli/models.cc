@@ -1,6 +1,7 @@
 #include <google/protobuf/util/json_util.h>
 
 #include <algorithm>
+#include <optional>
 #include <print>
 
 #include "base/format.h"
@@ -66,16 +67,18 @@ void PrintBackward(const v1::ModelInfo& model) {
                more > 0 ? Format(" and {} more (--json lists them)", more) : "");
 }
 
-void Print(const v1::ModelInfo& model) {
-  if (!model.refusal().empty()) {
-    std::println("{}  refused: {}", model.name(), model.refusal());
-    return;
-  }
+// `all_shares` is absent where it is the model's only version.
+void PrintVersion(const v1::ModelInfo& model, std::optional<int64_t> all_shares) {
   std::print("{}  version {}, ", model.name(), model.version());
   if (model.has_pipeline()) {
     PrintPipeline(model);
   } else {
     model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
+  }
+  if (all_shares && model.share() == 0) {
+    std::println("  takes only the calls that name {}/{}", model.name(), model.version());
+  } else if (all_shares) {
+    std::println("  takes {} in {} of new work", model.share(), *all_shares);
   }
   if (model.batch_first()) std::println("  batch-first, so a call needs to state its layout");
   if (model.format() == "onnx") {
@@ -102,6 +105,16 @@ void Print(const v1::ModelInfo& model) {
                  old.hash(), old.sequences());
   }
   for (const std::string& note : model.notes()) std::println("  {}", note);
+}
+
+void Print(const v1::ModelInfo& model) {
+  if (!model.refusal().empty())
+    return std::println("{}  refused: {}", model.name(), model.refusal());
+  if (model.other_versions().empty()) return PrintVersion(model, std::nullopt);
+  int64_t all_shares = model.share();
+  for (const v1::ModelInfo& other : model.other_versions()) all_shares += other.share();
+  PrintVersion(model, all_shares);
+  for (const v1::ModelInfo& other : model.other_versions()) PrintVersion(other, all_shares);
 }
 
 Status PrintJson(const std::vector<v1::ModelInfo>& models) {

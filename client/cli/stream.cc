@@ -1,9 +1,12 @@
 // Plays the rows of a file's x as live sequences, and puts the outputs together as Forward gives
 // them.
 #include <algorithm>
+#include <print>
 #include <ranges>
+#include <tuple>
 #include <utility>
 
+#include "base/format.h"
 #include "base/text.h"
 #include "client/cli/input_files.h"
 #include "client/cli/playback.h"
@@ -271,10 +274,26 @@ Status StreamTensors(const Client& client, const FileCall& call, Playback playba
   return Play(client, call, playback, recording);
 }
 
+// One file holds every sequence's results, so versions of other shapes cannot share them.
+void KeepToOneShape(const v1::ModelInfo& main, FileCall& call) {
+  const auto shapes = [](const v1::ModelInfo& of) {
+    return std::tuple(of.engine(), of.cell(), of.layers(), of.hidden_size(), of.projection_size(),
+                      of.output_size(), of.last_step(), of.frame());
+  };
+  const auto differs = [&](const v1::ModelInfo& other) {
+    return other.share() > 0 && shapes(other) != shapes(main);
+  };
+  if (std::ranges::none_of(main.other_versions(), differs)) return;
+  call.model = Format("{}/{}", main.name(), main.version());
+  std::println(stderr, "rondo: the model's versions differ in their shapes, so all runs on {}",
+               Quoted(call.model));
+}
+
 }  // namespace
 
 Status Stream(const Client& client, const FileCall& call, const Playback& playback) {
   RONDO_ASSIGN(Input input, ReadInput(client, call));
+  if (input.model) KeepToOneShape(*input.model, input.call);
   if (auto* sound = std::get_if<Sound>(&input.values))
     return StreamSound(client, input.call, playback, *input.model, *sound);
   if (input.whole)

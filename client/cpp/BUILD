@@ -49,6 +49,7 @@ cc_library(
     ],
     visibility = ["//visibility:public"],
     deps = [
+        "//base:model_name",
         "//base:text",
         "//proto:rondo",
         "//proto:training",

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "base/model_name.h"
 #include "base/text.h"
 #include "client/cpp/reconnecting_call.h"
 #include "client/cpp/requests.h"
@@ -54,6 +55,17 @@ v1::Optimizer MessageOf(const Optimizer& optimizer) {
   if (optimizer.weight_decay) message.set_weight_decay(*optimizer.weight_decay);
   if (optimizer.clip_norm) message.set_clip_norm(*optimizer.clip_norm);
   return message;
+}
+
+Result<v1::ModelInfo> FindVersion(v1::ModelInfo main, std::string_view version) {
+  auto served = std::exchange(*main.mutable_other_versions(), {});
+  *served.Add() = main;
+  const auto number = [](const v1::ModelInfo& info) { return std::to_string(info.version()); };
+  if (const auto found = std::ranges::find(served, version, number); found != served.end())
+    return *found;
+  return Fail(Code::kNotFound, "version {} of model {} is not served here; the server has {}",
+              Quoted(version), Quoted(main.name()),
+              Abridged(served | std::views::transform(number)));
 }
 
 }  // namespace
@@ -218,14 +230,16 @@ Result<std::vector<v1::ModelInfo>> Client::ListModels() const {
 }
 
 Result<v1::ModelInfo> Client::FindModel(std::string_view name) const {
+  const auto [model, version] = ModelName::Parse(name);
   RONDO_ASSIGN(const std::vector<v1::ModelInfo> models, ListModels());
-  const auto found = std::ranges::find(models, name, &v1::ModelInfo::name);
+  const auto found = std::ranges::find(models, model, &v1::ModelInfo::name);
   if (found == models.end()) {
-    return Fail(Code::kNotFound, "there is no model {}; the server has {}", Quoted(name),
+    return Fail(Code::kNotFound, "there is no model {}; the server has {}", Quoted(model),
                 Abridged(models | std::views::transform(&v1::ModelInfo::name)));
   }
-  if (found->refusal().empty()) return *found;
-  return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(name), found->refusal());
+  if (found->refusal().empty()) return version.empty() ? *found : FindVersion(*found, version);
+  return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(model),
+              found->refusal());
 }
 
 Result<v1::ReloadResponse> Client::Reload() const {

@@ -58,7 +58,8 @@ struct BackwardReply {
 };
 
 // Any number of threads may share one. It connects on first use, and again after a failure. Errors
-// carry the server's code and message.
+// carry the server's code and message. A model is named as "speech", or as "speech/2" for one
+// version.
 class Client {
  public:
   struct Options {
@@ -102,7 +103,7 @@ class Client {
   // outlive the client.
   Result<Sequence> OpenSequence(std::string_view model, const SequenceOptions& options = {}) const;
 
-  // It begins with the weights that are served.
+  // It begins with the weights of the main version, or of the named one.
   Result<Trainer> CreateTrainer(std::string_view model, const Optimizer& optimizer,
                                 const TrainerOptions& options = {}) const;
   // A new trainer that goes on from the checkpoint, with its settings.
@@ -111,7 +112,7 @@ class Client {
   Result<std::vector<Trainer>> ListTrainers() const;
 
   Result<std::vector<v1::ModelInfo>> ListModels() const;
-  // Fails with the server's reason where that model is not served.
+  // Of the main version, or of the named one. Fails with the reason where that is not served.
   Result<v1::ModelInfo> FindModel(std::string_view name) const;
 
   // Has one server read its folder of models now.

@@ -77,8 +77,11 @@ class VersionFinder {
     const bool has_plain = has_flat_version || !files_.versions.empty();
     for (const auto& [path, weights] : padded_) {
       const int64_t version = VersionNumber(path.filename().native()).value_or(0);
-      if (from_triton || has_plain || !files_.versions.try_emplace(version, weights).second)
+      if (from_triton || has_plain || files_.versions.contains(version)) {
         PassOver(path, Format("a version's number has no leading zeros; rename it to {}", version));
+      } else {
+        AddVersion(version, path, weights);
+      }
     }
     for (const WeightsFile& file : WeightsAmong(entries_)) {
       if (IsFolder(file.path)) continue;
@@ -111,12 +114,18 @@ class VersionFinder {
       if (file.servable()) files_.passed_over.push_back(file.path);
     }
     const std::string name = path.filename();
-    if (const std::optional version = VersionNumber(name)) {
-      (HasLeadingZero(name) ? padded_[path] : files_.versions[*version]) =
-          ChooseWeights(found, file_name_);
-    } else {
+    if (const std::optional version = VersionNumber(name); !version) {
       PassOver(path, "a version's folder is named by its number, as in 1/model.safetensors");
+    } else if (HasLeadingZero(name)) {
+      padded_[path] = ChooseWeights(found, file_name_);
+    } else {
+      AddVersion(*version, path, ChooseWeights(found, file_name_));
     }
+  }
+
+  void AddVersion(int64_t version, const fs::path& folder, const fs::path& weights) {
+    files_.versions[version] = weights;
+    if (IsThere(folder / "config.json")) files_.own_configs[version] = folder / "config.json";
   }
 
   void PassOver(const fs::path& path, std::string_view reason) {
@@ -146,7 +155,7 @@ void CheckPinnedVersions(ModelFiles& files) {
 
 // Absent where nothing of that name looks like weights.
 std::optional<ModelFiles> Gather(const fs::path& folder, const std::vector<WeightsFile>& flat) {
-  ModelFiles files{.name = folder.filename(), .config = folder / "config.json"};
+  ModelFiles files{.name = folder.filename(), .config = folder / "config.json", .folder = folder};
   const bool servable = !flat.empty() && flat.front().servable();
   VersionFinder(folder, files).Find(servable);
   if (!flat.empty() && (servable || files.versions.empty())) {
@@ -168,6 +177,14 @@ std::optional<ModelFiles> Gather(const fs::path& folder, const std::vector<Weigh
   std::erase_if(files.passed_over, [&](const fs::path& path) { return taken.contains(path); });
   if (files.refusal.empty()) CheckPinnedVersions(files);
   return files;
+}
+
+std::string StampOfFile(const fs::path& path) {
+  struct stat file{};
+  stat(path.c_str(), &file);  // A missing file leaves zeros.
+  return Format("\n{} {} {} {} {}.{} {}.{}", path.native(), file.st_dev, file.st_ino, file.st_size,
+                file.st_mtim.tv_sec, file.st_mtim.tv_nsec, file.st_ctim.tv_sec,
+                file.st_ctim.tv_nsec);
 }
 
 }  // namespace
@@ -204,25 +221,23 @@ Result<ModelFiles> FindModel(const fs::path& folder, std::string_view name) {
 std::string StampOf(const ModelFiles& files) {
   std::string stamp = Format("{}{} {}", files.refusal, Join(files.notes), files.policy.count);
   for (const int64_t version : files.policy.specific) stamp += Format(" {}", version);
-  const auto add = [&](const fs::path& path) {
-    struct stat file{};
-    stat(path.c_str(), &file);  // A missing file leaves zeros.
-    stamp += Format("\n{} {} {} {} {}.{} {}.{}", path.native(), file.st_dev, file.st_ino,
-                    file.st_size, file.st_mtim.tv_sec, file.st_mtim.tv_nsec, file.st_ctim.tv_sec,
-                    file.st_ctim.tv_nsec);
-  };
-  add(files.config);
-  std::ranges::for_each(files.passed_over, add);
-  for (const auto& [version, weights] : files.versions) {
-    add(weights);
-    const std::optional file = WeightsFile::Of(weights);
-    if (!file || file->format != WeightsFormat::kOnnx) continue;
-    // Its external data: all that is in a version's folder, or that begins with the model's name.
-    const bool flat =
-        file->stem == files.name && weights.parent_path() == files.config.parent_path();
-    for (const fs::path& path : EntriesOf(weights.parent_path())) {
-      if (!flat || path.filename().native().starts_with(files.name + ".")) add(path);
-    }
+  stamp += StampOfFile(files.config);
+  for (const fs::path& path : files.passed_over) stamp += StampOfFile(path);
+  for (const auto& [version, path] : files.own_configs) stamp += StampOfFile(path);
+  for (const auto& [version, weights] : files.versions) stamp += StampOf(files, version);
+  return stamp;
+}
+
+std::string StampOf(const ModelFiles& files, int64_t version) {
+  const fs::path& weights = files.versions.at(version);
+  std::string stamp = StampOfFile(weights) + StampOfFile(files.folder / kTritonConfigName);
+  const std::optional file = WeightsFile::Of(weights);
+  if (!file || file->format != WeightsFormat::kOnnx) return stamp;
+  // Its external data: all that is in a version's folder, or that begins with the model's name.
+  const bool flat = file->stem == files.name && weights.parent_path() == files.config.parent_path();
+  for (const fs::path& path : EntriesOf(weights.parent_path())) {
+    if (path != files.config && (!flat || path.filename().native().starts_with(files.name + ".")))
+      stamp += StampOfFile(path);
   }
   return stamp;
 }

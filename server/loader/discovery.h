@@ -6,6 +6,7 @@
 //   either config alone, for a pipeline
 //
 // .onnx may stand in place of .safetensors, and NAME/config.pbtxt may choose among the versions.
+// NAME/VERSION/config.json takes the place of the model's config for that version.
 #pragma once
 
 #include <filesystem>
@@ -27,5 +28,7 @@ Result<ModelFiles> FindModel(const std::filesystem::path& folder, std::string_vi
 
 // Differs whenever a file has been added, removed, replaced or written to, through any links.
 std::string StampOf(const ModelFiles& files);
+// The same for one version's weights, and for Triton's config.
+std::string StampOf(const ModelFiles& files, int64_t version);
 
 }  // namespace rondo

@@ -13,10 +13,17 @@
 namespace rondo {
 
 struct ModelFiles {
+  // A version's own, or else the model's.
+  const std::filesystem::path& ConfigOf(int64_t version) const {
+    return own_configs.contains(version) ? own_configs.at(version) : config;
+  }
+
   std::string name;  // Fit for a log line and a metric's label.
   // Whatever the policy says. A version whose folder leaves its file open has that folder.
   std::map<int64_t, std::filesystem::path, std::greater<>> versions;
-  std::filesystem::path config;  // It need not exist.
+  std::filesystem::path config;                          // It need not exist.
+  std::map<int64_t, std::filesystem::path> own_configs;  // Of the versions that have one.
+  std::filesystem::path folder;  // Of its versions. It need not exist either.
   VersionPolicy policy;
   // Weights that are of no version now, though sequences may have begun on them.
   std::vector<std::filesystem::path> passed_over;

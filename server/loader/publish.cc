@@ -15,6 +15,7 @@
 #include "files/file.h"
 #include "server/loader/config.h"
 #include "server/loader/discovery.h"
+#include "server/loader/repository.h"
 #include "server/loader/version_file.h"
 #include "server/loader/weights_files.h"
 
@@ -74,10 +75,9 @@ Result<ModelFiles> FilesOf(const fs::path& folder, const Model& model) {
               Quoted(model.name));
 }
 
-// The newest that has the model's format and can be read, with its number.
+// The newest up to `highest` that has the model's format and can be read, with its number.
 Result<std::pair<int64_t, std::unique_ptr<VersionFile>>> ReadNewest(
-    const ModelFiles& files, const Publication& publication) {
-  RONDO_ASSIGN(const std::string config, ReadConfig(files.config));
+    const ModelFiles& files, int64_t highest, const Publication& publication) {
   const bool onnx = publication.model.from_onnx;
   Result<std::unique_ptr<VersionFile>> read =
       Fail(Code::kFailedPrecondition,
@@ -85,9 +85,11 @@ Result<std::pair<int64_t, std::unique_ptr<VersionFile>>> ReadNewest(
            Quoted(files.name), onnx ? "ONNX" : "safetensors");
   for (const auto& [version, path] : files.versions) {
     const std::optional file = WeightsFile::Of(path);
-    if (!file || file->format != (onnx ? WeightsFormat::kOnnx : WeightsFormat::kSafetensors))
-      continue;
-    read = VersionFile::Read(path, config, publication);
+    const WeightsFormat format = onnx ? WeightsFormat::kOnnx : WeightsFormat::kSafetensors;
+    if (version > highest || !file || file->format != format) continue;
+    read = ReadConfigOfVersion(files, version).and_then([&](const std::string& config) {
+      return VersionFile::Read(path, config, publication);
+    });
     if (read) return std::pair(version, *std::move(read));
   }
   return std::unexpected(read.error());
@@ -107,11 +109,26 @@ Status CheckNotSuperseded(const ModelFiles& files, int64_t version, const Versio
               newest);
 }
 
-Result<std::string> Merge(const ModelFiles& files, const Publication& publication) {
-  RONDO_ASSIGN(const auto newest, ReadNewest(files, publication));
+// Where the config lists the versions to serve, a new one displaces nobody's. It then follows the
+// trainer's own version, since a newer one may have other layers.
+Status WriteVersion(const ModelFiles& files, bool listed, const Publication& publication,
+                    const fs::path& to) {
+  const int64_t own = publication.model.version;
+  const int64_t highest =
+      listed && files.versions.contains(own) ? own : files.versions.begin()->first;
+  RONDO_ASSIGN(const auto newest, ReadNewest(files, highest, publication));
   const auto& [version, file] = newest;
-  if (!publication.force) RONDO_TRY(CheckNotSuperseded(files, version, *file, publication.origin));
-  return file->WithTrainedWeights();
+  if (!publication.force && !listed)
+    RONDO_TRY(CheckNotSuperseded(files, version, *file, publication.origin));
+  RONDO_ASSIGN(const std::string bytes, file->WithTrainedWeights());
+  std::error_code error;
+  fs::create_directories(to, error);
+  if (error) return CannotWrite(to.parent_path(), error);
+  if (files.own_configs.contains(version)) {
+    RONDO_ASSIGN(const std::string config, ReadConfig(files.ConfigOf(version)));
+    RONDO_TRY(WriteFile(to / "config.json", config));
+  }
+  return WriteFile(to / (publication.model.from_onnx ? "model.onnx" : "model.safetensors"), bytes);
 }
 
 // Makes `partial` the first free version after `highest`. Renaming onto a folder that is not empty
@@ -139,35 +156,34 @@ Result<int64_t> Install(const fs::path& partial, const LastVersionFile& last, in
 }
 
 // Absent where the newest version changed while the file was written.
-Result<std::optional<int64_t>> TryToPublish(const fs::path& folder, const fs::path& partial,
-                                            const Publication& publication) {
+Result<std::optional<Published>> TryToPublish(const fs::path& folder, const fs::path& partial,
+                                              const Publication& publication) {
   RONDO_ASSIGN(const ModelFiles files, FilesOf(folder, publication.model));
-  RONDO_ASSIGN(const std::string bytes, Merge(files, publication));
-  std::error_code error;
-  fs::create_directories(partial, error);
-  if (error) return CannotWrite(partial.parent_path(), error);
-  RONDO_TRY(WriteFile(partial / (publication.model.from_onnx ? "model.onnx" : "model.safetensors"),
-                      bytes));
+  RONDO_ASSIGN(const auto shares, ReadShares(files));
+  const bool listed = !shares.empty();
+  RONDO_TRY(WriteVersion(files, listed, publication, partial));
 
   const LastVersionFile last(partial.parent_path());
   RONDO_ASSIGN(const ModelFiles now, FilesOf(folder, publication.model));
   const int64_t newest = now.versions.begin()->first;
   if (newest != files.versions.begin()->first) return std::nullopt;
-  return Install(partial, last,
-                 std::max({newest, publication.origin.version, publication.highest_served}),
-                 now.policy);
+  const int64_t highest =
+      std::max({newest, publication.origin.version, publication.highest_served});
+  RONDO_ASSIGN(const int64_t version,
+               Install(partial, last, highest, listed ? VersionPolicy() : now.policy));
+  return Published{version, !listed || shares.contains(version)};
 }
 
 }  // namespace
 
-Result<int64_t> PublishVersion(const fs::path& folder, const Publication& publication) {
+Result<Published> PublishVersion(const fs::path& folder, const Publication& publication) {
   const fs::path partial = PartialPath(folder / publication.model.name / "version");
   while (true) {
-    const Result<std::optional<int64_t>> tried = TryToPublish(folder, partial, publication);
+    const Result<std::optional<Published>> tried = TryToPublish(folder, partial, publication);
     std::error_code ignored;
     fs::remove_all(partial, ignored);
-    RONDO_ASSIGN(const std::optional<int64_t> version, tried);
-    if (version) return *version;
+    RONDO_ASSIGN(const std::optional<Published> published, tried);
+    if (published) return *published;
   }
 }
 

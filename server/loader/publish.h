@@ -23,8 +23,14 @@ struct Publication {
   LoadLimits limits;
 };
 
-// Writes the model's next version, which it returns. The version appears whole or not at all, also
-// where several servers share the folder.
-Result<int64_t> PublishVersion(const std::filesystem::path& folder, const Publication& publication);
+struct Published {
+  int64_t version = 0;
+  bool is_wanted = true;  // False where the config's "versions" leaves it out.
+};
+
+// Writes the model's next version. That appears whole or not at all, also where several servers
+// share the folder.
+Result<Published> PublishVersion(const std::filesystem::path& folder,
+                                 const Publication& publication);
 
 }  // namespace rondo

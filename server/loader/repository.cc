@@ -1,5 +1,6 @@
 #include "server/loader/repository.h"
 
+#include <algorithm>
 #include <functional>
 #include <new>
 #include <ranges>
@@ -67,12 +68,13 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
   const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
   RONDO_ASSIGN(const std::string json, read_config());
-  RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
+  RONDO_ASSIGN(v1::ModelConfig config, ParseConfig(json));
+  config.clear_versions();
   if (HasKeysOfPipeline(config)) {
     return Invalid(
         R"("pipeline", "sampleRate" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
   }
-  RONDO_ASSIGN(Model model, Build(weights, format, json, limits));
+  RONDO_ASSIGN(Model model, Build(weights, format, ConfigText(config), limits));
   model.config = ConfigBytes(config);
   return model;
 } catch (const std::bad_alloc&) {
@@ -102,26 +104,39 @@ Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
   return model;
 }
 
-Error RefusalOf(int64_t version, const Error& cause) {
-  return {cause.code, Format("version {} is refused: {}", version, cause.message)};
+Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimits& limits) {
+  const auto read_config = [&] { return ReadConfigOfVersion(files, version); };
+  RONDO_ASSIGN(Model model, Load(files.versions.at(version), read_config, limits));
+  model.name = files.name;
+  model.version = version;
+  return model;
 }
 
-Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
-                        std::vector<Error>& refused) {
-  if (!files.refusal.empty()) return Invalid("{}", files.refusal);
-  std::optional<Error> newest_error;
-  for (const auto& [version, weights] : files.versions) {
-    if (!files.policy.Allows(version)) continue;
-    Result<Model> model = LoadVersion({weights, files.config}, limits);
-    if (model) {
-      model->name = files.name;
-      model->version = version;
-      return model;
-    }
-    refused.push_back(RefusalOf(version, model.error()));
-    if (!newest_error) newest_error = model.error();
+Result<std::map<int64_t, int64_t>> ReadShares(const ModelFiles& files) {
+  constexpr int64_t kLargestShare = 1'000'000;
+  RONDO_ASSIGN(const v1::ModelConfig config, ReadConfig(files.config).and_then(ParseConfig));
+  const std::map<int64_t, int64_t> shares(config.versions().begin(), config.versions().end());
+  if (shares.empty()) return shares;
+  const int64_t largest = std::ranges::max(shares | std::views::values);
+  if (largest == 0) return Invalid(R"(every share in "versions" is 0; give one version a share)");
+  if (largest <= kLargestShare) return shares;
+  return Invalid(R"("versions" has a share of {}; the limit is {})", largest, kLargestShare);
+}
+
+Result<std::string> ReadConfigOfVersion(const ModelFiles& files, int64_t version) {
+  RONDO_ASSIGN(v1::ModelConfig config, ReadConfig(files.ConfigOf(version)).and_then(ParseConfig));
+  if (!config.versions().empty() && files.own_configs.contains(version)) {
+    return Invalid(R"(its own config has "versions"; move that to {})",
+                   JsonString(files.config.native()));
   }
-  return std::unexpected(newest_error.value_or(Error{Code::kNotFound, "it has no version"}));
+  config.clear_versions();
+  return ConfigText(config);
+}
+
+Result<std::string> StampOfVersion(const ModelFiles& files, int64_t version) {
+  RONDO_ASSIGN(const std::string config, ReadConfigOfVersion(files, version));
+  return ParseConfig(config).transform(
+      [&](const v1::ModelConfig& parsed) { return ConfigBytes(parsed) + StampOf(files, version); });
 }
 
 }  // namespace rondo

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "base/result.h"
 #include "server/loader/discovery.h"
@@ -29,11 +29,14 @@ Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits);
 Result<Model> LoadUnderConfig(const std::filesystem::path& weights, std::string_view config,
                               const LoadLimits& limits);
 
-Error RefusalOf(int64_t version, const Error& cause);
+// Under its name and number, with its own config or else the model's.
+Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimits& limits);
 
-// The newest version that the policy allows and that loads, within the limits. Adds to `refused`
-// the reason for each newer one.
-Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
-                        std::vector<Error>& refused);
+// The config's "versions": each number with its share. Empty where it has none.
+Result<std::map<int64_t, int64_t>> ReadShares(const ModelFiles& files);
+// The config that a version is built with, which has no "versions".
+Result<std::string> ReadConfigOfVersion(const ModelFiles& files, int64_t version);
+// Differs whenever LoadModel may give another result. A change of "versions" leaves it as it is.
+Result<std::string> StampOfVersion(const ModelFiles& files, int64_t version);
 
 }  // namespace rondo

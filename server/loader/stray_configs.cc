@@ -61,6 +61,7 @@ class StrayConfigs {
     for (ModelFiles& files : models) {
       by_name_.emplace(absl::AsciiStrToLower(files.name), &files);
       in_place_.insert({files.config, TritonConfigOf(files)});
+      for (const auto& [version, config] : files.own_configs) in_place_.insert(config);
     }
   }
 
@@ -143,8 +144,7 @@ class StrayConfigs {
         kTritonEndings, [&](std::string_view ending) { return LowerName(path).contains(ending); });
     files.refusal = Format(
         "{} is out of place; {} is {}: move what the file says there, or take it out of the folder",
-        JsonString(path.native()),
-        triton ? "Triton's config" : "the config of every version, in JSON,",
+        JsonString(path.native()), triton ? "Triton's config" : "the model's config, in JSON,",
         JsonString((triton ? TritonConfigOf(files) : files.config).native()));
   }
 

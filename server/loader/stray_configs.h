@@ -13,7 +13,7 @@ namespace rondo {
 // `paths` are the entries of `folder`.
 //
 // A file counts by its name alone where that says "config" and no more, as NAME.yaml and
-// NAME/1/config.json do. One such as NAME.final.json may as well be a vocabulary, so it counts only
+// NAME/1/model.json do. One such as NAME.final.json may as well be a vocabulary, so it counts only
 // where it holds a config, and the model has none.
 void RefuseStrayConfigs(const std::filesystem::path& folder, const Paths& paths,
                         std::span<ModelFiles> models);

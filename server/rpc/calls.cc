@@ -56,19 +56,20 @@ grpc::Status ToStatus(const Error& error) {
   return {static_cast<grpc::StatusCode>(error.code), message};
 }
 
-void NoteFailure(Metrics& metrics, std::string_view model, Method method, const Error& error) {
-  metrics.RecordError(model, method, error.code);
+void NoteFailure(Metrics& metrics, std::string_view model, Method method, const Error& error,
+                 std::optional<int64_t> version) {
+  metrics.RecordError(model, version, method, error.code);
   spdlog::log(error.code == Code::kInternal ? spdlog::level::err : spdlog::level::debug,
               "a request for {} failed: {}", Quoted(model), error.message);
 }
 
 void NoteReply(Metrics& metrics, std::string_view model, Method method, Clock::time_point arrived,
-               const Outcome& outcome) {
-  metrics.RecordReply(model, method,
+               const Outcome& outcome, std::optional<int64_t> version) {
+  metrics.RecordReply(model, version, method,
                       {Seconds(Clock::now() - arrived).count(), outcome.queue_time.count(),
                        outcome.compute_time.count()});
   if (method == Method::kInfer && outcome.batch_counted && !outcome.batch_counted->test_and_set())
-    metrics.RecordInferBatch(model);
+    metrics.RecordInferBatch(model, version);
 }
 
 }  // namespace rondo

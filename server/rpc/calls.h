@@ -3,6 +3,7 @@
 
 #include <grpcpp/server_context.h>
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -23,10 +24,11 @@ Result<LocalClient> AdmitToSharedMemory(const ServerContext& server, const std::
 
 grpc::Status ToStatus(const Error& error);
 
-// Counts a failure, and logs it.
-void NoteFailure(Metrics& metrics, std::string_view model, Method method, const Error& error);
+// Counts a failure, and logs it. In both, `version` is the one that the call was given, if any.
+void NoteFailure(Metrics& metrics, std::string_view model, Method method, const Error& error,
+                 std::optional<int64_t> version = {});
 // Counts a success that began at `arrived`.
 void NoteReply(Metrics& metrics, std::string_view model, Method method, Clock::time_point arrived,
-               const Outcome& outcome);
+               const Outcome& outcome, std::optional<int64_t> version);
 
 }  // namespace rondo

@@ -67,7 +67,8 @@ Status ExplainModel(const ServerContext& server, const v1::ExplainRequest& reque
     return Fail(Code::kResourceExhausted, "streams is {}; the limit is {} (--max-batch)", streams,
                 server.limits.batch);
   }
-  RONDO_ASSIGN(std::shared_ptr<const Version> version, server.runtime.Find(request.model()));
+  const auto [name, number] = ModelName::Parse(request.model());
+  RONDO_ASSIGN(std::shared_ptr<const Version> version, server.runtime.Find(name, number));
   // Only a causal model's whole file has other shapes than those of a step.
   if (!request.inputs().empty()) version = version->For({}).shared_from_this();
   RONDO_ASSIGN(const LoadedModel* loaded, FindLoaded(*version, request.device()));

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/format.h"
 #include "kernels/accuracy.h"
 #include "server/model/differentiable.h"
 #include "server/model/first_states.h"
@@ -105,8 +104,13 @@ void DescribeModels(const Runtime& runtime,
     if (!entry.served) continue;
     Describe(*entry.served, info);
     info.mutable_notes()->Add(entry.notes.begin(), entry.notes.end());
-    for (const std::shared_ptr<const Version>& older : entry.older)
-      info.add_notes(Format("version {} is served to calls that name it", older->model->version));
+    info.set_share(entry.ShareOf(*entry.served));
+    for (const std::shared_ptr<const Version>& version : entry.others) {
+      v1::ModelInfo& other = *info.add_other_versions();
+      other.set_name(name);
+      Describe(*version, other);
+      other.set_share(entry.ShareOf(*version));
+    }
     for (const std::shared_ptr<const Version>& version : runtime.Retired(name)) {
       v1::RetiredVersion& retired = *info.add_retired();
       retired.set_version(version->model->version);

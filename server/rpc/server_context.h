@@ -34,7 +34,7 @@ struct Storage {
       read_checkpoint;
   std::function<Status(std::string_view caller, std::string_view name, const TrainerState&)>
       write_checkpoint;
-  // Returns the new version, once it is served.
+  // Returns the new version, once it is served if the config wants that.
   std::function<Result<int64_t>(const Trainer&, bool force)> publish;
 };
 

@@ -17,11 +17,20 @@
 namespace rondo {
 namespace {
 
+// The metrics then count the call under that version.
+Result<std::shared_ptr<const Version>> Assign(const ServerContext& server, UnaryCall& call,
+                                              std::string_view model) {
+  RONDO_ASSIGN(std::shared_ptr<const Version> version,
+               server.runtime.Assign(ModelName::Parse(model)));
+  call.set_version(version->model->version);
+  return version;
+}
+
 // The version that takes a request. Its inputs by name get their ports' types, which `room` keeps.
-Result<std::shared_ptr<const Version>> VersionFor(const ServerContext& server,
+Result<std::shared_ptr<const Version>> VersionFor(const ServerContext& server, UnaryCall& call,
                                                   const std::string& model, Request& request,
                                                   NamedTensors& room) {
-  RONDO_ASSIGN(std::shared_ptr<const Version> version, server.runtime.Find(model));
+  RONDO_ASSIGN(std::shared_ptr<const Version> version, Assign(server, call, model));
   if (!request.inputs) return version;
   version = version->For(*request.inputs).shared_from_this();
   RONDO_TRY(Metered(
@@ -70,8 +79,8 @@ class RondoService final : public GuardedService {
  private:
   Status Forward(UnaryCall& call, const v1::ForwardRequest& request,
                  v1::ForwardResponse& response) {
-    call.set_model(request.model());
-    RONDO_ASSIGN(const auto version, server().runtime.Find(request.model()));
+    call.set_model(ModelName::Parse(request.model()).model);
+    RONDO_ASSIGN(const auto version, Assign(server(), call, request.model()));
     const Model& model = *version->model;
     RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     RONDO_ASSIGN(const Request read, ReadRequest(request, shared->finder()));
@@ -95,14 +104,15 @@ class RondoService final : public GuardedService {
 
   Status Backward(UnaryCall& call, const v1::BackwardRequest& request,
                   v1::BackwardResponse& response) {
-    call.set_model(request.model());
+    call.set_model(ModelName::Parse(request.model()).model);
     RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     RONDO_ASSIGN(Request read, ReadRequest(request, shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
     Job job;
     std::shared_ptr<Tape> tape;
     if (request.tape().empty()) {
-      RONDO_ASSIGN(const auto version, VersionFor(server(), request.model(), read, *converted));
+      RONDO_ASSIGN(const auto version,
+                   VersionFor(server(), call, request.model(), read, *converted));
       const Model& model = *version->model;
       if (!read.inputs) RONDO_TRY(CheckLayout(model, request.batch_first(), request.time_first()));
       RONDO_ASSIGN(job,
@@ -112,6 +122,7 @@ class RondoService final : public GuardedService {
                    server().tapes.Spend(call.caller(), request.tape(), request.model(),
                                         std::move(read), server().limits));
       job.loaded = tape->loaded();
+      call.set_version(job.loaded->model().version);
     }
     const bool renames = job.call.by_name && !job.call.graph_pass;
     return Submit(std::move(job), call,
@@ -124,12 +135,12 @@ class RondoService final : public GuardedService {
   }
 
   Status Infer(UnaryCall& call, const v1::InferRequest& request, v1::InferResponse& response) {
-    call.set_model(request.model());
+    call.set_model(ModelName::Parse(request.model()).model);
     RONDO_ASSIGN(auto shared, SharedTensors::Of(server(), call.caller(), request));
     Request read;
     RONDO_ASSIGN(read.inputs, ViewsOf("input", request.inputs(), shared->finder()));
     const auto converted = std::make_shared<NamedTensors>();
-    RONDO_ASSIGN(const auto version, VersionFor(server(), request.model(), read, *converted));
+    RONDO_ASSIGN(const auto version, VersionFor(server(), call, request.model(), read, *converted));
     const Model& model = *version->model;
     const bool keeps = request.keep_tape() && MayKeepTape(call, model, read);
     const bool gives_states =

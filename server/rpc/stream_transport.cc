@@ -24,6 +24,15 @@ void StreamTransport::Count(std::string_view model, const StreamReply& reply) {
     stats.latency.compute = reply.outcome->compute_time.count();
   }
   metrics.RecordStreamMessage(model, stats);
+  // A message waits for its slowest version, and the others are not to bear that time.
+  const double outside_jobs = stats.latency.request - stats.latency.queue - stats.latency.compute;
+  for (const StreamReply::Part& part : reply.parts) {
+    const double queue = part.queue_time.count(), compute = part.compute_time.count();
+    metrics.RecordChunksOf(model, part.version, part.chunks,
+                           {outside_jobs + queue + compute, queue, compute});
+  }
+  for (const auto& [version, code] : reply.errors_by_version)
+    metrics.RecordSequenceErrorOf(model, version, code);
 }
 
 void StreamTransport::CountExpiries(std::string_view model, int64_t count) {

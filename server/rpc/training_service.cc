@@ -231,7 +231,8 @@ class TrainingService final : public GuardedService {
   }
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
-    RONDO_ASSIGN(std::shared_ptr<const Version> version, server().runtime.Find(request.model()));
+    const auto [name, number] = ModelName::Parse(request.model());
+    RONDO_ASSIGN(std::shared_ptr<const Version> version, server().runtime.Find(name, number));
     if (version->model->pipeline) {
       return Fail(Code::kFailedPrecondition,
                   "model {} is a pipeline, and has no weights of its own; train its members",

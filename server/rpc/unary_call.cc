@@ -48,14 +48,14 @@ void UnaryCall::End(const Status& status) {
   if (error.code == Code::kCancelled && context_.deadline() <= std::chrono::system_clock::now()) {
     error.code = Code::kDeadlineExceeded;
   }
-  if (handler_.method) NoteFailure(server_.metrics, model_, *handler_.method, error);
+  if (handler_.method) NoteFailure(server_.metrics, model_, *handler_.method, error, version_);
   Finish(ToStatus(error));
 }
 
 void UnaryCall::End(const Result<Outcome>& outcome) {
   if (outcome) lease_ = outcome->lease;
   if (outcome && handler_.method)
-    NoteReply(server_.metrics, model_, *handler_.method, arrived_, *outcome);
+    NoteReply(server_.metrics, model_, *handler_.method, arrived_, *outcome, version_);
   End(outcome.transform([](auto&) {}));
 }
 

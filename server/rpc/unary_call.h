@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
+#include <string_view>
 
 #include "server/rpc/calls.h"
 #include "server/rpc/wire.h"
@@ -38,7 +38,8 @@ class UnaryCall final : public RawReactor {
     return Admit(server_, context_, right).transform([](auto&&) {});
   }
   // What the metrics count it under.
-  void set_model(std::string model) { model_ = std::move(model); }
+  void set_model(std::string_view model) { model_ = model; }
+  void set_version(std::optional<int64_t> version) { version_ = version; }
 
   void End(const Status& status);
   // Counts its latency too.
@@ -52,6 +53,7 @@ class UnaryCall final : public RawReactor {
   grpc::CallbackServerContext& context_;
   const Handler& handler_;
   std::string caller_, model_;
+  std::optional<int64_t> version_;
   Clock::time_point arrived_;
   std::optional<Intake::Reader> reader_;
   bool refused_ = false;

@@ -40,6 +40,7 @@ cc_library(
         "devices.cc",
         "handles.cc",
         "runtime.cc",
+        "shares.cc",
         "tapes.cc",
         "watchdog.cc",
     ],
@@ -47,6 +48,7 @@ cc_library(
         "devices.h",
         "handles.h",
         "runtime.h",
+        "shares.h",
         "tapes.h",
         "watchdog.h",
     ],
@@ -57,6 +59,7 @@ cc_library(
     ],
     deps = [
         ":device",
+        "//base:model_name",
         "//base:text",
         "//kernels/cpu",
         "//kernels/cuda",
@@ -98,6 +101,7 @@ cc_test(
     name = "runtime_test",
     srcs = [
         "runtime_test.cc",
+        "shares_test.cc",
         "tapes_test.cc",
     ],
     tags = ["threads"],

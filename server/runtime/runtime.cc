@@ -15,6 +15,26 @@ namespace {
 // sequences.
 bool IsStepOfCausalFile(const Model& model) { return model.stateless && !model.expects_sequences; }
 
+int64_t NumberOf(const std::shared_ptr<const Version>& version) { return version->model->version; }
+
+Result<std::shared_ptr<const Version>> FindNamed(const CatalogEntry& entry, ModelName name) {
+  const auto text = [](const auto& version) { return std::to_string(NumberOf(version)); };
+  if (text(entry.served) == name.version) return entry.served;
+  const auto other = std::ranges::find(entry.others, name.version, text);
+  if (other != entry.others.end()) return *other;
+  for (const auto& [number, reason] : entry.refused_versions) {
+    if (std::to_string(number) != name.version) continue;
+    return Fail(Code::kFailedPrecondition, "version {} of model {} is refused: {}", number,
+                Quoted(name.model), reason);
+  }
+  const std::vector versions = entry.versions();
+  return Fail(Code::kNotFound,
+              "version {} of model {} is not served here; the server has {}, and \"versions\" in "
+              "the model's config can add others",
+              Quoted(name.version), Quoted(name.model),
+              Abridged(versions | std::views::transform(text)));
+}
+
 }  // namespace
 
 std::shared_ptr<LoadedModel> Version::Least(int64_t (Device::*load)() const) const {
@@ -28,6 +48,11 @@ int64_t Version::sequences() const {
                                 std::plus());
 }
 
+std::vector<std::string> Version::devices() const {
+  const auto name = [](const auto& on) { return on->device().name(); };
+  return loaded | std::views::transform(name) | std::ranges::to<std::vector>();
+}
+
 const Version& Version::For(const NamedViews& inputs) const {
   const auto is_input = [&](const std::string& name) {
     return std::ranges::contains(model->signature.inputs, name, &Port::name);
@@ -38,9 +63,16 @@ const Version& Version::For(const NamedViews& inputs) const {
 }
 
 std::vector<std::shared_ptr<const Version>> CatalogEntry::versions() const {
-  std::vector<std::shared_ptr<const Version>> all = older;
-  if (served) all.insert(all.begin(), served);
+  std::vector<std::shared_ptr<const Version>> all = others;
+  if (served)
+    all.insert(std::ranges::lower_bound(all, NumberOf(served), std::greater(), NumberOf), served);
   return all;
+}
+
+int64_t CatalogEntry::ShareOf(const Version& version) const {
+  if (shares.empty()) return &version == served.get() ? 1 : 0;
+  const auto found = shares.find(version.model->version);
+  return found == shares.end() ? 0 : found->second;
 }
 
 Runtime::~Runtime() {
@@ -90,6 +122,13 @@ Result<std::shared_ptr<const Version>> Runtime::Place(Model model) const {
               Join(version->notes, "; "));
 }
 
+std::shared_ptr<const Version> Runtime::PlaceAgain(Model model,
+                                                   std::shared_ptr<const Version> present) const {
+  if (!present->lacked_memory) return present;
+  const Result<std::shared_ptr<const Version>> placed = Place(std::move(model));
+  return placed && !(*placed)->lacked_memory ? *placed : present;
+}
+
 void Runtime::Retire(const std::shared_ptr<const Version>& version) {
   std::erase_if(retired_, std::mem_fn(&std::weak_ptr<const Version>::expired));
   retired_.push_back(version);
@@ -107,9 +146,13 @@ void Runtime::Publish(const std::string& name, CatalogEntry entry) {
   for (const std::shared_ptr<const Version>& version : current.versions()) {
     if (!std::ranges::contains(staying, version)) Retire(version);
   }
-  const int64_t highest = current.highest_version;
+  std::erase_if(retired_, [&](const std::weak_ptr<const Version>& retired) {
+    return std::ranges::contains(staying, retired.lock());
+  });
+  entry.highest_version =
+      std::max(current.highest_version, staying.empty() ? 0 : NumberOf(staying.front()));
+  entry.turns = current.turns ? current.turns : std::make_shared<std::atomic<uint64_t>>();
   current = std::move(entry);
-  current.highest_version = std::max(highest, current.served ? current.served->model->version : 0);
 }
 
 void Runtime::Remove(const std::string& name) {
@@ -143,32 +186,42 @@ std::vector<const Device*> Runtime::devices() const {
   return all;
 }
 
-Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
-                                                     std::string_view number) const {
-  const std::shared_lock lock(mutex_);
+Result<const CatalogEntry*> Runtime::FindEntry(std::string_view name) const {
   const auto found = catalog_.find(name);
   if (found == catalog_.end()) {
     return Fail(Code::kNotFound, "there is no model {}; the server has {}", Quoted(name),
                 Abridged(catalog_ | std::views::keys));
   }
-  if (!found->second.served) {
-    return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(name),
-                found->second.refusal);
-  }
-  if (number.empty()) return found->second.served;
-  const std::vector versions = found->second.versions();
-  const auto number_of = [](const auto& at) { return std::to_string(at->model->version); };
-  if (const auto named = std::ranges::find(versions, number, number_of); named != versions.end())
-    return *named;
-  return Fail(Code::kNotFound,
-              "version {} of model {} is not served here; version {} is, and the version_policy in "
-              "its config.pbtxt can add others",
-              Quoted(number), Quoted(name), Abridged(versions | std::views::transform(number_of)));
+  if (found->second.served) return &found->second;
+  return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(name),
+              found->second.refusal);
+}
+
+Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
+                                                     std::string_view number) const {
+  const std::shared_lock lock(mutex_);
+  RONDO_ASSIGN(const CatalogEntry* entry, FindEntry(name));
+  if (number.empty()) return entry->served;
+  return FindNamed(*entry, {name, number});
+}
+
+Result<std::shared_ptr<const Version>> Runtime::Assign(ModelName name) const {
+  const std::shared_lock lock(mutex_);
+  RONDO_ASSIGN(const CatalogEntry* entry, FindEntry(name.model));
+  if (!name.version.empty()) return FindNamed(*entry, name);
+  if (entry->shares.size() < 2) return entry->served;
+  const int64_t number =
+      VersionOfTurn(entry->shares, entry->turns->fetch_add(1, std::memory_order_relaxed));
+  const auto other = std::ranges::find(entry->others, number, NumberOf);
+  return other == entry->others.end() ? entry->served : *other;
 }
 
 Result<std::shared_ptr<const Version>> Runtime::FindFor(std::string_view name,
                                                         const Snapshot& snapshot) const {
   std::vector versions = EntryOf(name).versions();
+  // Two versions may have one hash, and a sequence then keeps its number.
+  const auto own = std::ranges::find(versions, snapshot.model_version, NumberOf);
+  if (own != versions.end()) std::iter_swap(versions.begin(), own);
   std::ranges::move(Retired(name), std::back_inserter(versions));
   for (std::shared_ptr<const Version>& version : versions) {
     if (snapshot.IsOf(*version->model)) return std::move(version);

@@ -1,6 +1,7 @@
 // The models that a server has, and the devices that run them.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <future>
 #include <map>
@@ -12,10 +13,12 @@
 #include <utility>
 #include <vector>
 
+#include "base/model_name.h"
 #include "server/model/model.h"
 #include "server/model/snapshot.h"
 #include "server/runtime/devices.h"
 #include "server/runtime/loaded_model.h"
+#include "server/runtime/shares.h"
 
 namespace rondo {
 
@@ -25,6 +28,7 @@ struct Version : std::enable_shared_from_this<Version> {
   // The loaded model whose device has the least of that load.
   std::shared_ptr<LoadedModel> Least(int64_t (Device::*load)() const) const;
   int64_t sequences() const;
+  std::vector<std::string> devices() const;
   // The version that takes a call by names which is in no sequence.
   const Version& For(const NamedViews& inputs) const;
 
@@ -38,14 +42,21 @@ struct Version : std::enable_shared_from_this<Version> {
 
 // A model that the server found, served or not.
 struct CatalogEntry {
-  std::shared_ptr<const Version> served;  // Null where it is refused.
-  int64_t highest_version = 0;            // That has been served. Publish sets it.
+  // Those that are served, the newest first.
+  std::vector<std::shared_ptr<const Version>> versions() const;
+  int64_t ShareOf(const Version& version) const;
+
+  // The main version, which has the largest share. Null where the model is refused.
+  std::shared_ptr<const Version> served;
   std::string refusal;
   std::vector<std::string> notes;
-  // Those that its version policy also serves, to calls that name them. The newest comes first.
-  std::vector<std::shared_ptr<const Version>> older;
+  std::vector<std::shared_ptr<const Version>> others;  // The newest comes first.
+  Shares shares;  // Of the versions that have one. Empty where the main one takes all.
+  std::map<int64_t, std::string> refused_versions;  // With the reasons.
 
-  std::vector<std::shared_ptr<const Version>> versions() const;
+  // Publish sets these two, which last from one entry of the model to the next.
+  int64_t highest_version = 0;                   // That has been served.
+  std::shared_ptr<std::atomic<uint64_t>> turns;  // How much work has been shared out.
 };
 
 // Asks for the version that a snapshot is of, which is on no device.
@@ -70,6 +81,10 @@ class Runtime {
 
   // Puts the model on each device that has a kernel for it, while they go on serving.
   Result<std::shared_ptr<const Version>> Place(Model model) const;
+  // For a model that is placed already, as `present`. It gives that, unless that lacked memory and
+  // the model now has enough.
+  std::shared_ptr<const Version> PlaceAgain(Model model,
+                                            std::shared_ptr<const Version> present) const;
 
   // New work sees the change at once. Work that has begun keeps its version.
   void Publish(const std::string& name, CatalogEntry entry);
@@ -85,10 +100,11 @@ class Runtime {
   CatalogEntry EntryOf(std::string_view name) const;
   std::vector<const Device*> devices() const;
 
-  // The newest version that is served, or the one of that number. The error of a refused model
-  // gives the reason.
+  // The main version, or the one of that number. The error of a refused one gives the reason.
   Result<std::shared_ptr<const Version>> Find(std::string_view name,
                                               std::string_view number = {}) const;
+  // The version for one new call or sequence: the one that it names, or the one whose turn it is.
+  Result<std::shared_ptr<const Version>> Assign(ModelName name) const;
   // One that is served or retired.
   Result<std::shared_ptr<const Version>> FindFor(std::string_view name,
                                                  const Snapshot& snapshot) const;
@@ -98,7 +114,8 @@ class Runtime {
   std::vector<std::shared_ptr<const Version>> Retired(std::string_view name = {}) const;
 
  private:
-  // The lock is held.
+  // For these two, the lock is held.
+  Result<const CatalogEntry*> FindEntry(std::string_view name) const;
   void Retire(const std::shared_ptr<const Version>& version);
 
   Devices devices_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/model_name.h"
 #include "base/text.h"
 #include "server/model/bindings.h"
 #include "server/model/gradients/graph_pass.h"
@@ -105,9 +106,12 @@ Result<std::pair<std::shared_ptr<Tape>, Call>> Tapes::Spend(std::string_view cal
                          "(--max-tape-bytes); send the inputs again");
   }
   std::shared_ptr<Tape> tape = found->second->tape;
-  if (const std::string& own = tape->loaded()->model().name; own != model) {
-    return Invalid("the tape is of model {}, not of {}", Quoted(own), Quoted(model));
-  }
+  const Model& own = tape->loaded()->model();
+  const ModelName named = ModelName::Parse(model);
+  if (named.model != own.name)
+    return Invalid("the tape is of model {}, not of {}", Quoted(own.name), Quoted(model));
+  if (!named.version.empty() && named.version != std::to_string(own.version))
+    return Invalid("the tape is of version {}, not of {}", own.version, Quoted(model));
   RONDO_ASSIGN(Call call, tape->Backward(std::move(request), limits));
   Remove(found->second);
   return std::pair(std::move(tape), std::move(call));

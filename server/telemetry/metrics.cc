@@ -28,6 +28,25 @@ prometheus::MetricFamily GaugesOf(const std::string& name, const std::string& he
   return family;
 }
 
+prometheus::MetricFamily GaugesOfVersions(const std::string& name, const std::string& help,
+                                          const Metrics::Levels& now,
+                                          int64_t Metrics::Levels::Version::* value) {
+  prometheus::MetricFamily family{name, help, prometheus::MetricType::Gauge};
+  for (const auto& [key, version] : now.versions) {
+    prometheus::ClientMetric& metric = family.metric.emplace_back();
+    metric.label = {{"model", key.first}, {"version", std::to_string(key.second)}};
+    metric.gauge.value = static_cast<double>(version.*value);
+  }
+  return family;
+}
+
+// The caller holds the lock of its thread's shard.
+RequestCounts& OwnCounts(ModelSeries& series) {
+  std::unique_ptr<RequestCounts>& own = series.shards[OwnShard()];
+  if (!own) own = std::make_unique<RequestCounts>();
+  return *own;
+}
+
 }  // namespace
 
 class Metrics::Gauges : public prometheus::Collectable {
@@ -55,6 +74,10 @@ class Metrics::Gauges : public prometheus::Collectable {
                  now.devices, &Device::slots),
         GaugesOf("rondo_sequences", "Live sequences of a model, on any version.", "model",
                  now.sequences, same),
+        GaugesOfVersions("rondo_version_sequences", "Live sequences on one version of a model.",
+                         now, &Levels::Version::sequences),
+        GaugesOfVersions("rondo_version_share", "How many parts of a model's new work it takes.",
+                         now, &Levels::Version::share),
         plain("rondo_streams", "Stream calls that are open.", now.streams),
         plain("rondo_tapes", "Forward passes that are kept for a Backward.", now.tapes),
         plain("rondo_tape_bytes", "Memory that the tapes hold.", now.tape_bytes),
@@ -79,6 +102,10 @@ class Metrics::Models : public prometheus::Collectable {
     for (const auto& [model, own] : metrics_.models_) {
       own.series->Collect(model, families);
       metrics_.Sum(*own.series).Collect(model, families);
+      for (const auto& [number, version] : own.versions) {
+        version.series->errors.CollectOfVersion(model, number, families);
+        metrics_.Sum(*version.series).CollectOfVersion(model, number, families);
+      }
     }
     return families | std::views::values | std::views::as_rvalue | std::ranges::to<std::vector>();
   }
@@ -106,39 +133,57 @@ Metrics::Metrics()
 
 Metrics::~Metrics() = default;
 
-void Metrics::AddModel(const std::string& model, const std::vector<std::string>& devices,
-                       std::weak_ptr<const void> version) {
+void Metrics::AddVersion(const std::string& model, int64_t version,
+                         const std::vector<std::string>& devices, std::weak_ptr<const void> owner) {
   const std::scoped_lock lock(mutex_);
   const auto locks = LockShards();
   PerModel& own = models_[model];
   if (!own.series) own.series = std::make_unique<ModelSeries>();
   for (const std::string& device : devices) own.series->AddDevice(device);
-  own.versions.push_back(std::move(version));
+  if (!own.versions.contains(version))
+    own.versions.emplace(version, std::make_unique<ModelSeries>());
+  own.versions[version].owners.push_back(std::move(owner));
 }
 
 void Metrics::ForgetGoneModels() {
   const std::scoped_lock lock(mutex_);
-  for (PerModel& own : models_ | std::views::values)
-    std::erase_if(own.versions, [](const auto& version) { return version.expired(); });
-  const auto is_gone = [](const auto& at) { return at.second.versions.empty(); };
-  if (std::ranges::none_of(models_, is_gone)) return;
+  bool any_is_gone = false;
+  for (PerModel& own : models_ | std::views::values) {
+    for (PerVersion& version : own.versions | std::views::values) {
+      std::erase_if(version.owners, [](const auto& owner) { return owner.expired(); });
+      any_is_gone |= version.owners.empty();
+    }
+  }
+  if (!any_is_gone) return;
   const auto locks = LockShards();
-  std::erase_if(models_, is_gone);
+  for (PerModel& own : models_ | std::views::values)
+    std::erase_if(own.versions, [](const auto& at) { return at.second.owners.empty(); });
+  std::erase_if(models_, [](const auto& at) { return at.second.versions.empty(); });
 }
 
-bool Metrics::With(std::string_view model, const auto& record) const {
+bool Metrics::With(std::string_view model, std::optional<int64_t> version,
+                   const auto& record) const {
   const std::scoped_lock lock(shards_[OwnShard()].mutex);
   const auto found = models_.find(model);
-  if (found != models_.end()) record(*found->second.series);
-  return found != models_.end();
+  if (found == models_.end()) return false;
+  const auto& [series, versions] = found->second;
+  record(*series);
+  const auto own = version ? versions.find(*version) : versions.end();
+  if (own != versions.end()) record(*own->second.series);
+  return true;
 }
 
-void Metrics::Count(std::string_view model, const auto& record) const {
-  With(model, [&](ModelSeries& series) {
-    std::unique_ptr<RequestCounts>& own = series.shards[OwnShard()];
-    if (!own) own = std::make_unique<RequestCounts>();
-    record(*own);
-  });
+void Metrics::Count(std::string_view model, std::optional<int64_t> version,
+                    const auto& record) const {
+  With(model, version, [&](ModelSeries& series) { record(OwnCounts(series)); });
+}
+
+void Metrics::WithVersion(std::string_view model, int64_t version, const auto& record) const {
+  const std::scoped_lock lock(shards_[OwnShard()].mutex);
+  const auto found = models_.find(model);
+  if (found == models_.end()) return;
+  const auto own = found->second.versions.find(version);
+  if (own != found->second.versions.end()) record(*own->second.series);
 }
 
 RequestCounts Metrics::Sum(const ModelSeries& series) const {
@@ -161,13 +206,14 @@ void Metrics::RecordLoad(bool served) {
   loads_.Add({{"result", served ? "served" : "refused"}}).Increment();
 }
 
-void Metrics::RecordReply(std::string_view model, Method method, const Latency& latency) {
-  Count(model,
+void Metrics::RecordReply(std::string_view model, std::optional<int64_t> version, Method method,
+                          const Latency& latency) {
+  Count(model, version,
         [&](RequestCounts& own) { own.methods[std::to_underlying(method)].Observe(latency); });
 }
 
 void Metrics::RecordStreamMessage(std::string_view model, const MessageStats& stats) {
-  Count(model, [&](RequestCounts& own) {
+  Count(model, std::nullopt, [&](RequestCounts& own) {
     if (stats.chunks > 0) own.methods[std::to_underlying(Method::kStream)].Observe(stats.latency);
     own.chunks += stats.chunks;
     own.opened += stats.opened;
@@ -177,39 +223,55 @@ void Metrics::RecordStreamMessage(std::string_view model, const MessageStats& st
 }
 
 void Metrics::RecordExpiries(std::string_view model, int64_t count) {
-  Count(model, [&](RequestCounts& own) { own.expired += count; });
+  Count(model, std::nullopt, [&](RequestCounts& own) { own.expired += count; });
 }
 
-void Metrics::RecordError(std::string_view model, Method method, Code code) {
-  if (!With(model, [&](ModelSeries& own) { own.errors.CountCall(method, code); }))
+void Metrics::RecordError(std::string_view model, std::optional<int64_t> version, Method method,
+                          Code code) {
+  if (!With(model, version, [&](ModelSeries& own) { own.errors.CountCall(method, code); }))
     unserved_->CountCall(method, code);
 }
 
 void Metrics::RecordSequenceError(std::string_view model, Code code) {
-  if (!With(model, [&](ModelSeries& own) { own.errors.CountSequence(code); }))
+  if (!With(model, std::nullopt, [&](ModelSeries& own) { own.errors.CountSequence(code); }))
     unserved_->CountSequence(code);
 }
 
 void Metrics::RecordBatch(std::string_view model, std::string_view device, int64_t sequences) {
-  With(model, [&](ModelSeries& own) {
+  With(model, std::nullopt, [&](ModelSeries& own) {
     const auto found = own.batch_sizes.find(device);  // A trainer may be on another.
     if (found != own.batch_sizes.end()) found->second.Observe(static_cast<double>(sequences));
   });
 }
 
-void Metrics::RecordInferBatch(std::string_view model) {
-  Count(model, [](RequestCounts& own) { ++own.infer_batches; });
+void Metrics::RecordInferBatch(std::string_view model, std::optional<int64_t> version) {
+  Count(model, version, [](RequestCounts& own) { ++own.infer_batches; });
 }
 
-Metrics::Totals Metrics::TotalsOf(std::string_view model) const {
+void Metrics::RecordChunksOf(std::string_view model, int64_t version, int64_t chunks,
+                             const Latency& latency) {
+  WithVersion(model, version, [&](ModelSeries& series) {
+    RequestCounts& own = OwnCounts(series);
+    own.methods[std::to_underlying(Method::kStream)].Observe(latency);
+    own.chunks += chunks;
+  });
+}
+
+void Metrics::RecordSequenceErrorOf(std::string_view model, int64_t version, Code code) {
+  WithVersion(model, version,
+              [&](ModelSeries& own) { own.errors.CountCall(Method::kStream, code); });
+}
+
+Metrics::Totals Metrics::TotalsOf(std::string_view model, int64_t version) const {
   const std::scoped_lock lock(mutex_);
   const auto found = models_.find(model);
-  if (found == models_.end()) return {};
+  if (found == models_.end() || !found->second.versions.contains(version)) return {};
+  const ModelSeries& series = *found->second.versions.at(version).series;
   // A thread counts a batch after a reply, in one shard. So batches are never ahead of replies.
-  const RequestCounts sum = Sum(*found->second.series);
+  const RequestCounts sum = Sum(series);
   const auto& [request, queue, compute] = sum.methods[std::to_underlying(Method::kInfer)];
   return {request.count(),
-          found->second.series->errors.CallsOf(Method::kInfer),
+          series.errors.CallsOf(Method::kInfer),
           sum.infer_batches,
           {request.sum(), queue.sum(), compute.sum()}};
 }

@@ -12,8 +12,10 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/result.h"
@@ -41,7 +43,7 @@ class Metrics {
     int64_t opened = 0, imported = 0, forked = 0;
   };
 
-  // Of Infer, since the model was added.
+  // Of Infer, since the version was added.
   struct Totals {
     uint64_t replies = 0, errors = 0;
     uint64_t batches = 0;  // In which any of those replies was computed.
@@ -62,7 +64,12 @@ class Metrics {
       int64_t used_bytes, reserved_bytes, used_slots, slots;
     };
 
+    struct Version {
+      int64_t sequences = 0, share = 0;
+    };
+
     std::map<std::string, Device> devices;
+    std::map<std::pair<std::string, int64_t>, Version> versions;
     std::map<std::string, int64_t> sequences;  // By model.
     int64_t served_models = 0, refused_models = 0, streams = 0;
     int64_t tapes = 0, tape_bytes = 0, trainers = 0;
@@ -71,22 +78,30 @@ class Metrics {
   Metrics();
   ~Metrics();
 
-  // A model keeps its series for as long as any `version` that was added lives.
-  void AddModel(const std::string& model, const std::vector<std::string>& devices,
-                std::weak_ptr<const void> version);
+  // A version keeps its series while any `owner` that was added for it lives, and a model while any
+  // of its versions does.
+  void AddVersion(const std::string& model, int64_t version,
+                  const std::vector<std::string>& devices, std::weak_ptr<const void> owner);
   void ForgetGoneModels();
   void RecordLoad(bool served);
 
-  void RecordReply(std::string_view model, Method method, const Latency& latency);
+  // Where these take a version that may be absent, they count for both it and its model.
+  void RecordReply(std::string_view model, std::optional<int64_t> version, Method method,
+                   const Latency& latency);
   void RecordStreamMessage(std::string_view model, const MessageStats& stats);
   void RecordExpiries(std::string_view model, int64_t count);
   // For these two, a model that is not served counts under the empty name.
-  void RecordError(std::string_view model, Method method, Code code);
+  void RecordError(std::string_view model, std::optional<int64_t> version, Method method,
+                   Code code);
   void RecordSequenceError(std::string_view model, Code code);
   void RecordBatch(std::string_view model, std::string_view device, int64_t sequences);
-  void RecordInferBatch(std::string_view model);
+  void RecordInferBatch(std::string_view model, std::optional<int64_t> version);
+  // A stream's message may be of several versions, so these two count for the version alone.
+  void RecordChunksOf(std::string_view model, int64_t version, int64_t chunks,
+                      const Latency& latency);
+  void RecordSequenceErrorOf(std::string_view model, int64_t version, Code code);
 
-  Totals TotalsOf(std::string_view model) const;
+  Totals TotalsOf(std::string_view model, int64_t version) const;
   Histogram HistogramOf(std::string_view model, const std::vector<Method>& methods) const;
 
   // Serves /metrics at HOST:PORT until the result is destroyed.
@@ -94,9 +109,13 @@ class Metrics {
                                                       std::function<Levels()> read);
 
  private:
+  struct PerVersion {
+    std::unique_ptr<ModelSeries> series;
+    std::vector<std::weak_ptr<const void>> owners;
+  };
   struct PerModel {
     std::unique_ptr<ModelSeries> series;
-    std::vector<std::weak_ptr<const void>> versions;
+    std::map<int64_t, PerVersion> versions;
   };
   struct alignas(64) Shard {
     std::mutex mutex;
@@ -104,10 +123,13 @@ class Metrics {
   class Gauges;
   class Models;
 
-  // Calls `record` with the model's series, and returns whether it has any.
-  bool With(std::string_view model, const auto& record) const;
+  // Calls `record` with the model's series and with the version's. Returns whether the model has
+  // any.
+  bool With(std::string_view model, std::optional<int64_t> version, const auto& record) const;
   // The same with the counts of this thread's shard.
-  void Count(std::string_view model, const auto& record) const;
+  void Count(std::string_view model, std::optional<int64_t> version, const auto& record) const;
+  // Calls `record` with the version's series alone.
+  void WithVersion(std::string_view model, int64_t version, const auto& record) const;
   // For these two, `mutex_` is held.
   RequestCounts Sum(const ModelSeries& series) const;
   std::vector<std::unique_lock<std::mutex>> LockShards();

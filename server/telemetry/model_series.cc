@@ -42,8 +42,25 @@ constexpr Description kOpened{"rondo_sequences_opened_total",
 constexpr Description kExpired{"rondo_sequences_expired_total",
                                "Sequences that were idle for too long."};
 
+constexpr Description kVersionRequest{
+    "rondo_version_request_duration_seconds",
+    "Time until one version had answered a call, or its chunks of a stream's message.",
+    MetricType::Histogram};
+constexpr Description kVersionCompute{"rondo_version_compute_duration_seconds",
+                                      "Time that a request's batch took on one version.",
+                                      MetricType::Histogram};
+constexpr Description kVersionRequests{"rondo_version_requests_total",
+                                       "Calls, and chunks of streams, that one version has run."};
+constexpr Description kVersionErrors{
+    "rondo_version_errors_total",
+    "Calls, and sequences in streams' messages, that failed on one version, by gRPC status code."};
+
 std::string NameOf(Method method) {
   return std::array{"Forward", "Backward", "Stream", "Step", "Infer"}[std::to_underlying(method)];
+}
+
+Labels LabelsOf(Method method, const std::string& model, int64_t version) {
+  return {{"method", NameOf(method)}, {"model", model}, {"version", std::to_string(version)}};
 }
 
 void AddTo(Families& families, const Description& to, Labels labels,
@@ -88,6 +105,16 @@ void ErrorSeries::Collect(const std::string& model, Families& families) const {
   for (const auto& [code, count] : sequences_) {
     AddTo(families, kSequenceErrors, {{"code", std::string(Name(code))}, {"model", model}},
           CounterOf(count));
+  }
+}
+
+void ErrorSeries::CollectOfVersion(const std::string& model, int64_t version,
+                                   Families& families) const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [kind, count] : calls_) {
+    Labels labels = LabelsOf(kind.first, model, version);
+    labels.insert(labels.begin(), {"code", std::string(Name(kind.second))});
+    AddTo(families, kVersionErrors, std::move(labels), CounterOf(count));
   }
 }
 
@@ -151,6 +178,20 @@ void RequestCounts::Collect(const std::string& model, Families& families) const 
   AddTo(families, kOpened, {{"model", model}, {"origin", "snapshot"}}, CounterOf(imported));
   AddTo(families, kOpened, {{"model", model}, {"origin", "fork"}}, CounterOf(forked));
   AddTo(families, kExpired, of_model, CounterOf(expired));
+}
+
+// A trainer has weights of its own, so its steps are no version's.
+void RequestCounts::CollectOfVersion(const std::string& model, int64_t version,
+                                     Families& families) const {
+  for (const Method method :
+       {Method::kForward, Method::kBackward, Method::kStream, Method::kInfer}) {
+    const Durations& durations = methods[std::to_underlying(method)];
+    const Labels labels = LabelsOf(method, model, version);
+    AddTo(families, kVersionRequest, labels, durations.request.Collect());
+    AddTo(families, kVersionCompute, labels, durations.compute.Collect());
+    AddTo(families, kVersionRequests, labels,
+          CounterOf(method == Method::kStream ? chunks : durations.request.count()));
+  }
 }
 
 void ModelSeries::AddDevice(const std::string& device) {

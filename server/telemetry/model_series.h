@@ -1,4 +1,4 @@
-// The counters and histograms that have one model's name as a label.
+// The counters and histograms of one model, or of one of its versions.
 #pragma once
 
 #include <prometheus/histogram.h>
@@ -30,6 +30,7 @@ class ErrorSeries {
 
   uint64_t CallsOf(Method method) const;
   void Collect(const std::string& model, Families& families) const;
+  void CollectOfVersion(const std::string& model, int64_t version, Families& families) const;
 
  private:
   mutable std::mutex mutex_;  // Guards the two below.
@@ -67,6 +68,7 @@ struct RequestCounts {
 
   void Add(const RequestCounts& other);
   void Collect(const std::string& model, Families& families) const;
+  void CollectOfVersion(const std::string& model, int64_t version, Families& families) const;
 
   uint64_t chunks = 0, opened = 0, imported = 0, forked = 0, expired = 0, infer_batches = 0;
   std::array<Durations, 5> methods;

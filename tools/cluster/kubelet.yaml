@@ -12,6 +12,8 @@ cgroupDriver: cgroupfs
 oomScoreAdj: 0
 failSwapOn: false
 maxOpenFiles: 20000
+# A changed ConfigMap reaches its pods within this time.
+syncFrequency: 5s
 volumePluginDir: /var/lib/cluster/plugins
 # No image can be pulled again, and the host's free space is not the test's concern.
 imageGCHighThresholdPercent: 100

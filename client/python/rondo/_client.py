@@ -48,6 +48,17 @@ def _names(given: str | Iterable[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
+def _version_of(main: ModelInfo, version: str) -> ModelInfo:
+    served = {str(info.version): info for info in (main, *main.other_versions)}
+    if version in served:
+        return served[version]
+    raise RondoError(
+        StatusCode.NOT_FOUND,
+        f'version "{version}" of model "{main.name}" is not served here; the server has '
+        + ", ".join(served),
+    )
+
+
 class _Client(Generic[StreamT, TrainerT, SequenceT]):
     _stream: type[StreamT]
     _trainer: type[TrainerT]
@@ -226,10 +237,11 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
 
     @operation
     def model(self, name: str) -> Plan[ModelInfo]:
-        """Fails with the server's reason where that model is not served."""
+        """Of the main or the named version. Fails with the reason where that is not served."""
         response: rondo_pb2.ListModelsResponse = yield from self._call(
             rondo_pb2.ListModelsRequest()
         )
+        name, slash, version = name.partition("/")
         listed = {info.name: info for info in response.models}
         if name not in listed:
             message = f'there is no model "{name}"; the server has {", ".join(listed) or "none"}'
@@ -238,7 +250,7 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
             raise RondoError(
                 StatusCode.FAILED_PRECONDITION, f'model "{name}" is refused: {refusal}'
             )
-        return listed[name]
+        return _version_of(listed[name], version) if slash else listed[name]
 
     @operation
     def explain(
@@ -267,9 +279,9 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         precision: Literal["f32", "f16", "bf16"] | None = None,
         seed: int = 0,
     ) -> Plan[TrainerT]:
-        """It begins with the weights that are served. `frozen` names tensors or modules.
+        """It begins with the weights of the main version, or of the named one.
 
-        Its dropout follows from `seed`.
+        `frozen` names tensors or modules. Its dropout follows from `seed`.
         """
         request = training_pb2.CreateTrainerRequest(
             model=model, optimizer=optimizer, frozen=_names(frozen), precision=precision, seed=seed
@@ -350,7 +362,7 @@ class Client(_Client[Stream, Trainer, _sequence.Sequence], Blocking):
     """Any number of threads may share one. It connects on first use, and again after a failure.
 
     It takes NumPy arrays and PyTorch tensors, and replies in the kind and float type of `x`. A
-    failed call raises `RondoError`.
+    failed call raises `RondoError`. A model is named as "speech", or as "speech/2" for one version.
     """
 
     _stream, _trainer, _own_sequence = Stream, Trainer, _sequence.Sequence

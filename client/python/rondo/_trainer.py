@@ -173,6 +173,8 @@ class _Trainer:
     def publish(self, *, force: bool = False) -> Plan[int]:
         """Makes the weights the model's next version, and returns its number once it is served.
 
+        Where the config's "versions" leaves that number out, it is only written.
+
         Where someone else has added a version since this trainer began, it needs `force`.
         """
         request = training_pb2.PublishRequest(trainer=self.info.id, force=force)

@@ -115,11 +115,12 @@ Status Infer(const std::shared_ptr<const Exchange>& exchange, std::string_view b
   const auto done = [exchange, request, reply,
                      arrived = Clock::now()](const Result<Outcome>& outcome) {
     Metrics& metrics = exchange->server.metrics;
+    const std::optional<int64_t> version = VersionOf(reply->message);
     if (!outcome) {
-      NoteFailure(metrics, exchange->name, Method::kInfer, outcome.error());
+      NoteFailure(metrics, exchange->name, Method::kInfer, outcome.error(), version);
       return exchange->respond(Response::Of(outcome.error()));
     }
-    NoteReply(metrics, exchange->name, Method::kInfer, arrived, *outcome);
+    NoteReply(metrics, exchange->name, Method::kInfer, arrived, *outcome, version);
     reply->lease = outcome->lease;
     if (!IsSlowToBegin(*reply)) return Respond(*exchange, reply);
     exchange->workers.Post([exchange, reply] { Respond(*exchange, reply); });

@@ -51,8 +51,8 @@ Result<SocketMessage> WriteSnapshot(std::string_view op, const StreamReply& repl
   if (!response.ParseFromString(bytes) || response.snapshots().empty())
     return Fail(Code::kUnavailable, "the sequence gave no snapshot; resume from an earlier one");
   const v1::Snapshot& snapshot = response.snapshots(0).snapshot();
-  return SocketMessage{Format(R"({{"op":"{}","position":{},"snapshot":"{}"}})", op,
-                              snapshot.position(),
+  return SocketMessage{Format(R"({{"op":"{}","position":{},"version":{},"snapshot":"{}"}})", op,
+                              snapshot.position(), snapshot.model_version(),
                               absl::Base64Escape(snapshot.SerializeAsString()))};
 }
 

@@ -73,7 +73,7 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"POST", "v2/repository/models/NAME/unload", kNoToken, AtOnce<NoLoading>},
     {"GET", "v1/models", kAny, AtOnce<ListModels>},
     {"GET", "v1/latency", kAny, AtOnce<ListLatencies>},
-    {"GET", "v1/models/NAME/stream", kInfer, nullptr, Route::Kind::kWebSocket},
+    {"GET", "v1/models/MODEL/stream", kInfer, nullptr, Route::Kind::kWebSocket},
     {"GET", "", kNoToken, AtOnce<Page>},
     {"GET", "NAME", kNoToken, AtOnce<Page>},
 });

@@ -103,8 +103,13 @@ Status Describe(const ServerContext& server, const inference::ModelStatisticsReq
   if (!request.name().empty()) RONDO_TRY(server.runtime.Find(request.name(), request.version()));
   for (const auto& [name, entry] : server.runtime.catalog()) {
     if (!entry.served || (!request.name().empty() && request.name() != name)) continue;
-    WriteStatistics(*entry.served->model, server.metrics.TotalsOf(name),
-                    *response.add_model_stats());
+    for (const std::shared_ptr<const Version>& version : entry.versions() | std::views::reverse) {
+      const Model& model = *version->model;
+      if (!request.version().empty() && request.version() != std::to_string(model.version))
+        continue;
+      WriteStatistics(model, server.metrics.TotalsOf(name, model.version),
+                      *response.add_model_stats());
+    }
   }
   return {};
 }
@@ -122,8 +127,8 @@ Status Describe(const ServerContext& server, const inference::RepositoryIndexReq
     if (entry.served) index.set_version(std::to_string(entry.served->model->version));
     index.set_state(entry.served ? "READY" : "UNAVAILABLE");
     index.set_reason(entry.refusal);
-    for (const std::shared_ptr<const Version>& older : entry.older)
-      (*response.add_models() = index).set_version(std::to_string(older->model->version));
+    for (const std::shared_ptr<const Version>& other : entry.others)
+      (*response.add_models() = index).set_version(std::to_string(other->model->version));
   }
   return {};
 }

@@ -152,10 +152,10 @@ class Inference {
   Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, const Membership& sequence,
                       Remainder& remainder, const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
+    response_.set_model_version(std::to_string(loaded->model().version));
     DropPaddingAxes(loaded->model(), inputs_);
     model_ = &loaded->model();
     RONDO_ASSIGN(call_, Check(sequence, remainder, limits));
-    response_.set_model_version(std::to_string(loaded->model().version));
     return Job{.call = call_, .abandoned = abandoned_, .loaded = std::move(loaded)};
   }
 
@@ -300,13 +300,18 @@ void Infer(ServerContext& server, const std::string& caller, std::string_view pe
       return {};
     }
     RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-                 server.runtime.Find(request.model_name(), request.model_version()));
+                 server.runtime.Assign({request.model_name(), request.model_version()}));
     Remainder none;
     RONDO_ASSIGN(Job job, make(version->For(inference->inputs()).Least(&Device::jobs), none));
     job.done = finish;
     return Device::Submit(std::move(job));
   };
   if (const Status begun = begin(); !begun) finish(std::unexpected(begun.error()));
+}
+
+std::optional<int64_t> VersionOf(const inference::ModelInferResponse& response) {
+  if (response.model_version().empty()) return std::nullopt;
+  return std::stoll(response.model_version());
 }
 
 }  // namespace rondo

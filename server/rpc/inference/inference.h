@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,5 +16,8 @@ namespace rondo {
 void Infer(ServerContext& server, const std::string& caller, std::string_view peer,
            const inference::ModelInferRequest& request, inference::ModelInferResponse& response,
            std::function<bool()> abandoned, std::function<void(const Result<Outcome>&)> done);
+
+// By the time of `done`: the version that the request was given, if any.
+std::optional<int64_t> VersionOf(const inference::ModelInferResponse& response);
 
 }  // namespace rondo

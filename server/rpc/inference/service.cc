@@ -85,11 +85,12 @@ class InferReactor final : public RawReactor, private DuplexCall {
   void Answer(const std::shared_ptr<Item>& item, Clock::time_point arrived,
               const Result<Outcome>& outcome) {
     const std::string& model = item->request.model_name();
+    const std::optional<int64_t> version = VersionOf(item->response.infer_response());
     if (outcome) {
       item->lease = outcome->lease;
-      NoteReply(server_.metrics, model, Method::kInfer, arrived, *outcome);
+      NoteReply(server_.metrics, model, Method::kInfer, arrived, *outcome, version);
     } else {
-      NoteFailure(server_.metrics, model, Method::kInfer, outcome.error());
+      NoteFailure(server_.metrics, model, Method::kInfer, outcome.error(), version);
       item->response.set_error_message(outcome.error().message);
     }
     (*item->response.mutable_infer_response()->mutable_parameters())["triton_final_response"]
@@ -203,7 +204,10 @@ class InferenceService final : public GuardedService {
     Infer(
         server(), call.caller(), call.peer(), request, response,
         [&call] { return call.cancelled(); },
-        [&call](const Result<Outcome>& outcome) { call.End(outcome); });
+        [&call, &response](const Result<Outcome>& outcome) {
+          call.set_version(VersionOf(response));
+          call.End(outcome);
+        });
     return {};
   }
 };

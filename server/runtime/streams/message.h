@@ -49,8 +49,8 @@ struct StreamMessage {
 
   std::shared_ptr<const void> owner;  // Of all that the views below show.
   int64_t bytes = 0;
-  std::string_view model;
-  Status readable;  // Whether its tensors' sizes agree with their shapes.
+  std::string_view model;  // With any version, as ModelName has it.
+  Status readable;         // Whether its tensors' sizes agree with their shapes.
 
   std::span<const SequenceId> opens;
   std::optional<TensorView> h0, c0;
@@ -66,6 +66,12 @@ struct StreamMessage {
 };
 
 struct StreamReply {
+  // What ran on one version of the model. The times are those of its slowest job.
+  struct Part {
+    int64_t version = 0, chunks = 0;
+    Seconds queue_time{}, compute_time{};
+  };
+
   Status accepted;  // Of the whole message.
   std::optional<Tensor> y;
   NamedTensors outputs;
@@ -83,6 +89,8 @@ struct StreamReply {
   Seconds duration{};
   int64_t chunks = 0;
   int64_t opened = 0, imported = 0, forked = 0;
+  std::vector<Part> parts;
+  std::vector<std::pair<int64_t, Code>> errors_by_version;
 };
 
 }  // namespace rondo

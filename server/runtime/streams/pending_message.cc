@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <ranges>
 #include <tuple>
@@ -56,7 +57,10 @@ const Remainder& PendingMessage::RemainderOf(const Entry& entry) const {
 
 void PendingMessage::Refuse(SequenceId id, Error error) {
   if (!failed_.insert(id).second) return;
-  if (Sequence* sequence = context_.sequences.Find(id, began_)) EntryOf(*sequence).failed = true;
+  if (Sequence* sequence = context_.sequences.Find(id, began_)) {
+    EntryOf(*sequence).failed = true;
+    reply_.errors_by_version.emplace_back(sequence->model().version, error.code);
+  }
   reply_.errors.emplace_back(id, std::move(error));
 }
 
@@ -112,28 +116,56 @@ void PendingMessage::Give(std::string_view state, Entry& entry) {
   DetailsOf(entry).after_reset = std::make_shared<const std::string>(std::move(after_reset));
 }
 
-Status PendingMessage::Open() {
-  if (message_.opens.empty()) return {};
-  const Result<std::shared_ptr<const Version>> version = context_.runtime.Find(context_.model);
+Result<PendingMessage::Beginnings> PendingMessage::BeginningsOn(const Model& model) {
   const int64_t count = std::ssize(message_.opens);
-  std::string& states = given_.emplace_front();
-  std::vector<Remainder> remainders;
-  if (const Model* model = version ? (*version)->model.get() : nullptr;
-      model != nullptr && model->pipeline && !message_.first_inputs.empty()) {
-    RONDO_ASSIGN(remainders, FirstRemainders(*model, message_.first_inputs, count));
-  } else if (model != nullptr) {
-    RONDO_ASSIGN(
-        states, Metered([&] {
-          return message_.first_inputs.empty()
-                     ? FirstStates(*model, message_.h0, message_.c0, count, context_.limits)
-                     : JoinedFirstStates(*model, message_.first_inputs, count, context_.limits);
-        }));
+  const NamedViews& named = message_.first_inputs;
+  Beginnings beginnings;
+  if (model.pipeline && !named.empty()) {
+    RONDO_ASSIGN(beginnings.remainders, FirstRemainders(model, named, count));
+    return beginnings;
   }
-  const size_t bytes = states.size() / count;
-  for (const auto [row, id] : std::views::enumerate(message_.opens)) {
-    Entry* entry = Create(id, Origin::kOpened, [&] { return SlotOn(version, context_); });
+  RONDO_ASSIGN(std::string states, Metered([&] {
+                 return named.empty()
+                            ? FirstStates(model, message_.h0, message_.c0, count, context_.limits)
+                            : JoinedFirstStates(model, named, count, context_.limits);
+               }));
+  beginnings.states = given_.emplace_front(std::move(states));
+  return beginnings;
+}
+
+Status PendingMessage::Open() {
+  std::vector<ImportedVersions::Found> versions;  // Of each open.
+  std::map<const Version*, Result<Beginnings>> beginnings;
+  versions.reserve(message_.opens.size());
+  while (versions.size() < message_.opens.size()) {
+    const auto& version =
+        versions.emplace_back(context_.runtime.Assign({context_.model, context_.version}));
+    if (version && !beginnings.contains(version->get()))
+      beginnings.emplace(version->get(), BeginningsOn(*(*version)->model));
+  }
+  const auto note = [&](const Version& version, const Error& error) {
+    reply_.errors_by_version.emplace_back(version.model->version, error.code);
+  };
+  // States that fit no version are a fault of the whole message.
+  if (!beginnings.empty() &&
+      std::ranges::none_of(beginnings, [](const auto& on) { return on.second.has_value(); })) {
+    for (const auto& [version, refused] : beginnings) note(*version, refused.error());
+    return std::unexpected(beginnings.begin()->second.error());
+  }
+  for (size_t row = 0; row < versions.size(); ++row) {
+    const ImportedVersions::Found& version = versions[row];
+    Entry* entry = Create(message_.opens[row], Origin::kOpened, [&]() -> Result<Slot> {
+      RONDO_TRY(version);
+      Result<Slot> slot = beginnings.at(version->get()).and_then([&](const Beginnings& /*fit*/) {
+        return SlotOn(version, context_);
+      });
+      if (!slot) note(**version, slot.error());
+      return slot;
+    });
     if (entry == nullptr) continue;
-    Give(std::string_view(states).substr(row * bytes, bytes), *entry);
+    const auto& [states, remainders] = *beginnings.at(version->get());
+    const size_t bytes = states.size() / versions.size();
+    Give(states.substr(row * bytes, bytes), *entry);
     if (!remainders.empty()) ExtraOf(*entry).remainder = remainders[row];
   }
   return {};
@@ -302,10 +334,12 @@ Status PendingMessage::PlanRest(std::span<Entry* const> fed,
 }
 
 Status PendingMessage::Check() const {
-  if (message_.model.empty() || message_.model == context_.model)
+  const ModelName own{context_.model, context_.version};
+  if (message_.model.empty() || ModelName::Parse(message_.model) == own)
     return message_.Check(context_.limits);
   return Invalid("the message is for model {}, and this stream for {}; open another stream",
-                 Quoted(message_.model), Quoted(context_.model));
+                 Quoted(message_.model),
+                 Quoted(Format("{}{}{}", own.model, own.version.empty() ? "" : "/", own.version)));
 }
 
 Status PendingMessage::Plan(const ImportedVersions& versions) {

@@ -34,6 +34,7 @@ class PendingMessage {
     const std::string& model;
     Sequences& sequences;
     Quota* quota = nullptr;
+    std::string_view version;  // Of new sequences, or empty for the one whose turn it is.
   };
 
   // The message outlives it too.
@@ -93,6 +94,7 @@ class PendingMessage {
     std::shared_ptr<LoadedModel> loaded;  // Only where they have a job.
     const Result<Call>* chunks = nullptr;
     size_t rows = 0;
+    int64_t chunks_run = 0;
     bool fed = false;  // Whether any row is.
     Result<Outcome> outcome;
   };
@@ -103,11 +105,18 @@ class PendingMessage {
     Result<Call> call;
   };
 
+  // What the message's opens begin with, on one version of the model.
+  struct Beginnings {
+    std::string_view states;            // Each one's in turn, or empty.
+    std::vector<Remainder> remainders;  // Likewise.
+  };
+
   using ChunkErrors = std::vector<std::pair<size_t, Error>>;
 
   Status Check() const;
   Status Plan(const ImportedVersions& versions);
   Status Open();
+  Result<Beginnings> BeginningsOn(const Model& model);
   void Import(const ImportedVersions& versions);
   void Fork();
   void Reset();
@@ -135,6 +144,7 @@ class PendingMessage {
   // Returns false where they do not fit those of an earlier group.
   bool CollectOutputs(Group& group);
   void CollectSnapshots(const Group& group);
+  void NotePart(const Group& group);
   void ShapeOutputs();
   void SettleEntry(const Entry& entry, Clock::time_point now);
 

@@ -106,6 +106,19 @@ void PendingMessage::CollectSnapshots(const Group& group) {
   }
 }
 
+void PendingMessage::NotePart(const Group& group) {
+  const int64_t version = group.loaded->model().version;
+  const auto found = std::ranges::find(reply_.parts, version, &StreamReply::Part::version);
+  StreamReply::Part& part =
+      found == reply_.parts.end() ? reply_.parts.emplace_back(version) : *found;
+  part.chunks += group.chunks_run;
+  reply_.chunks += group.chunks_run;
+  const Outcome& outcome = *group.outcome;
+  if (outcome.queue_time + outcome.compute_time < part.queue_time + part.compute_time) return;
+  part.queue_time = outcome.queue_time;
+  part.compute_time = outcome.compute_time;
+}
+
 void PendingMessage::ShapeOutputs() {
   if (reply_.outputs.empty()) return reply_.frames.clear();
   if (audio_) return FinishAudio();
@@ -120,7 +133,7 @@ inline void PendingMessage::SettleEntry(const Entry& entry, Clock::time_point no
   if (!entry.failed) {
     sequence.position += Sent(entry);
     if (entry.extra != kNone) DetailsOf(entry).remainder = extras_[entry.extra].remainder;
-    reply_.chunks += entry.fed;
+    groups_[entry.group].chunks_run += entry.fed;
     if (is_new) {
       reply_.opened += entry.origin == Origin::kOpened;
       reply_.imported += entry.origin == Origin::kImported;
@@ -141,6 +154,9 @@ void PendingMessage::Settle(Clock::time_point now) {
     if (group.rows > 0) CollectSnapshots(group);
   }
   for (const Entry& entry : entries_) SettleEntry(entry, now);
+  for (const Group& group : groups_) {
+    if (group.chunks_run > 0) NotePart(group);
+  }
 }
 
 }  // namespace rondo

@@ -84,7 +84,8 @@ Result<SequenceQueues::Claimed> SequenceQueues::Claim(Position at, const Turn& t
   }
   if (sequence != nullptr && !turn.start) return claimed(*sequence);
   RONDO_ASSIGN(const std::shared_ptr<const Version> version,
-               runtime_.Find(key.model, turn.version));
+               turn.start ? runtime_.Assign({key.model, turn.version})
+                          : runtime_.Find(key.model, turn.version));
   if (!turn.start) {
     return Fail(Code::kNotFound,
                 "sequence {} is not open on replica {}: it had no sequence_start, or has ended, or "

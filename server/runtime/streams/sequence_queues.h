@@ -44,7 +44,7 @@ class SequenceQueues {
     // remainder, and leaves there the one that follows the job.
     std::move_only_function<Result<Job>(std::shared_ptr<LoadedModel>, Remainder&)> make;
     std::move_only_function<void(Result<Outcome>)> done;
-    std::string version;  // That a start asks for. Empty for the newest.
+    std::string version;  // That a start asks for. Empty for the one whose turn it is.
   };
 
   SequenceQueues(const Runtime& runtime, Options options)

@@ -29,12 +29,16 @@ void Stream::End(const Status& status) {
 Status Stream::Bind(const StreamMessage& first) {
   if (first.model.empty() && !first.readable) return first.readable;
   if (first.model.empty()) return Invalid("a stream's first message needs the model's name");
-  model_ = first.model;
-  const Status takes_new = runtime_.Find(model_).and_then(
-      [](const auto& version) { return CheckHasSequences(*version->model); });
+  const ModelName name = ModelName::Parse(first.model);
+  model_ = name.model;
+  version_ = name.version;
+  const Status takes_new = runtime_.Find(model_, version_).and_then([](const auto& version) {
+    return CheckHasSequences(*version->model);
+  });
   // A sequence that resumes needs only its own version.
-  const bool known = takes_new || takes_new.error().code != Code::kNotFound;
-  return known && !first.imports.empty() ? Status() : takes_new;
+  if (takes_new || first.imports.empty()) return takes_new;
+  const auto found = runtime_.Find(model_);
+  return found || found.error().code != Code::kNotFound ? Status() : takes_new;
 }
 
 void Stream::Enqueue(StreamMessage message) {
@@ -106,8 +110,8 @@ bool Stream::HasVersions(Item& item) {
 
 PendingMessage& Stream::Prepare(Item& item) {
   item.begun = std::make_unique<PendingMessage>(
-      PendingMessage::Context{runtime_, options_.limits, model_, sequences_, quota_}, item.message,
-      options_.now());
+      PendingMessage::Context{runtime_, options_.limits, model_, sequences_, quota_, version_},
+      item.message, options_.now());
   return *item.begun;
 }
 
@@ -215,6 +219,7 @@ void Stream::WriteReply() {
   reply.handover = to_hand_over_.has_value();
   if (reply.handover) {  // A sequence that gave no snapshot resumes from an earlier one.
     reply.errors.clear();
+    reply.errors_by_version.clear();
     reply.accepted = {};
   }
   transport_.Write(model_, reply);

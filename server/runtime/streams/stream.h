@@ -119,7 +119,7 @@ class Stream final : public DuplexCall, public std::enable_shared_from_this<Stre
   Quota* quota_;
 
   // The call's lock guards all below.
-  std::string model_;
+  std::string model_, version_;  // The version is that of new sequences, or empty for any.
   Sequences sequences_;
   std::deque<Item> pending_;
   size_t begun_ = 0;  // How many of them, from the front.

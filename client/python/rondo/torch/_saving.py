@@ -15,7 +15,10 @@ from rondo.torch._files import replace
 _OLDEST_TORCH = "2.10"
 _ENDINGS = (".safetensors", ".onnx")
 # The config's keys that are a user's choice, and say nothing of the layers.
-_SETTINGS = {"precision", "expectsSequences", "expects_sequences", "batchFirst", "batch_first"}
+_SETTINGS = {"precision", "versions", "expectsSequences", "expects_sequences"}
+_SETTINGS |= {"batchFirst", "batch_first"}
+# Those that follow from the arguments of `save`. Any other is written by hand.
+_DERIVED = {"precision", "before", "recurrent", "after", "ignore", "state", "held"}
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|(?://|#)[^\r\n]*|/\*.*?\*/', re.DOTALL)
 
 
@@ -36,8 +39,9 @@ def save(
     sequences. For a module that computes one step, `state` maps inputs to the outputs that are
     their next values, or just lists the inputs. `held` lists the inputs that a sequence sets once.
 
-    ValueError refuses a module that branches on values or cannot be captured, and one that does not
-    fit the config which it would share with other versions.
+    A version that does not fit the config of the model's others gets one in its own folder.
+    ValueError refuses a module that branches on values or cannot be captured, and one that would
+    lose a key of that config which was written by hand.
     """
     path = Path(path)
     if path.suffix not in _ENDINGS:
@@ -63,9 +67,11 @@ def save(
     else:
         parts, own = _formats.as_safetensors(module, example, present if shared else {})
     config = ({"precision": precision} if precision else {}) | own
-    if shared:
-        _check_agreement(config_path, present, config)
+    if shared and _fits(path, config_path, present, config):
         config = present
+    elif shared:
+        config_path, shared = path.with_name("config.json"), False
+        config = {key: present[key] for key in present if key in _SETTINGS - {"versions"}} | config
     else:
         config = {key: present[key] for key in present if key in _SETTINGS} | config
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,12 +82,17 @@ def save(
     return config
 
 
+def _is_in_version_folder(weights: Path) -> bool:
+    return weights.stem == "model" and weights.parent.name.isdecimal()
+
+
 def _find_config(weights: Path) -> tuple[Path, bool]:
     """Where the server looks for it, and whether other versions depend on it."""
-    versioned = weights.stem == "model" and weights.parent.name.isdecimal()
+    versioned = _is_in_version_folder(weights)
     folder = weights.parent.parent.absolute() if versioned else weights.with_suffix("")
     flats = [one for one in _weights_in(folder.parent) if one.stem == folder.name]
-    others = [*flats, *(one for version in folder.glob("[0-9]*") for one in _weights_in(version))]
+    sharing = [one for one in folder.glob("[0-9]*") if not (one / "config.json").exists()]
+    others = [*flats, *(one for version in sharing for one in _weights_in(version))]
     if versioned:
         clashes = int(weights.parent.name) <= 1 and bool(flats)
     else:
@@ -93,6 +104,8 @@ def _find_config(weights: Path) -> tuple[Path, bool]:
         )
     if (first := weights.with_suffix(".safetensors")) != weights and first.exists():
         raise ValueError(f'"{first}" would be served in place of "{weights}"; remove it first')
+    if versioned and (own := weights.with_name("config.json")).exists():
+        return own, False
     config = Path(f"{folder}.json") if flats or not versioned else folder / "config.json"
     replaced = {weights.absolute()}
     # It is served in place of an ONNX file of its name, but does not overwrite that one's config.
@@ -113,11 +126,19 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f'"{path}" is no config ({error}); mend or remove it') from None
 
 
-def _check_agreement(path: Path, present: dict[str, Any], config: dict[str, Any]) -> None:
-    """Changing the config that is there would change what the other versions compute."""
-    for key in sorted({key for key in present.keys() - _SETTINGS if present[key]} | config.keys()):
-        if config.get(key) != present.get(key, "f32" if key == "precision" else None):
+def _fits(weights: Path, path: Path, present: dict[str, Any], config: dict[str, Any]) -> bool:
+    """Whether the shared config will do. Raises where one of the version's own would not either."""
+    differing = [
+        key
+        for key in sorted(
+            {key for key in present.keys() - _SETTINGS if present[key]} | config.keys()
+        )
+        if config.get(key) != present.get(key, "f32" if key == "precision" else None)
+    ]
+    for key in differing:
+        if key not in _DERIVED or not _is_in_version_folder(weights):
             raise ValueError(
                 f'the model\'s other versions share "{path}", whose "{key}" is {present.get(key)}; '
                 f"this one needs {config.get(key)}, so change that, or save it under another name"
             )
+    return not differing

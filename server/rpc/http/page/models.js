@@ -69,9 +69,11 @@ export class ModelList {
 }
 
 function fill(row, model, {busy, text}) {
-  const live = Number(model.sequences);
+  const served = [model, ...model.otherVersions];
+  const live = served.reduce((sum, own) => sum + Number(own.sequences), 0);
+  const versions = `${served.length > 1 ? "versions" : "version"} ${served.map((own) => own.version).join(", ")}`;
   const devices = model.placements.map((own) => own.device).join(", ");
-  const place = joined(`version ${model.version}`, devices, model.precision, live > 0 && counted(live, "sequence"));
+  const place = joined(versions, devices, model.precision, live > 0 && counted(live, "sequence"));
   row.classList.toggle("refused", Boolean(model.refusal));
   setText(row.querySelector(".name"), model.name);
   setText(row.querySelector(".engine"), engineOf(model));

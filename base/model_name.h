@@ -1,0 +1,23 @@
+// How a caller names a model: "speech", or "speech/2" for one of its versions.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+
+namespace rondo {
+
+// It views the text. A model has the name of a file, so that has no slash of its own.
+struct ModelName {
+  static constexpr ModelName Parse(std::string_view text) {
+    const size_t slash = text.find('/');
+    if (slash == std::string_view::npos || slash + 1 == text.size()) return {text};
+    return {text.substr(0, slash), text.substr(slash + 1)};
+  }
+
+  bool operator==(const ModelName&) const = default;
+
+  std::string_view model;
+  std::string_view version;  // Empty where the server chooses.
+};
+
+}  // namespace rondo

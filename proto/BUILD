@@ -39,6 +39,13 @@ proto_cc_library(
 )
 
 proto_cc_library(
+    name = "opentelemetry",
+    src = "opentelemetry/trace_service.proto",
+    services = True,
+    visibility = ["//server/telemetry/tracing:__pkg__"],
+)
+
+proto_cc_library(
     name = "reflection",
     src = "grpc/reflection/v1/reflection.proto",
 )

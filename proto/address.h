@@ -1,4 +1,4 @@
-// Where a server listens, and a client calls, unless told otherwise.
+// Where a client calls, unless told otherwise.
 #pragma once
 
 #include <string_view>

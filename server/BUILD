@@ -29,6 +29,8 @@ cc_binary(
         "//server/shared_memory",
         "//server/telemetry:log",
         "//server/telemetry:metrics",
+        "//server/telemetry/tracing",
+        "//server/telemetry/tracing:otlp",
         "@env//:cli11",
         "@env//:spdlog",
     ],

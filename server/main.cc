@@ -20,9 +20,15 @@ namespace {
 CLI::Validator HostAndPort() {
   return {[](const std::string& address) {
             const size_t colon = address.rfind(':');
-            const bool sound = colon != std::string::npos && colon > 0 &&
-                               CLI::Range(0, 65535)(address.substr(colon + 1)).empty();
-            return sound ? "" : "needs HOST:PORT, such as 127.0.0.1:50051 or 0.0.0.0:50051";
+            const std::string host = address.substr(0, colon);
+            const bool bracketed = host.starts_with('[') && host.ends_with(']');
+            const bool sound =
+                colon != std::string::npos && colon > 0 &&
+                (bracketed || host.find_first_of(":[]") == std::string::npos) &&
+                address.find_first_not_of("0123456789", colon + 1) == std::string::npos &&
+                CLI::Range(0, 65535)(address.substr(colon + 1)).empty();
+            return sound ? ""
+                         : "needs HOST:PORT, such as localhost:50051, 0.0.0.0:50051 or [::1]:50051";
           },
           "HOST:PORT"};
 }
@@ -39,7 +45,7 @@ CLI::Validator ListenAddresses() {
             return !addresses.empty() && std::ranges::all_of(addresses, is_sound)
                        ? ""
                        : "needs HOST:PORT or unix:PATH, or several with commas, such as "
-                         "127.0.0.1:50051,unix:/run/rondo.sock";
+                         "127.0.0.1:50051,[::1]:50051,unix:/run/rondo.sock";
           },
           "ADDRESSES"};
 }
@@ -216,6 +222,37 @@ void AddHttp(CLI::App& app, ServerOptions& options) {
       ->needs(listen);
 }
 
+void AddTracing(CLI::App& app, ServerOptions& options) {
+  app.option_defaults()->group("Tracing");
+  app.add_option("--otlp-endpoint", options.otlp.endpoint,
+                 "The collector that gets spans, by OTLP over gRPC, such as http://localhost:4317; "
+                 "by default none")
+      ->envname("OTEL_EXPORTER_OTLP_ENDPOINT")
+      ->type_name("URL");
+  app.add_option("--otlp-ca", options.otlp.authority,
+                 "The authority of its certificate; by default the system's")
+      ->envname("OTEL_EXPORTER_OTLP_CERTIFICATE")
+      ->type_name("FILE");
+  app.add_option("--otlp-headers", options.otlp.headers, "Sent to it: KEY=VALUE, with commas")
+      ->envname("OTEL_EXPORTER_OTLP_HEADERS");
+  app.add_option("--trace-service-name", options.otlp.service_name,
+                 "What traces call this server; by default rondo")
+      ->envname("OTEL_SERVICE_NAME");
+  app.add_option("--trace-attributes", options.otlp.attributes,
+                 "What else they say of it: KEY=VALUE, with commas")
+      ->envname("OTEL_RESOURCE_ATTRIBUTES");
+  app.add_option("--trace-ratio", options.tracing.sampling.ratio,
+                 "The share that is traced, of the requests that have no traceparent")
+      ->envname("OTEL_TRACES_SAMPLER_ARG")
+      ->check(CLI::Range(0.0, 1.0));
+  app.add_option("--max-traced-messages", options.tracing.sampling.max_messages,
+                 "Messages of streams that are traced under one parent, or with none in one stream")
+      ->check(CLI::Range(0, 1'000'000'000));
+  AddSeconds(app, "--slow-request-seconds", options.tracing.slow,
+             "A request that takes this long is logged with its breakdown; 0 for none")
+      ->check(CLI::Range(0.0, 1e8));
+}
+
 int Main(int argc, char** argv) {
   ServerOptions options;
   std::string gpu_kernels = "auto";
@@ -259,6 +296,7 @@ int Main(int argc, char** argv) {
   app.add_option("--log-level", log_level)
       ->check(CLI::IsMember({"debug", "info", "warning", "error"}));
   AddHttp(app, options);
+  AddTracing(app, options);
   AddLimits(app, options);
   AddTraining(app, options);
   AddSharedMemory(app, options);

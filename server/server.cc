@@ -16,6 +16,7 @@
 #include "server/reloader.h"
 #include "server/rpc/http/listener.h"
 #include "server/rpc/link/links.h"
+#include "server/rpc/listen_address.h"
 #include "server/rpc/open_files.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/watchdog.h"
@@ -121,6 +122,25 @@ Links::Options LinkLimits(const ServerOptions& options) {
   return {std::min(options.regions.max_regions, MostLinks()), options.regions.max_per_owner};
 }
 
+// "SCHEME://ADDRESS/PATH" for each.
+std::string Urls(std::string_view scheme, std::vector<std::string> addresses,
+                 std::string_view path) {
+  for (std::string& address : addresses) address = Format("{}://{}/{}", scheme, address, path);
+  return Join(addresses, " and ");
+}
+
+Result<std::unique_ptr<prometheus::Exposer>> StartMetrics(const ServerOptions& options,
+                                                          const ServerContext& context) {
+  constexpr std::string_view kFlag = "--metrics-listen";
+  RONDO_ASSIGN(const auto address, ListenAddress::Resolve(options.metrics_listen, kFlag));
+  auto exposer = context.metrics.Expose(address.ForCivetWeb(), [&] { return ReadLevels(context); });
+  if (!exposer) return CannotListen(options.metrics_listen, kFlag);
+  exposer->RegisterCollectable(context.tracer->metrics());
+  spdlog::info("metrics on {}",
+               Urls("http", address.WithPort(exposer->GetListeningPorts().at(0)), "metrics"));
+  return exposer;
+}
+
 // Null where it is off.
 Result<std::unique_ptr<http::Listener>> StartHttp(const ServerOptions& options,
                                                   const Certificates* certificates,
@@ -130,8 +150,8 @@ Result<std::unique_ptr<http::Listener>> StartHttp(const ServerOptions& options,
                                                      options.listener.keepalive_seconds,
                                                      options.listener.connection_seconds},
                                                     certificates, context));
-  spdlog::info("HTTP on {}://{}/", certificates != nullptr ? "https" : "http",
-               WithPort(options.http_listen, listener->port()));
+  spdlog::info("HTTP on {}",
+               Urls(certificates != nullptr ? "https" : "http", listener->addresses(), ""));
   return listener;
 }
 
@@ -145,7 +165,10 @@ Status RunServer(ServerOptions options) {
   spdlog::info("rondo-server {}", VersionLine());
   RONDO_TRY(FindModels(options.models));  // Before the devices, which are slow to start.
   RONDO_ASSIGN(Credentials credentials, Credentials::Open(options));
+  RONDO_ASSIGN(ExportSpans exporter, MakeOtlpExporter(options.otlp));
+  if (exporter) spdlog::info("spans go to {}", options.otlp.endpoint);
 
+  RequestTracer tracer(options.tracing, std::move(exporter));
   Metrics metrics;
   Regions regions(FitToFiles(options));
   Blocks blocks(BlockLimits(options));
@@ -196,6 +219,7 @@ Status RunServer(ServerOptions options) {
                         options.allow_training,
                         std::move(storage),
                         std::make_shared<Intake>(IntakeLimit(options))};
+  context.tracer = &tracer;
   std::unique_ptr<Links> links;
   if (options.allow_shared_memory) {
     context.regions = &regions;
@@ -204,16 +228,12 @@ Status RunServer(ServerOptions options) {
     context.links = links.get();
   }
 
-  RONDO_ASSIGN(const auto exposer,
-               metrics.Expose(options.metrics_listen, [&] { return ReadLevels(context); }));
-  spdlog::info("metrics on http://{}/metrics",
-               WithPort(options.metrics_listen, exposer->GetListeningPorts().at(0)));
+  RONDO_ASSIGN(const auto exposer, StartMetrics(options, context));
   stop.BeginServing();
   RONDO_ASSIGN(const auto listener,
                Listener::Start(options.listener, credentials.certificates.get(), context));
-  if (const std::string& address = options.listener.probe_address; !address.empty()) {
-    spdlog::info("probes on {}", WithPort(address, listener->probe_port()));
-  }
+  if (!options.listener.probe_address.empty())
+    spdlog::info("probes on {}", Join(listener->probe_addresses(), " and "));
   Result<std::unique_ptr<http::Listener>> started =
       StartHttp(options, credentials.certificates.get(), context);
   if (!started) {

@@ -12,6 +12,8 @@
 #include "server/runtime/streams/stream.h"
 #include "server/shared_memory/blocks.h"
 #include "server/shared_memory/regions.h"
+#include "server/telemetry/tracing/otlp_exporter.h"
+#include "server/telemetry/tracing/request_tracer.h"
 
 namespace rondo {
 
@@ -22,7 +24,7 @@ struct ServerOptions {
   Listener::Options listener;
   std::string http_listen;  // Empty for no HTTP.
   std::vector<std::string> http_origins;
-  std::string metrics_listen = "127.0.0.1:9464";
+  std::string metrics_listen = "localhost:9464";
   DeviceOptions devices;
   CallLimits limits;
   double idle_seconds = StreamOptions().idle_limit.count();
@@ -35,6 +37,9 @@ struct ServerOptions {
   bool allow_training = false, allow_publishing = false;
   std::filesystem::path checkpoints;
   int64_t max_trainers = 16, max_caller_trainers = 0;
+
+  RequestTracer::Options tracing;
+  OtlpOptions otlp;
 
   Certificates::Files tls;
   std::filesystem::path tokens;

@@ -113,7 +113,7 @@ class Server:
 
     def _address(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"listening on ([\d.]+:\d+|unix:\S+)", self.log)
+        found = re.search(r"listening on ([\d.]+:\d+|\[\S+\]:\d+|unix:\S+)", self.log)
         return found and found[1]
 
     def __enter__(self):

@@ -11,6 +11,7 @@ from deployment import CHART, MONITORING, in_source_tree, output, parse_yaml, re
 from harness import FREE_PORTS, ROOT, Server, reserve_address, run
 from links import OPEN, Rings, frame, invite
 from regions import SharedFile, connect, shared_input
+from spans import Collector, Parent
 
 import rondo
 
@@ -127,7 +128,7 @@ def test_a_client_in_the_pod_shares_memory_over_the_socket(render, small_models,
     }
 
     def here(text):
-        text = text.replace("$(CPU_REQUEST)", "1").replace("0.0.0.0:50051", "127.0.0.1:0")
+        text = text.replace("$(CPU_REQUEST)", "1").replace("[::]:50051", "127.0.0.1:0")
         return text.replace("/run/rondo", str(socket_path.parent))
 
     x, flags = np.ones((2, 1, 3), "f"), map(here, server["args"])
@@ -153,7 +154,7 @@ def test_http_is_off_by_default_and_with_older_values(render, values):
 def test_both_services_lead_to_the_port_of_http(render, values, protocol):
     objects = render("http.enabled=true", "http.port=80", *values)
     (container,) = pod_of(objects)["containers"]
-    assert "--http-listen=0.0.0.0:8000" in container["args"]
+    assert "--http-listen=[::]:8000" in container["args"]
     assert {"name": "http", "containerPort": 8000} in container["ports"]
     for service, own in (("", {"port": 80, "targetPort": "http"}), ("-headless", {"port": 8000})):
         ports = objects[f"Service/a-rondo{service}"]["spec"]["ports"]
@@ -165,7 +166,7 @@ def test_a_pod_serves_http_to_the_allowed_origins_alone(render, small_models):
     (container,) = pod_of(render("variant=cpu", "http.enabled=true", origins))["containers"]
     address = reserve_address()
     flags = [flag.replace("$(CPU_REQUEST)", "1") for flag in container["args"]]
-    flags = [flag.replace("0.0.0.0:8000", address) for flag in flags]
+    flags = [flag.replace("[::]:8000", address) for flag in flags]
 
     def status(origin):
         with closing(HTTPConnection(address, timeout=120)) as connection:
@@ -175,6 +176,44 @@ def test_a_pod_serves_http_to_the_allowed_origins_alone(render, small_models):
     with Server(small_models, *flags, f"--models={small_models}", "--log-format=text"):
         assert status("https://a.example") == status("http://b.example:3000") == 200
         assert status("https://c.example") == 403
+
+
+@pytest.mark.parametrize("values", [[], ["tracing=null"]])
+def test_tracing_is_off_by_default_and_with_older_values(render, values):
+    assert "otlp" not in str(render(*values)).lower()
+
+
+def test_a_pod_sends_its_spans_under_its_own_name(render, small_models):
+    with Collector() as collector:
+        values = [f"tracing.endpoint={collector.url}", "tracing.ratio=0.0"]
+        (container,) = pod_of(render("variant=cpu", *values))["containers"]
+        assert container["env"][1]["valueFrom"] == {"fieldRef": {"fieldPath": "metadata.name"}}
+        flags = [flag.replace("$(CPU_REQUEST)", "1") for flag in container["args"]]
+        flags = [flag.replace("$(POD_NAME)", "a-pod") for flag in flags]
+        x, parent = {"x": torch.ones(2, 1, 3)}, Parent()
+        with Server(small_models, *flags, f"--models={small_models}", "--log-format=text") as own:
+            own.call("forward", "lstm", x)
+            own.call("forward", "lstm", x, f"--traceparent={parent}")
+            (span,) = collector.requests(parent)
+        assert len(collector.spans) == 4
+    assert (span.resource["service.name"], span.resource["k8s.pod.name"]) == ("a-rondo", "a-pod")
+
+
+def test_the_collectors_secrets_reach_the_server(render):
+    values = ["endpoint=https://c:4317", "headersSecret=keys", "authoritySecret=roots"]
+    pod = pod_of(render(*(f"tracing.{value}" for value in values)))
+    (container,) = pod["containers"]
+    source = {"secretKeyRef": {"name": "keys", "key": "headers"}}
+    assert {"name": "OTEL_EXPORTER_OTLP_HEADERS", "valueFrom": source} in container["env"]
+    assert {"name": "collector", "secret": {"secretName": "roots"}} in pod["volumes"]
+    assert "/secrets/collector" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    assert "--otlp-ca=/secrets/collector/ca.crt" in container["args"]
+
+
+def test_both_services_take_both_ip_families_where_the_cluster_has_them(render):
+    objects = render()
+    for name in ("Service/a-rondo", "Service/a-rondo-headless"):
+        assert objects[name]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
 
 
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):

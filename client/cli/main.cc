@@ -219,6 +219,9 @@ int Main(int argc, char** argv) {
           ->capture_default_str();
   app.add_option("--timeout", timeout, "Seconds that a call, or a stream's resumption, may take")
       ->check(CLI::Range(1e-6, 1e6));
+  std::string traceparent;
+  app.add_option("--traceparent", traceparent, "Joins the server's spans to that W3C trace")
+      ->envname("TRACEPARENT");
   Client::Options options;
   AddAccess(app, options.access);
   app.footer("These options may come before or after the command.");
@@ -260,6 +263,7 @@ int Main(int argc, char** argv) {
     options.timeout = playback.stream.resume_timeout = load.stream.resume_timeout =
         load::Seconds(*timeout);
   }
+  const TraceScope scope(traceparent);
   const Client client(server, options);
   Status status;
   if (*models) status = Models(client, json);

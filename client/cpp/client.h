@@ -14,6 +14,7 @@
 #include "client/cpp/inputs.h"
 #include "client/cpp/sequence.h"
 #include "client/cpp/stream.h"
+#include "client/cpp/trace_scope.h"
 #include "client/cpp/trainer.h"
 #include "proto/address.h"
 #include "rondo/v1/rondo.grpc.pb.h"

@@ -42,6 +42,7 @@ class FakeServer : public v1::RondoService::Service {
 
   std::string address;
   std::function<Fault()> fault = [] { return Fault::kNone; };  // For each request.
+  std::function<void(const v1::StreamRequest&)> watch = [](auto& /*request*/) {};
   std::atomic<std::optional<Code>> import_error{std::nullopt};
   std::atomic<int64_t> steps = 0;  // That it has run.
   // It refuses a request with more of either, as if the reply were too large.
@@ -156,6 +157,7 @@ class FakeServer : public v1::RondoService::Service {
       grpc::ServerReaderWriter<v1::StreamResponse, v1::StreamRequest>* call) override {
     Sequences live;
     for (v1::StreamRequest request; call->Read(&request);) {
+      watch(request);
       const Fault now = fault();
       if (now == Fault::kHandOver) {
         v1::StreamResponse last;

@@ -37,6 +37,7 @@ struct SequenceRequest {
   const SequenceOptions* start = nullptr;  // Of an open that has h0, c0 or a snapshot.
   int64_t most_shared = std::numeric_limits<int64_t>::max();  // Requests in its message.
   Sequence::Callback<SequenceReply> done;
+  std::string traceparent;  // Its caller's, or empty.
 };
 
 // What a batcher knows of one sequence.

@@ -8,6 +8,7 @@
 
 #include "client/cpp/pipelines.h"
 #include "client/cpp/server_errors.h"
+#include "client/cpp/trace_scope.h"
 
 namespace rondo {
 namespace {
@@ -40,6 +41,14 @@ void NoteEffect(const SequenceRequest& request) {
   for (const auto& [name, audio] : request.named) record.audio_type = audio.type;
 }
 
+std::vector<std::string_view> TraceparentsOf(const SequenceBatch& batch) {
+  std::vector<std::string_view> parents;
+  for (const SequenceRequest& request : batch.requests) {
+    if (!request.traceparent.empty()) parents.push_back(request.traceparent);
+  }
+  return parents;
+}
+
 // A stream's end waits for its callbacks, so it cannot come within one.
 void Destroy(SequenceBatcher* batcher) {
   std::unique_ptr<SequenceBatcher> owned(batcher);
@@ -57,6 +66,8 @@ SequenceBatcher::~SequenceBatcher() {
 bool SequenceBatcher::InCallback() { return in_callback; }
 
 void SequenceBatcher::Submit(SequenceRequest request) {
+  if (const auto parents = TraceScope::Current(); !parents.empty())
+    request.traceparent = parents.front();
   std::unique_lock lock(mutex_);
   SequenceRecord& record = *request.record;
   answered_.wait(lock, [&] { return in_callback || record.unanswered < kWindowRequests; });
@@ -114,6 +125,7 @@ void SequenceBatcher::SendRound(std::unique_lock<std::mutex>& lock) {
   for (SequenceBatch& batch : batches) {
     NamedTensors joined;
     const StreamRequest message = batch.Message(joined);
+    const TraceScope scope(TraceparentsOf(batch));  // And not this thread's own.
     stream_.Send(message, [this, own = std::move(batch)](Result<StreamReply> reply) mutable {
       Settle(std::move(own), std::move(reply));
     });

@@ -4,6 +4,7 @@
 
 #include <future>
 #include <latch>
+#include <ranges>
 #include <thread>
 
 #include "client/cpp/client.h"
@@ -84,6 +85,35 @@ TEST_F(ClientSequenceTest, FeedsThatArePendingTogetherShareAMessage) {
   EXPECT_LE(feed_messages_, 2);  // The first feed may have had its own.
   for (size_t index = 0; index < chunks.size(); ++index)
     ExpectOutputs(results[index], chunks[index]);
+}
+
+TEST_F(ClientSequenceTest, AMessageNamesTheTracesOfItsOwnCallers) {
+  using Parents = std::vector<std::string>;
+  const auto parent = [](int span, int sampled) {
+    return Format("00-{:032}-{:016}-0{}", 1, span, sampled);
+  };
+  std::vector<Parents> sent;
+  server_.watch = [&](const v1::StreamRequest& request) {
+    if (request.has_chunks())
+      sent.emplace_back(request.traceparents().begin(), request.traceparents().end());
+  };
+  const Parents callers{parent(1, 0), parent(2, 1), parent(3, 0),
+                        parent(4, 1), parent(2, 1), parent(5, 1) + "\n"};
+  std::vector<Sequence> sequences;
+  while (sequences.size() < callers.size()) sequences.push_back(Open());
+  std::latch left(std::ssize(callers));
+  messages_ = 0;
+  held_ = true;
+  for (auto [sequence, caller] : std::views::zip(sequences, callers)) {
+    const TraceScope scope(caller);
+    sequence.Feed(TensorOf({1}).view(), {}, [&](const Result<Tensor>&) { left.count_down(); });
+    while (messages_ == 0) std::this_thread::yield();  // The first goes alone.
+  }
+  held_ = false;
+  held_.notify_all();
+  left.wait();
+  ASSERT_TRUE(sequences[0].Feed(TensorOf({1}).view()));
+  EXPECT_EQ(sent, (std::vector<Parents>{{callers[0]}, {callers[1], callers[3]}, {}}));
 }
 
 TEST_F(ClientSequenceTest, BadChunksFailAloneAndMessagesShrinkToTheLimits) {

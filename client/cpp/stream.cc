@@ -7,6 +7,7 @@
 #include "client/cpp/pipelines.h"
 #include "client/cpp/reconnecting_call.h"
 #include "client/cpp/reused_bytes.h"
+#include "client/cpp/trace_scope.h"
 #include "proto/translate.h"
 
 namespace rondo {
@@ -56,6 +57,7 @@ v1::StreamRequest ToProto(const StreamRequest& request, v1::StreamRequest messag
   message.mutable_resets()->Assign(request.resets.begin(), request.resets.end());
   message.mutable_exports()->Assign(request.exports.begin(), request.exports.end());
   message.mutable_closes()->Assign(request.closes.begin(), request.closes.end());
+  for (const std::string& parent : TraceScope::Current()) message.add_traceparents(parent);
   return message;
 }
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "client/cpp/connections.h"
+#include "client/cpp/trace_scope.h"
 
 namespace rondo {
 
@@ -34,6 +35,8 @@ Result<Response> CallOn(const Connection& connection, UnaryMethod<Stub, Request,
   grpc::ClientContext context;
   if (deadline) context.set_deadline(*deadline);
   connection.Sign(context);
+  if (const auto parents = TraceScope::Current(); !parents.empty())
+    context.AddMetadata("traceparent", parents.front());
   Response response;
   grpc::Status status;
   if constexpr (std::is_same_v<Stub, v1::RondoService::Stub>) {

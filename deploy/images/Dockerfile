@@ -25,7 +25,8 @@ ENV PATH=/opt/rondo/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/lib/x86_64-linux-gnu \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 65532:65532
-# HTTP is off until --http-listen=0.0.0.0:8000 is given.
+# HTTP is off until --http-listen=[::]:8000 is given.
 EXPOSE 50051 8000 9464
+# [::] is every address, of IPv4 too, and works on a host without IPv6.
 # A flag that is given again replaces these.
-ENTRYPOINT ["rondo-server", "--models=/models", "--listen=0.0.0.0:50051", "--metrics-listen=0.0.0.0:9464"]
+ENTRYPOINT ["rondo-server", "--models=/models", "--listen=[::]:50051", "--metrics-listen=[::]:9464"]

@@ -5,6 +5,7 @@
 namespace rondo {
 
 void GuardedService::Add(std::string_view name, UnaryCall::Handler handler) {
+  handler.name = Format("{}/{}", name_, name);
   AddStream(name, [this, handler = std::move(handler)](grpc::CallbackServerContext* context) {
     return new UnaryCall(server_, *context, handler);
   });

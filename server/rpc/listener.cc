@@ -7,6 +7,7 @@
 #include <grpcpp/grpcpp.h>
 #include <spdlog/spdlog.h>
 
+#include <deque>
 #include <future>
 #include <ranges>
 #include <thread>
@@ -14,9 +15,9 @@
 
 #include "base/format.h"
 #include "base/text.h"
-#include "proto/address.h"
 #include "server/rpc/admin_service.h"
 #include "server/rpc/inference/service.h"
+#include "server/rpc/listen_address.h"
 #include "server/rpc/open_files.h"
 #include "server/rpc/service.h"
 #include "server/rpc/socket_file.h"
@@ -72,16 +73,32 @@ std::vector<std::string> OwnServices() {
           "inference.GRPCInferenceService"};
 }
 
-Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
-                                            const std::string& address, std::string_view flag) {
+// Starts a server on the addresses of that flag. `taken` gets them, with their real ports.
+Result<std::unique_ptr<grpc::Server>> Build(
+    grpc::ServerBuilder& builder, const std::string& addresses, std::string_view flag,
+    const std::shared_ptr<grpc::ServerCredentials>& credentials, std::vector<std::string>& taken) {
+  std::vector<Descriptor> claims;
+  std::deque<std::pair<std::string, int>> bound;  // A host and its port, or a Unix socket and 0.
+  for (const std::string& given : SplitAddresses(addresses)) {
+    if (const std::optional<std::string> path = SocketPath(given)) {
+      RONDO_ASSIGN(claims.emplace_back(), ClaimSocketPath(*path));
+      builder.AddListeningPort("unix:" + *path, credentials);
+      bound.emplace_back(given, 0);
+      continue;
+    }
+    RONDO_ASSIGN(ListenAddress address, ListenAddress::Resolve(given, flag));
+    claims.push_back(std::move(address.reservation));
+    for (const std::string& host : address.hosts) {
+      builder.AddListeningPort(Format("{}:{}", host, address.port), credentials,
+                               &bound.emplace_back(host, 0).second);
+    }
+  }
   // Or a second server on the port would silently take half of the connections.
   std::unique_ptr<grpc::Server> server =
       builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0).BuildAndStart();
-  if (!server) {
-    return Fail(Code::kUnavailable,
-                "cannot listen on {}: the port is taken, or that is no address of this host ({})",
-                Quoted(address), flag);
-  }
+  if (!server) return CannotListen(addresses, flag);
+  for (const auto& [host, port] : bound)
+    taken.push_back(port == 0 ? host : Format("{}:{}", host, port));
   return server;
 }
 
@@ -89,10 +106,6 @@ Result<std::unique_ptr<grpc::Server>> Build(grpc::ServerBuilder& builder,
 
 std::vector<std::string> SplitAddresses(std::string_view addresses) {
   return addresses | std::views::split(',') | std::ranges::to<std::vector<std::string>>();
-}
-
-std::string WithPort(std::string_view address, int port) {
-  return Format("{}:{}", address.substr(0, address.rfind(':')), port);
 }
 
 void CaptureGrpcLogs() {
@@ -128,8 +141,6 @@ void Listener::AddStandardServices(grpc::ServerBuilder& builder,
     add(std::make_unique<ReflectionService>(context_, version, listed));
 }
 
-std::string Listener::DefaultAddress() { return std::string(kDefaultAddress); }
-
 Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
                                                   const Certificates* certificates,
                                                   ServerContext& context) {
@@ -143,18 +154,6 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   listener->graceful_close_.Attach(builder);
   for (const auto& service : listener->services_) builder.RegisterService(service.get());
   listener->AddStandardServices(builder, OwnServices());
-  const std::vector<std::string> addresses = SplitAddresses(options.addresses);
-  std::vector<int> ports(addresses.size());
-  Descriptor claim;
-  for (auto [address, port] : std::views::zip(addresses, ports)) {
-    const std::optional<std::string> path = SocketPath(address);
-    if (path) {
-      RONDO_ASSIGN(claim, ClaimSocketPath(*path));
-    }
-    builder.AddListeningPort(
-        path ? "unix:" + *path : address,
-        certificates ? certificates->Credentials() : grpc::InsecureServerCredentials(), &port);
-  }
   builder.RegisterCallbackGenericService(listener->refusers_[0].get())
       .SetMaxReceiveMessageSize(static_cast<int>(context.limits.message_bytes))
       .SetResourceQuota(quota)
@@ -167,22 +166,22 @@ Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
   if (options.connection_seconds > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, options.connection_seconds * 1000);
   }
-  RONDO_ASSIGN(listener->server_, Build(builder, options.addresses, "--listen"));
-  for (auto [address, port] : std::views::zip(addresses, ports))
-    listener->addresses_.push_back(SocketPath(address) ? address : WithPort(address, port));
+  RONDO_ASSIGN(listener->server_,
+               Build(builder, options.addresses, "--listen",
+                     certificates ? certificates->Credentials() : grpc::InsecureServerCredentials(),
+                     listener->addresses_));
   if (options.probe_address.empty()) return listener;
   grpc::ResourceQuota probe_quota;
   probe_quota.Resize(HostMemory::limit() / 32);
   grpc::ServerBuilder probes;
   listener->AddStandardServices(probes, {});
-  probes
-      .AddListeningPort(options.probe_address, grpc::InsecureServerCredentials(),
-                        &listener->probe_port_)
-      .SetMaxReceiveMessageSize(kMaxProbeBytes)
+  probes.SetMaxReceiveMessageSize(kMaxProbeBytes)
       .SetResourceQuota(probe_quota)
       .RegisterCallbackGenericService(listener->refusers_[1].get())
       .AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, MostProbeConnections());
-  RONDO_ASSIGN(listener->probes_, Build(probes, options.probe_address, "--probe-listen"));
+  RONDO_ASSIGN(listener->probes_,
+               Build(probes, options.probe_address, "--probe-listen",
+                     grpc::InsecureServerCredentials(), listener->probe_addresses_));
   return listener;
 }
 

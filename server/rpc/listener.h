@@ -27,11 +27,9 @@ class HealthService;
 // Any thread may call it.
 class Listener {
  public:
-  static std::string DefaultAddress();
-
   struct Options {
     // HOST:PORT or unix:PATH, or several with commas. Port 0 takes a free one.
-    std::string addresses = DefaultAddress();
+    std::string addresses = "localhost:50051";
     // After this long, a client is asked to make its new calls on a new connection. Zero for never.
     int connection_seconds = 0;
     // The calls of a client that vanished without a word end after about twice this.
@@ -47,7 +45,7 @@ class Listener {
 
   // With the ports that were really taken.
   const std::vector<std::string>& addresses() const { return addresses_; }
-  int probe_port() const { return probe_port_; }
+  const std::vector<std::string>& probe_addresses() const { return probe_addresses_; }
 
   // Health checks answer NOT_SERVING from now on.
   void ReportNotServing();
@@ -74,14 +72,11 @@ class Listener {
   std::vector<HealthService*> health_;  // Among those, for each server.
   std::array<std::unique_ptr<grpc::CallbackGenericService>, 2> refusers_;  // For each server.
   std::unique_ptr<grpc::Server> server_, probes_;
-  std::vector<std::string> addresses_;
-  int probe_port_ = 0;
+  std::vector<std::string> addresses_, probe_addresses_;
 };
 
 // The parts between the commas.
 std::vector<std::string> SplitAddresses(std::string_view addresses);
-// HOST:PORT with that port in place of its own.
-std::string WithPort(std::string_view address, int port);
 
 // Sends gRPC's own messages to spdlog. Call it once, before any other use of gRPC.
 void CaptureGrpcLogs();

@@ -25,6 +25,7 @@
 namespace rondo {
 
 class Links;
+class RequestTracer;
 
 // What touches the server's files. Each blocks.
 struct Storage {
@@ -62,6 +63,8 @@ struct ServerContext {
   Regions* regions = nullptr;
   Blocks* blocks = nullptr;
   Links* links = nullptr;
+
+  RequestTracer* tracer = nullptr;  // Null where no request is traced, or logged as slow.
 };
 
 }  // namespace rondo

@@ -15,7 +15,7 @@ namespace {
 class StreamReactor final : public RawReactor, private StreamTransport {
  public:
   StreamReactor(ServerContext& server, const grpc::ServerContextBase& context)
-      : StreamTransport(server),
+      : StreamTransport(server, {kStreamMethod, "grpc"}, ParentOf(context)),
         context_(context),
         streams_(server.streams),
         limits_(server.limits) {

@@ -5,6 +5,7 @@
 #include "proto/translate.h"
 #include "server/rpc/plain_request.h"
 #include "server/rpc/stream_wire.h"
+#include "server/rpc/tracing.h"
 #include "server/rpc/wire.h"
 
 namespace rondo {
@@ -68,6 +69,8 @@ StreamMessage ReadStreamMessage(std::string_view bytes, std::shared_ptr<const vo
   for (const auto& given : message->imports() | std::views::take(limits.batch + 1)) {
     read.imports.emplace_back(given.id(), ReadSnapshot(given.snapshot()));
   }
+  const auto parents = message->traceparents() | std::views::take(AnsweredRequest::kMostParents);
+  read.traceparents.assign(parents.begin(), parents.end());
   read.owner = std::move(message);
   return read;
 }

@@ -24,6 +24,15 @@ void StreamTransport::Count(std::string_view model, const StreamReply& reply) {
     stats.latency.compute = reply.outcome->compute_time.count();
   }
   metrics.RecordStreamMessage(model, stats);
+  if (Wants(server_.tracer, reply.duration)) TraceMessage(model, reply);
+}
+
+void StreamTransport::TraceMessage(std::string_view model, const StreamReply& reply) const {
+  if (reply.handover) return;
+  const Error* error = reply.errors.empty() ? nullptr : &reply.errors[0].second;
+  if (!reply.accepted) error = &reply.accepted.error();
+  Trace(*server_.tracer, {method_, model, reply.arrived, reply.duration, reply.outcome, error,
+                          parent_, reply.traceparents, number_, reply.chunks});
 }
 
 void StreamTransport::CountExpiries(std::string_view model, int64_t count) {

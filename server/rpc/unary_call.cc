@@ -1,5 +1,7 @@
 #include "server/rpc/unary_call.h"
 
+#include "server/rpc/tracing.h"
+
 namespace rondo {
 
 UnaryCall::UnaryCall(ServerContext& server, grpc::CallbackServerContext& context,
@@ -37,11 +39,14 @@ void UnaryCall::OnReadDone(bool ok) {
   if (!begun) End(begun);
 }
 
-void UnaryCall::End(const Status& status) {
+void UnaryCall::End(const Status& status) { End(status, nullptr); }
+
+void UnaryCall::End(const Status& status, const Outcome* outcome) {
   request_.reset();
   const std::shared_ptr<Message> response = std::move(response_);
   if (status) {
     buffer_ = Serialize(response);
+    Trace(outcome, nullptr);
     return StartWriteAndFinish(&buffer_, {}, grpc::Status::OK);
   }
   Error error = status.error();
@@ -49,6 +54,7 @@ void UnaryCall::End(const Status& status) {
     error.code = Code::kDeadlineExceeded;
   }
   if (handler_.method) NoteFailure(server_.metrics, model_, *handler_.method, error);
+  Trace(nullptr, &error);
   Finish(ToStatus(error));
 }
 
@@ -56,7 +62,16 @@ void UnaryCall::End(const Result<Outcome>& outcome) {
   if (outcome) lease_ = outcome->lease;
   if (outcome && handler_.method)
     NoteReply(server_.metrics, model_, *handler_.method, arrived_, *outcome);
-  End(outcome.transform([](auto&) {}));
+  End(outcome.transform([](auto&) {}), outcome ? &*outcome : nullptr);
+}
+
+void UnaryCall::Trace(const Outcome* outcome, const Error* error) const {
+  if (!handler_.method || arrived_ == Clock::time_point()) return;  // The latter is refused unread.
+  const Seconds duration = Clock::now() - arrived_;
+  if (!Wants(server_.tracer, duration)) return;
+  rondo::Trace(
+      *server_.tracer,
+      {{handler_.name, "grpc"}, model_, arrived_, duration, outcome, error, ParentOf(context_)});
 }
 
 void UnaryCall::OnDone() {

@@ -26,6 +26,7 @@ class UnaryCall final : public RawReactor {
     std::optional<Method> method;       // Where the metrics count it.
     // An error from it ends the call, and otherwise it sees to the end itself.
     std::function<Status(UnaryCall&, const Message& request, Message& response)> begin;
+    std::string name;  // SERVICE/METHOD, for traces.
   };
 
   // The handler outlives it.
@@ -45,6 +46,8 @@ class UnaryCall final : public RawReactor {
   void End(const Result<Outcome>& outcome);
 
  private:
+  void End(const Status& status, const Outcome* outcome);
+  void Trace(const Outcome* outcome, const Error* error) const;
   void OnReadDone(bool ok) override;
   void OnDone() override;
 

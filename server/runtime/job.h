@@ -30,6 +30,10 @@ struct Outcome : Reply {
   std::shared_ptr<std::atomic_flag> batch_counted;
   // Whoever sends the reply keeps this until it is written.
   std::shared_ptr<QueueBytes::Lease> lease;
+  // For traces.
+  Clock::time_point began, ended;  // Its batch.
+  Seconds preparation_time{};
+  int64_t model_version = 0;
 };
 
 // A thread that takes tasks. Any other may call it.

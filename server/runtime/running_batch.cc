@@ -50,7 +50,9 @@ bool RunningBatch::abandoned() const {
 
 std::vector<Result<Outcome>> RunningBatch::End(const Status& status, std::string_view device) {
   stepper_.reset();
-  const Seconds compute_time = age();
+  const Clock::time_point ended = Clock::now();
+  const Seconds compute_time = ended - began_;
+  const int64_t version = loaded().model().version;
   const std::string_view kernel = loaded().runner().KernelFor(calls_);
   std::vector<Result<Outcome>> outcomes;
   outcomes.reserve(jobs_.size());
@@ -61,9 +63,10 @@ std::vector<Result<Outcome>> RunningBatch::End(const Status& status, std::string
       outcomes.emplace_back(std::unexpect, status ? reply.failed_rows[0].second : status.error());
       continue;
     }
-    outcomes.emplace_back(Outcome{
-        std::move(reply), device, kernel, sequences_, began_ - job.queued - job.preparation_time,
-        compute_time + job.preparation_time, counted, std::move(job.lease)});
+    outcomes.emplace_back(
+        Outcome{std::move(reply), device, kernel, sequences_,
+                began_ - job.queued - job.preparation_time, compute_time + job.preparation_time,
+                counted, std::move(job.lease), began_, ended, job.preparation_time, version});
   }
   return outcomes;
 }

@@ -229,8 +229,8 @@ Metrics::Histogram Metrics::HistogramOf(std::string_view model,
   return {all.sum(), {all.counts().begin(), all.counts().end()}};
 }
 
-Result<std::unique_ptr<prometheus::Exposer>> Metrics::Expose(const std::string& address,
-                                                             std::function<Levels()> read) {
+std::unique_ptr<prometheus::Exposer> Metrics::Expose(const std::string& address,
+                                                     std::function<Levels()> read) {
   gauges_ = std::make_shared<Gauges>(std::move(read));
   try {
     auto exposer = std::make_unique<prometheus::Exposer>(address);
@@ -239,10 +239,7 @@ Result<std::unique_ptr<prometheus::Exposer>> Metrics::Expose(const std::string& 
     exposer->RegisterCollectable(gauges_);
     return exposer;
   } catch (const std::exception&) {
-    return Fail(Code::kUnavailable,
-                "cannot serve metrics on {}: the port is taken, or that is no address of this host "
-                "(--metrics-listen)",
-                Quoted(address));
+    return nullptr;
   }
 }
 

@@ -89,9 +89,9 @@ class Metrics {
   Totals TotalsOf(std::string_view model) const;
   Histogram HistogramOf(std::string_view model, const std::vector<Method>& methods) const;
 
-  // Serves /metrics at HOST:PORT until the result is destroyed.
-  Result<std::unique_ptr<prometheus::Exposer>> Expose(const std::string& address,
-                                                      std::function<Levels()> read);
+  // Serves /metrics at CivetWeb's addresses until the result is destroyed. Null where it cannot.
+  std::unique_ptr<prometheus::Exposer> Expose(const std::string& address,
+                                              std::function<Levels()> read);
 
  private:
   struct PerModel {

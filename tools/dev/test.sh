@@ -61,6 +61,15 @@ command_pipecat_test() {
   pytest -q --noconftest tests/test_pipecat.py
 }
 
+# conftest.py needs PyTorch, which this environment lacks.
+command_tracing_test() {
+  no_arguments "$@"
+  [[ -n ${RONDO_PROGRAMS-} ]] || command_build
+  use_environment tracing
+  python -c 'import opentelemetry.sdk' # Or the tests would skip.
+  pytest -q --noconftest tests/test_real_collector.py
+}
+
 command_browser_test() {
   local prefix
   prefix=$(environment browser)

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Any, TypeAlias
 
 from rondo._tensors import Array, stored_values
+from rondo._tracing import for_message
 from rondo.v1 import rondo_pb2
 
 # What a request counts as in a message, besides its data.
@@ -57,6 +58,7 @@ class Request:
     message: rondo_pb2.StreamRequest | None = None
     most_shared: int = 1 << 30  # How many requests its message may have.
     finished: bool = False
+    traceparent: str | None = None  # Its caller's.
 
 
 @dataclass(slots=True)
@@ -67,6 +69,12 @@ class Batch:
     size: int
 
     def message(self) -> rondo_pb2.StreamRequest:
+        message = self._work()
+        if parents := [own.traceparent for own in self.requests if own.traceparent]:
+            message.traceparents[:] = for_message(parents)
+        return message
+
+    def _work(self) -> rondo_pb2.StreamRequest:
         first, ids = self.requests[0], [request.member.id for request in self.requests]
         if first.message is not None:
             return first.message

@@ -18,6 +18,7 @@ from rondo._errors import RondoError, is_past_limit
 from rondo._operations import running_future
 from rondo._reconnecting_call import Answer, ReconnectingCall
 from rondo._replay_log import ReplayLog
+from rondo._tracing import traceparent
 
 _MESSAGE_BYTES = 1 << 20
 # Messages that have been made smaller for a server's limit double after so many rounds.
@@ -90,12 +91,14 @@ class Batcher:
 
     def submit(self, request: Request) -> None:
         self._connections.check_open()
+        request.traceparent = traceparent()
         self._inbox.append(request)
         self._start()
 
     def submit_soon(self, request: Request, loop: asyncio.AbstractEventLoop) -> None:
         """Lets the loop's other tasks that are ready add their requests first."""
         self._connections.check_open()
+        request.traceparent = traceparent()
         self._inbox.append(request)
         if self._scheduled_on is not loop:
             self._scheduled_on = loop

@@ -20,6 +20,7 @@ from google.protobuf.message import Message
 from rondo._errors import RondoError, from_status
 from rondo._link import Links
 from rondo._operations import Outcome, running_future
+from rondo._tracing import traceparent
 from rondo._wire import Serialized, read_response
 from rondo.v1 import rondo_pb2, training_pb2
 
@@ -138,7 +139,9 @@ class Connection:
         read = partial(read_response, kind)
         method: Any = self.channel.unary_unary(path, response_deserializer=read)
         start = method if blocking else method.future
-        return start(request.payload, timeout=timeout, metadata=self._metadata)
+        parent = traceparent()
+        metadata = (*self._metadata, ("traceparent", parent)) if parent else self._metadata
+        return start(request.payload, timeout=timeout, metadata=metadata)
 
     def stream(self, requests: Iterable[bytes]) -> Any:  # noqa: ANN401
         """An iterator of responses that is also the call."""

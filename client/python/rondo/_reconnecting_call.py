@@ -30,6 +30,7 @@ from rondo._replay_log import ReplayLog
 from rondo._restoration import RESTORATION_BYTES
 from rondo._rings import RingCall, may_use_rings, open_rings
 from rondo._snapshot_fetch import SnapshotFetch
+from rondo._tracing import traceparent
 from rondo.v1 import rondo_pb2
 
 # A server that has never answered is most likely a wrong address.
@@ -146,6 +147,8 @@ class ReconnectingCall:
         """Flushes a pipeline's sequences. Their tails have the form of the first one's chunks."""
         self._connections.check_open()
         pending = _Pending(rondo_pb2.StreamRequest(closes=ids), 0)
+        if parent := traceparent():
+            pending.request.traceparents.append(parent)
         with self._lock:
             is_pipeline, form = self._log.is_pipeline(ids[0]), self._log.form(ids[0])
             if is_pipeline is not False:

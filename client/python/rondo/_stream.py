@@ -10,6 +10,7 @@ from rondo._errors import RondoError
 from rondo._operations import Awaiting, Blocking, Outcome, Plan, operation
 from rondo._reconnecting_call import Answer, ReconnectingCall
 from rondo._tensors import Array, Decoder, Named, fill, fill_named, raw_chunk
+from rondo._tracing import traceparent
 from rondo.v1 import rondo_pb2
 from rondo.v1.rondo_pb2 import Execution, Snapshot
 
@@ -149,6 +150,8 @@ class _Stream:
             request.forks.ids.extend(forks.keys())
             request.forks.parents.extend(forks.values())
         _add_chunks(request, _integers(ids), x, lengths)
+        if parent := traceparent():
+            request.traceparents.append(parent)
         wanted, decoder = set(request.exports), Decoder.like(x)
         answer = yield Outcome(self._call.send(request, ChunkForm.of(request.chunks, decoder)))
         return _reply(answer, wanted, decoder)

@@ -67,6 +67,22 @@ http:
   # Other sites whose pages may call the server, such as https://app.example.com.
   allowedOrigins: []
 
+# OpenTelemetry's spans, and the log's lines about slow requests.
+tracing:
+  # A collector's port for OTLP over gRPC, such as http://collector.monitoring.svc:4317. It turns
+  # the spans on.
+  endpoint: ""
+  # The share that is traced, of the requests that come with no traceparent.
+  ratio: 1
+  # What traces call the server. By default it is the Deployment's name.
+  serviceName: ""
+  # Existing Secrets, which pods read when they start. The first has the collector's headers under
+  # the key headers, as KEY=VALUE with commas. The second has its authority under ca.crt.
+  headersSecret: ""
+  authoritySecret: ""
+  # A request that takes this long is logged, with or without an endpoint. 0 is none.
+  slowRequestSeconds: 1
+
 # Clients that run in the server's own pod.
 clients:
   # Containers (name, image, command and so on). Each finds the server's Unix socket in RONDO_SERVER.
@@ -102,6 +118,8 @@ service:
   port: 50051
   # Sends each client address to one pod, as trainers and sequences of the Open Inference Protocol need.
   affinity: false
+  # Of both Services. SingleStack keeps them to the cluster's first IP family.
+  ipFamilyPolicy: PreferDualStack
   annotations: {}
 
 podDisruptionBudget:

@@ -159,7 +159,8 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
       if (!caller) return Refuse(caller.error());
       known = *std::move(caller);
     }
-    StartLiveSocket(sessions_, lease_, std::move(channel_), match_.name, known);
+    StartLiveSocket(sessions_, lease_, std::move(channel_), match_.name, known,
+                    head_.header("traceparent"));
     End();
   }
 

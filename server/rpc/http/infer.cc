@@ -13,6 +13,7 @@
 #include "server/rpc/http/json_values.h"
 #include "server/rpc/inference/inference.h"
 #include "server/rpc/inference/shared_memory.h"
+#include "server/rpc/tracing.h"
 #include "server/rpc/wire.h"
 
 namespace rondo::http {
@@ -92,6 +93,19 @@ Status Translate(JsonRequest& given, inference::ModelInferRequest& request, Infe
   return {};
 }
 
+void TraceRequest(const Exchange& exchange, Clock::time_point began, const Outcome* outcome,
+                  const Error* error) {
+  const Seconds duration = Clock::now() - began;
+  if (!Wants(exchange.server.tracer, duration)) return;
+  Trace(*exchange.server.tracer, {{"POST /v2/models/{model}/infer", "http"},
+                                  exchange.name,
+                                  began,
+                                  duration,
+                                  outcome,
+                                  error,
+                                  TraceParent::Parse(exchange.head.header("traceparent"))});
+}
+
 void Respond(const Exchange& exchange, std::shared_ptr<const InferReply> reply) {
   exchange.respond(CompressedIfAsked(exchange.head, ResponseOf(std::move(reply))));
 }
@@ -99,6 +113,7 @@ void Respond(const Exchange& exchange, std::shared_ptr<const InferReply> reply) 
 }  // namespace
 
 Status Infer(const std::shared_ptr<const Exchange>& exchange, std::string_view body) {
+  const Clock::time_point began = Clock::now();
   const auto request = std::make_shared<inference::ModelInferRequest>();
   const auto reply = std::make_shared<InferReply>();
   const Status read = Metered([&]() -> Status {
@@ -108,12 +123,15 @@ Status Infer(const std::shared_ptr<const Exchange>& exchange, std::string_view b
   });
   if (!read) {
     NoteFailure(exchange->server.metrics, exchange->name, Method::kInfer, read.error());
+    TraceRequest(*exchange, began, nullptr, &read.error());
     return read;
   }
   request->set_model_name(exchange->name);
   request->set_model_version(exchange->version);
-  const auto done = [exchange, request, reply,
+  const auto done = [exchange, request, reply, began,
                      arrived = Clock::now()](const Result<Outcome>& outcome) {
+    TraceRequest(*exchange, began, outcome ? &*outcome : nullptr,
+                 outcome ? nullptr : &outcome.error());
     Metrics& metrics = exchange->server.metrics;
     if (!outcome) {
       NoteFailure(metrics, exchange->name, Method::kInfer, outcome.error());

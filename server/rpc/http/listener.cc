@@ -31,32 +31,36 @@ Listener::Thread::Thread(Sessions given)
 }
 
 Listener::Listener(const Options& options, const Certificates* certificates, ServerContext& context,
-                   ListeningSocket socket)
-    : socket_(std::move(socket)),
+                   const ListenAddress& address, std::vector<ListeningSocket> sockets)
+    : sockets_(std::move(sockets)),
+      addresses_(address.WithPort(sockets_[0].port)),
       certificates_(certificates),
       origins_{options.allowed_origins, certificates != nullptr, context.tokens != nullptr,
-               socket_.loopback},
+               std::ranges::all_of(sockets_, &ListeningSocket::loopback)},
       workers_(ThreadCount()) {
   for (int count = ThreadCount(); count > 0; --count) {
     threads_.emplace_back(Sessions{context, origins_, workers_, inflater_,
                                    std::chrono::seconds(options.keepalive_seconds),
                                    std::chrono::seconds(options.connection_seconds)});
   }
-  accepting_ = std::jthread(std::bind_front(&Listener::Accept, this));
+  accepting_.reserve(sockets_.size());
+  for (const ListeningSocket& socket : sockets_)
+    accepting_.emplace_back(std::bind_front(&Listener::Accept, this), socket.descriptor.get());
 }
 
 Result<std::unique_ptr<Listener>> Listener::Start(const Options& options,
                                                   const Certificates* certificates,
                                                   ServerContext& context) {
-  RONDO_ASSIGN(ListeningSocket socket, ListeningSocket::Open(options.address));
-  return std::unique_ptr<Listener>(new Listener(options, certificates, context, std::move(socket)));
+  RONDO_ASSIGN(const auto address, ListenAddress::Resolve(options.address, "--http-listen"));
+  RONDO_ASSIGN(std::vector<ListeningSocket> sockets, ListeningSocket::Open(address));
+  return std::unique_ptr<Listener>(
+      new Listener(options, certificates, context, address, std::move(sockets)));
 }
 
-void Listener::Accept(const std::stop_token& stop) {
+void Listener::Accept(const std::stop_token& stop, int listening) {
   auto next = threads_.begin();
   while (!stop.stop_requested()) {
-    Descriptor accepted(
-        accept4(socket_.descriptor.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    Descriptor accepted(accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!accepted || !HostMemory::HasRoom(kConnectionBytes)) {
       std::this_thread::sleep_for(kAcceptPause);
       continue;
@@ -71,9 +75,10 @@ void Listener::Accept(const std::stop_token& stop) {
 }
 
 void Listener::Drain() {
-  if (!accepting_.request_stop()) return;
-  shutdown(socket_.descriptor.get(), SHUT_RDWR);
-  accepting_.join();
+  if (accepting_.empty()) return;
+  for (std::jthread& thread : accepting_) thread.request_stop();
+  for (const ListeningSocket& socket : sockets_) shutdown(socket.descriptor.get(), SHUT_RDWR);
+  accepting_.clear();
   for (Thread& thread : threads_)
     thread.loop.Post([&sessions = thread.sessions] { sessions.draining = true; });
 }

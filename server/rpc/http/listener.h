@@ -1,4 +1,4 @@
-// The HTTP server: its port, its threads and its connections.
+// The HTTP server: its sockets, its threads and its connections.
 #pragma once
 
 #include <future>
@@ -10,6 +10,7 @@
 
 #include "server/rpc/certificates.h"
 #include "server/rpc/http/session.h"
+#include "server/rpc/listen_address.h"
 
 namespace rondo::http {
 
@@ -29,7 +30,8 @@ class Listener {
   // Drains, and waits until every connection has closed. The streams have been handed over.
   ~Listener();
 
-  int port() const { return socket_.port; }
+  // With the port that was really taken.
+  const std::vector<std::string>& addresses() const { return addresses_; }
 
   // Refuses new connections, and closes each of the others once its request is answered.
   void Drain();
@@ -43,17 +45,18 @@ class Listener {
   };
 
   Listener(const Options& options, const Certificates* certificates, ServerContext& context,
-           ListeningSocket socket);
+           const ListenAddress& address, std::vector<ListeningSocket> sockets);
 
-  void Accept(const std::stop_token& stop);
+  void Accept(const std::stop_token& stop, int listening);
 
-  const ListeningSocket socket_;
+  const std::vector<ListeningSocket> sockets_;
+  const std::vector<std::string> addresses_;
   const Certificates* certificates_;
   const Origins origins_;
   std::shared_ptr<std::promise<void>> lease_ = std::make_shared<std::promise<void>>();
   EventLoop workers_, inflater_{1};
   std::list<Thread> threads_;
-  std::jthread accepting_;
+  std::vector<std::jthread> accepting_;  // One for each socket, until the drain.
 };
 
 }  // namespace rondo::http

@@ -67,6 +67,8 @@ Result<Command> Command::Read(std::string_view text) {
       RONDO_ASSIGN(to, reader.ReadString());
     } else if (key == "snapshot") {
       RONDO_ASSIGN(command.snapshot, reader.ReadString());
+    } else if (key == "traceparent") {
+      RONDO_ASSIGN(command.traceparent, reader.ReadString());
     } else if (key == "width") {
       RONDO_ASSIGN(command.width, ReadCount(reader, key));
     } else if (key == "sample_rate") {
@@ -76,8 +78,8 @@ Result<Command> Command::Read(std::string_view text) {
       RONDO_ASSIGN(command.inputs, ReadInputs(reader, binary));
     } else {
       return Invalid(
-          "the message has the key {}; there are op, token, type, width, sample_rate, inputs and "
-          "snapshot",
+          "the message has the key {}; there are op, token, type, width, sample_rate, inputs, "
+          "snapshot and traceparent",
           Quoted(key));
     }
     return {};

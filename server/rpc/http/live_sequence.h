@@ -17,7 +17,7 @@ namespace rondo::http {
 struct Command {
   static Result<Command> Read(std::string_view text);
 
-  std::string op, token;
+  std::string op, token, traceparent;
   std::string type = "f32";
   int64_t width = 0;
   std::optional<int64_t> sample_rate;

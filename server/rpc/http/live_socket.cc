@@ -23,9 +23,9 @@ class LiveSocket final : public Session,
                          private StreamTransport {
  public:
   LiveSocket(Sessions& sessions, std::shared_ptr<void> lease, std::unique_ptr<Channel> channel,
-             std::string model)
+             std::string model, std::optional<TraceParent> parent)
       : Session(sessions, std::move(lease), std::move(channel)),
-        StreamTransport(sessions.server),
+        StreamTransport(sessions.server, {"GET /v1/models/{model}/stream", "websocket"}, parent),
         sequence_(std::move(model), sessions.server.limits) {}
 
   void Start(const std::optional<std::string>& caller) {
@@ -156,6 +156,8 @@ class LiveSocket final : public Session,
     }
     if (command.op == "token")
       return std::exchange(has_had_token_, true) ? Invalid("a socket takes one token") : Status();
+    if (const auto parent = TraceParent::Parse(command.traceparent); parent && command.op == "open")
+      set_parent(*parent);
     RONDO_ASSIGN(StreamMessage message, Metered([&] {
                    return text ? sequence_.Take(std::move(command)) : sequence_.TakeChunk(bytes);
                  }));
@@ -254,9 +256,10 @@ class LiveSocket final : public Session,
 
 void StartLiveSocket(Sessions& sessions, std::shared_ptr<void> lease,
                      std::unique_ptr<Channel> channel, std::string model,
-                     const std::optional<std::string>& caller) {
-  const auto socket = std::make_shared<LiveSocket>(sessions, std::move(lease), std::move(channel),
-                                                   std::move(model));
+                     const std::optional<std::string>& caller, std::string_view traceparent) {
+  const auto socket =
+      std::make_shared<LiveSocket>(sessions, std::move(lease), std::move(channel), std::move(model),
+                                   TraceParent::Parse(traceparent));
   sessions.open.push_back(socket);
   socket->Start(caller);
 }

@@ -13,6 +13,6 @@ namespace rondo::http {
 // to the sessions. Without a `caller`, the first message has to be a token.
 void StartLiveSocket(Sessions& sessions, std::shared_ptr<void> lease,
                      std::unique_ptr<Channel> channel, std::string model,
-                     const std::optional<std::string>& caller);
+                     const std::optional<std::string>& caller, std::string_view traceparent);
 
 }  // namespace rondo::http

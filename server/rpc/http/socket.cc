@@ -2,7 +2,6 @@
 
 #include <arpa/inet.h>
 #include <linux/sockios.h>
-#include <netdb.h>
 #include <netinet/tcp.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -14,8 +13,6 @@
 #include <array>
 #include <cerrno>
 #include <utility>
-
-#include "base/text.h"
 
 namespace rondo::http {
 namespace {
@@ -46,28 +43,6 @@ std::string TextOf(const GENERAL_NAME& name) {
   inet_ntop(size == 4 ? AF_INET : AF_INET6, ASN1_STRING_get0_data(name.d.ip), text.data(),
             text.size());
   return text.data();
-}
-
-Result<ListeningSocket> ListenAt(const addrinfo& address) {
-  ListeningSocket made{Descriptor(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0))};
-  const int own = made.descriptor.get();
-  SetOption(own, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (address.ai_family == AF_INET6) SetOption(own, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  union {
-    sockaddr any;
-    sockaddr_in four;
-    sockaddr_in6 six;
-  } bound{};
-  socklen_t size = sizeof(bound);
-  if (bind(own, address.ai_addr, address.ai_addrlen) != 0 || listen(own, SOMAXCONN) != 0 ||
-      getsockname(own, &bound.any, &size) != 0) {
-    return std::unexpected(Error());
-  }
-  const bool four = address.ai_family == AF_INET;
-  made.port = ntohs(four ? bound.four.sin_port : bound.six.sin6_port);
-  made.loopback = four ? ntohl(bound.four.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
-                       : IN6_IS_ADDR_LOOPBACK(&bound.six.sin6_addr);
-  return made;
 }
 
 }  // namespace
@@ -139,28 +114,6 @@ bool Socket::HasPeerLeft() const {
 bool Socket::HasUnsentBytes() const {
   int bytes = 0;
   return ioctl(descriptor(), SIOCOUTQ, &bytes) == 0 && bytes > 0;
-}
-
-Result<ListeningSocket> ListeningSocket::Open(const std::string& host_and_port) {
-  const size_t colon = host_and_port.rfind(':');
-  std::string host = host_and_port.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  const std::string port = host_and_port.substr(colon + 1);
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (getaddrinfo(host.c_str(), port.c_str(), &hints, &first) == 0) {
-    const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
-    const addrinfo* chosen = first;  // Of a name with several, one that every client can reach.
-    for (const addrinfo* at = first; at != nullptr && chosen->ai_family != AF_INET;
-         at = at->ai_next) {
-      if (at->ai_family == AF_INET) chosen = at;
-    }
-    if (Result<ListeningSocket> made = ListenAt(*chosen)) return made;
-  }
-  return Fail(Code::kUnavailable,
-              "cannot listen on {}: the port is taken, or that is no address of this host "
-              "(--http-listen)",
-              Quoted(host_and_port));
 }
 
 }  // namespace rondo::http

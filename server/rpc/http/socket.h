@@ -8,7 +8,6 @@
 #include <string>
 #include <string_view>
 
-#include "base/result.h"
 #include "files/descriptor.h"
 
 struct ssl_ctx_st;
@@ -48,16 +47,6 @@ class Socket {
   Descriptor descriptor_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
   bool broken_ = false;
-};
-
-// Accepting on it blocks.
-struct ListeningSocket {
-  // Port 0 takes a free one.
-  static Result<ListeningSocket> Open(const std::string& host_and_port);
-
-  Descriptor descriptor;
-  int port = 0;
-  bool loopback = false;
 };
 
 }  // namespace rondo::http

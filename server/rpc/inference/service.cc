@@ -9,18 +9,24 @@
 #include "server/rpc/inference/descriptions.h"
 #include "server/rpc/inference/inference.h"
 #include "server/rpc/inference/shared_memory.h"
+#include "server/rpc/tracing.h"
 
 namespace rondo {
 namespace {
 
 using namespace inference;  // NOLINT(google-build-using-namespace): its messages are the subject.
 
+constexpr MethodName kStreamInfer{"inference.GRPCInferenceService/ModelStreamInfer", "grpc"};
+
 // Answers each request as soon as it has run, and deletes itself when its call is done.
 class InferReactor final : public RawReactor, private DuplexCall {
  public:
   InferReactor(ServerContext& server, grpc::CallbackServerContext& context,
                const Result<std::string>& caller)
-      : server_(server), caller_(caller.value_or("")), peer_(context.peer()) {
+      : server_(server),
+        caller_(caller.value_or("")),
+        peer_(context.peer()),
+        parent_(ParentOf(context)) {
     reader_.emplace(*server.intake, peer_, Intake::Reader::Kind::kStream,
                     [this](Error error) { Refuse(std::move(error)); });
     caller ? Start() : Update([&] { Abort(caller.error()); });
@@ -95,11 +101,30 @@ class InferReactor final : public RawReactor, private DuplexCall {
     (*item->response.mutable_infer_response()->mutable_parameters())["triton_final_response"]
         .set_bool_param(true);
     const auto bytes = static_cast<int64_t>(item->response.ByteSizeLong());
+    TraceRequest(item->request, arrived, outcome);
     Update([&] {
       item->bytes += bytes;
       bytes_ += bytes;
       answered_.push_back(item);
     });
+  }
+
+  void TraceRequest(const ModelInferRequest& request, Clock::time_point arrived,
+                    const Result<Outcome>& outcome) const {
+    const Seconds duration = Clock::now() - arrived;
+    if (!Wants(server_.tracer, duration)) return;
+    const auto found = request.parameters().find("traceparent");
+    const std::string_view own =
+        found == request.parameters().end() ? std::string_view() : found->second.string_param();
+    Trace(*server_.tracer, {kStreamInfer,
+                            request.model_name(),
+                            arrived,
+                            duration,
+                            outcome ? &*outcome : nullptr,
+                            outcome ? nullptr : &outcome.error(),
+                            parent_,
+                            {&own, 1},
+                            number_});
   }
 
   void OnWriteDone(bool ok) override {
@@ -117,6 +142,8 @@ class InferReactor final : public RawReactor, private DuplexCall {
 
   ServerContext& server_;
   const std::string caller_, peer_;
+  const std::optional<TraceParent> parent_;
+  const uint64_t number_ = NewStreamNumber();
   std::optional<Intake::Reader> reader_;
   grpc::ByteBuffer incoming_;
 

@@ -30,7 +30,10 @@ class LinkedStream final : public StreamTransport,
   };
 
   LinkedStream(ServerContext& server, Carrier& link, HeldBytes& held, uint32_t number)
-      : StreamTransport(server), link_(link), held_(held), number_(number) {}
+      : StreamTransport(server, {kStreamMethod, "shared_memory"}),
+        link_(link),
+        held_(held),
+        number_(number) {}
   ~LinkedStream() override;
 
   void Start(const Result<std::string>& caller);

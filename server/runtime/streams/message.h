@@ -63,6 +63,7 @@ struct StreamMessage {
   std::optional<TensorView> x;
   std::optional<NamedViews> inputs;
   std::span<const SequenceId> exports, closes;
+  std::vector<std::string_view> traceparents;
 };
 
 struct StreamReply {
@@ -83,6 +84,9 @@ struct StreamReply {
   Seconds duration{};
   int64_t chunks = 0;
   int64_t opened = 0, imported = 0, forked = 0;
+  // For traces.
+  Clock::time_point arrived;
+  std::span<const std::string_view> traceparents;
 };
 
 }  // namespace rondo

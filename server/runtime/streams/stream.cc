@@ -150,7 +150,10 @@ void Stream::Record(Item& item, size_t job, Result<Outcome> outcome) {
 void Stream::Settle(Item& item) {
   const Clock::time_point now = options_.now();
   item.begun->Settle(now);
-  item.begun->reply().duration = now - item.arrived;
+  StreamReply& reply = item.begun->reply();
+  reply.duration = now - item.arrived;
+  reply.arrived = item.arrived;
+  reply.traceparents = item.message.traceparents;
 }
 
 bool Stream::Join(Job& job) {

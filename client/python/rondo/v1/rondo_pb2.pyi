@@ -206,7 +206,7 @@ class InferResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ..., execution: _Optional[_Union[Execution, _Mapping]] = ..., tape: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("model", "opens", "imports", "forks", "resets", "chunks", "exports", "closes")
+    __slots__ = ("model", "opens", "imports", "forks", "resets", "chunks", "exports", "closes", "traceparents")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OPENS_FIELD_NUMBER: _ClassVar[int]
     IMPORTS_FIELD_NUMBER: _ClassVar[int]
@@ -215,6 +215,7 @@ class StreamRequest(_message.Message):
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     EXPORTS_FIELD_NUMBER: _ClassVar[int]
     CLOSES_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     opens: Opens
     imports: _containers.RepeatedCompositeFieldContainer[SequenceSnapshot]
@@ -223,7 +224,8 @@ class StreamRequest(_message.Message):
     chunks: Chunks
     exports: _containers.RepeatedScalarFieldContainer[int]
     closes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, model: _Optional[str] = ..., opens: _Optional[_Union[Opens, _Mapping]] = ..., imports: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., forks: _Optional[_Union[Forks, _Mapping]] = ..., resets: _Optional[_Iterable[int]] = ..., chunks: _Optional[_Union[Chunks, _Mapping]] = ..., exports: _Optional[_Iterable[int]] = ..., closes: _Optional[_Iterable[int]] = ...) -> None: ...
+    traceparents: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., opens: _Optional[_Union[Opens, _Mapping]] = ..., imports: _Optional[_Iterable[_Union[SequenceSnapshot, _Mapping]]] = ..., forks: _Optional[_Union[Forks, _Mapping]] = ..., resets: _Optional[_Iterable[int]] = ..., chunks: _Optional[_Union[Chunks, _Mapping]] = ..., exports: _Optional[_Iterable[int]] = ..., closes: _Optional[_Iterable[int]] = ..., traceparents: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Opens(_message.Message):
     __slots__ = ("ids", "h0", "c0", "inputs")

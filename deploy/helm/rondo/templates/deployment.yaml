@@ -14,6 +14,10 @@
 {{- if and $http.allowedOrigins (not $http.enabled) }}
 {{- fail "http.allowedOrigins needs http.enabled" }}
 {{- end }}
+{{- $tracing := .Values.tracing | default dict }}
+{{- if and (or $tracing.headersSecret $tracing.authoritySecret) (not $tracing.endpoint) }}
+{{- fail "tracing.headersSecret and tracing.authoritySecret need tracing.endpoint" }}
+{{- end }}
 {{- $clients := .Values.clients | default dict }}
 {{- $socket := "unix:/run/rondo/grpc.sock" }}
 {{- $sharedMounts := list }}
@@ -26,7 +30,7 @@
 {{- end }}
 {{- $sharedMounts = append $sharedMounts (dict "name" "shared-memory" "mountPath" "/dev/shm") }}
 {{- end }}
-{{- $secrets := dict "tls" $access.tlsSecret "tokens" $access.tokensSecret }}
+{{- $secrets := dict "tls" $access.tlsSecret "tokens" $access.tokensSecret "collector" $tracing.authoritySecret }}
 {{- /* The kubelet's probes have no TLS. */}}
 {{- $probePort := ternary 50051 50052 (empty $access.tlsSecret) }}
 {{- $resources := deepCopy (.Values.resources | default dict) }}
@@ -122,7 +126,7 @@ spec:
             {{- if $access.tlsSecret }}
             - --tls-certificate=/secrets/tls/tls.crt
             - --tls-key=/secrets/tls/tls.key
-            - --probe-listen=0.0.0.0:{{ $probePort }}
+            - --probe-listen=[::]:{{ $probePort }}
             {{- end }}
             {{- if $access.clientCertificates }}
             - --tls-client-ca=/secrets/tls/ca.crt
@@ -131,10 +135,24 @@ spec:
             - --tokens=/secrets/tokens/tokens
             {{- end }}
             {{- if $http.enabled }}
-            - --http-listen=0.0.0.0:8000
+            - --http-listen=[::]:8000
             {{- end }}
             {{- with $http.allowedOrigins }}
             - {{ printf "--http-allow-origin=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with $tracing.endpoint }}
+            - {{ printf "--otlp-endpoint=%s" . | quote }}
+            - --trace-attributes=k8s.namespace.name={{ $.Release.Namespace }},k8s.pod.name=$(POD_NAME)
+            - {{ printf "--trace-service-name=%s" ($tracing.serviceName | default (include "rondo.name" $)) | quote }}
+            {{- if hasKey $tracing "ratio" }}
+            - --trace-ratio={{ $tracing.ratio }}
+            {{- end }}
+            {{- end }}
+            {{- if $tracing.authoritySecret }}
+            - --otlp-ca=/secrets/collector/ca.crt
+            {{- end }}
+            {{- if hasKey $tracing "slowRequestSeconds" }}
+            - --slow-request-seconds={{ $tracing.slowRequestSeconds }}
             {{- end }}
             {{- if $training.enabled }}
             - --allow-training
@@ -146,7 +164,7 @@ spec:
             - --checkpoints=/checkpoints
             {{- end }}
             {{- if $clients.containers }}
-            - --listen=0.0.0.0:50051,{{ $socket }}
+            - --listen=[::]:50051,{{ $socket }}
             {{- end }}
             {{- if $clients.sharedMemory }}
             - --allow-shared-memory
@@ -160,6 +178,19 @@ spec:
                 resourceFieldRef:
                   resource: requests.cpu
                   divisor: "1"
+            {{- if $tracing.endpoint }}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            {{- end }}
+            {{- with $tracing.headersSecret }}
+            - name: OTEL_EXPORTER_OTLP_HEADERS
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote . }}
+                  key: headers
+            {{- end }}
           ports:
             - name: grpc
               containerPort: 50051

@@ -160,7 +160,8 @@ class Connection final : public Session, public std::enable_shared_from_this<Con
       known = *std::move(caller);
     }
     const std::string suffix = match_.version.empty() ? "" : "/" + match_.version;
-    StartLiveSocket(sessions_, lease_, std::move(channel_), match_.name + suffix, known);
+    StartLiveSocket(sessions_, lease_, std::move(channel_), match_.name + suffix, known,
+                    head_.header("traceparent"));
     End();
   }
 

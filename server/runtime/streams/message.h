@@ -63,6 +63,7 @@ struct StreamMessage {
   std::optional<TensorView> x;
   std::optional<NamedViews> inputs;
   std::span<const SequenceId> exports, closes;
+  std::vector<std::string_view> traceparents;
 };
 
 struct StreamReply {
@@ -91,6 +92,9 @@ struct StreamReply {
   int64_t opened = 0, imported = 0, forked = 0;
   std::vector<Part> parts;
   std::vector<std::pair<int64_t, Code>> errors_by_version;
+  // For traces.
+  Clock::time_point arrived;
+  std::span<const std::string_view> traceparents;
 };
 
 }  // namespace rondo

@@ -14,6 +14,11 @@ cc_library(
 )
 
 cc_library(
+    name = "divide",
+    hdrs = ["divide.h"],
+)
+
+cc_library(
     name = "driver",
     srcs = ["driver.cc"],
     hdrs = ["driver.h"],

@@ -26,6 +26,11 @@ proto_cc_library(
 cc_library(
     name = "inference_types",
     hdrs = ["inference_types.h"],
+    visibility = [
+        "//bench:__subpackages__",
+        "//client:__subpackages__",
+        "//server:__subpackages__",
+    ],
     deps = ["//base:tensor"],
 )
 
@@ -59,7 +64,7 @@ proto_cc_library(
 proto_cc_library(
     name = "triton",
     src = "triton/config.proto",
-    visibility = ["//server/loader:__pkg__"],
+    visibility = ["//server/loader:__subpackages__"],
 )
 
 cc_library(

@@ -8,8 +8,7 @@
 #include "base/format.h"
 #include "base/host_memory.h"
 #include "base/text.h"
-#include "server/loader/pipeline_files.h"
-#include "server/model/pipeline.h"
+#include "server/loader/pipeline_loading.h"
 
 namespace rondo {
 namespace {
@@ -19,7 +18,7 @@ constexpr int64_t kMostPatience = 128;  // Polls.
 bool AreSame(const Model& a, const Model& b) {
   if (a.version != b.version) return false;
   if (a.stamp == b.stamp) return true;
-  if (a.pipeline || b.pipeline) return false;
+  if (a.is_pipeline() || b.is_pipeline()) return false;
   // An ONNX file also gives names and layouts, which its hash leaves out.
   return !a.from_onnx && !b.from_onnx && a.identity.hash == b.identity.hash &&
          a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
@@ -29,7 +28,7 @@ bool AreSame(const Model& a, const Model& b) {
 // A model whose files are removed takes no new work, within a pipeline either.
 bool HasItsMembers(const Model& model, const Runtime& runtime) {
   const auto is_served = [&](const auto& member) { return runtime.Find(member->name).has_value(); };
-  return !model.pipeline || std::ranges::all_of(model.pipeline->members, is_served);
+  return std::ranges::all_of(model.members, is_served);
 }
 
 }  // namespace
@@ -113,8 +112,10 @@ Result<std::shared_ptr<const Version>> Reloader::Choose(const ModelFiles& files,
                                                         const std::string& stamp,
                                                         const CatalogEntry& before,
                                                         std::vector<Error>& refused) const {
-  const auto served = [&](const std::string& name) {
-    return runtime_.Find(name).transform([](const auto& version) { return version->model; });
+  const auto served = [&](const std::string& name, std::string_view number) {
+    return runtime_.Find(name, number).transform([](const auto& version) {
+      return version->model;
+    });
   };
   RONDO_ASSIGN(Model model, files.is_pipeline ? LoadPipeline(files, served)
                                               : LoadModel(files, limits_, refused));
@@ -142,7 +143,8 @@ void Reloader::AddOlder(const ModelFiles& files, const std::string& stamp,
       model.stamp = stamp;
       return Place(std::move(model), before);
     };
-    if (const auto placed = LoadVersion({weights, files.config}, limits_).and_then(place)) {
+    if (const auto placed =
+            LoadVersion({weights, files.config, {}, files.folder}, limits_).and_then(place)) {
       entry.older.push_back(*placed);
     } else if (loaded != present.end()) {  // Its files are the same, so the fault is a passing one.
       entry.older.push_back(*loaded);

@@ -10,7 +10,7 @@
 
 #include "base/text.h"
 #include "server/loader/model_hash.h"
-#include "server/loader/pipeline_files.h"
+#include "server/loader/pipeline_loading.h"
 
 namespace rondo {
 namespace {
@@ -65,7 +65,7 @@ void VersionSearch::ListCandidates(Search& search) {
       request.config ? HashOfParts(std::array{std::string_view(*request.config)}) : "";
   std::deque<Candidate>& untried = search.untried;
   const auto add = [&](int64_t number, const std::filesystem::path& weights) {
-    untried.push_back({number, {{weights, files->config}}});
+    untried.push_back({number, {{weights, files->config, {}, files->folder}}});
     if (request.config) untried.push_back({number, {{weights}, digest}});
   };
   const int64_t own = request.number;
@@ -134,7 +134,7 @@ VersionSearch::Found VersionSearch::Recompose(const VersionRequest& request,
   // Callers can make up configs. One that is far heavier than the operator's is likely such.
   const std::shared_ptr<const Version> served = runtime_.EntryOf(request.model).served;
   const std::shared_ptr<const Model> own = served ? served->model : nullptr;
-  if (own && !own->pipeline) return Fail(Code::kNotFound, "the model is no pipeline");
+  if (own && !own->is_pipeline()) return Fail(Code::kNotFound, "the model is no pipeline");
   const auto loaded = [&](const v1::MemberVersion& member) -> std::shared_ptr<const Model> {
     const Found found =
         runtime_.FindFor(member.model(), {.model_hash = member.hash(), .config = member.config()});

@@ -7,6 +7,7 @@ import pytest
 import torch
 from deployment import in_source_tree
 from harness import Server, assert_close
+from pipelines import assert_near, save_pipeline
 from released_names import all_names
 from safetensors.torch import load_file
 
@@ -25,7 +26,7 @@ def test_every_released_name_is_still_there_and_every_new_one_is_listed(tool):
 
 @pytest.fixture(
     scope="module",
-    params=sorted(filter(Path.is_dir, RELEASED.iterdir())),
+    params=sorted(RELEASED.glob("*.*.*")),
     ids=lambda path: path.name,
 )
 def stored(request, device, tmp_path_factory):
@@ -57,3 +58,24 @@ def test_a_stored_checkpoint_goes_on(stored, kind):
         trainer.step(x[:-1], x[1:], loss="cross_entropy", carry_state=True)
         got = {f"{kind}.{name}": torch.from_numpy(own) for name, own in trainer.weights().items()}
     assert_close(got, {name: own for name, own in expected.items() if name.startswith(kind)})
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_stored_snapshot_of_a_pipeline_goes_on(tmp_path, device, changed):
+    """It has format 3: a rate of its own, samples that wait, and a native and a graph member."""
+    folder = shutil.copytree(RELEASED / "pipeline", tmp_path, dirs_exist_ok=True)
+    if changed:  # The snapshot alone then says what the pipeline was.
+        save_pipeline(folder / "models", "voice", [{"model": "level"}])
+    snapshot = rondo.Snapshot.FromString((folder / "snapshot.binpb").read_bytes())
+    expected = load_file(folder / "expected.safetensors")
+    assert snapshot.format == 3
+    with (
+        Server(folder / "models", f"--devices={device}") as server,
+        rondo.Client(server.address) as client,
+        client.sequence("voice", snapshot=snapshot) as sequence,
+    ):
+        assert sequence.export() == snapshot
+        got = sequence.close(expected.pop("audio"))
+    assert got.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert_near(got[name], tensor)

@@ -105,7 +105,7 @@ def test_a_policy_that_cannot_be_followed_refuses_its_model(tmp_path):
         "version_policy { specific { version: 1 } }": "line 1",
         "\nversion_polcy { specific { versions: 1 } }": "line 2",
         "versionPolicy { specific { versions: 1 } }": "versionPolicy",
-        "input [ {": "does not parse",
+        "input [ { version_policy { all {} }": "does not parse",
     }
     save_versions(tmp_path, 1, 2)
     (tmp_path / "m/2/model.safetensors").write_text("half writ")
@@ -124,11 +124,9 @@ def test_a_folder_with_leading_zeros_is_passed_over_as_triton_does(tmp_path):
         assert_equal(server.call("forward", "m", {"x": X})["y"], wanted[1])
         assert "rename it to 3" in server.models()["m"]["notes"][0]
     shutil.rmtree(tmp_path / "m/1")
-    with serve(tmp_path) as server:  # Here nothing says that the folder is Triton's.
-        assert_equal(server.call("forward", "m", {"x": X})["y"], wanted["003"])
     (tmp_path / "m/config.pbtxt").write_text(TRITON_CONFIG)
-    with serve(tmp_path) as server:
-        assert "rename it to 3" in server.models()["m"]["refusal"]
+    with serve(tmp_path) as server:  # Alone it is served, as 0.1.0 did.
+        assert_equal(server.call("forward", "m", {"x": X})["y"], wanted["003"])
 
 
 CHANGES = {

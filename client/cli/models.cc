@@ -78,7 +78,7 @@ void Print(const v1::ModelInfo& model) {
     model.engine() == "graph" ? PrintGraph(model) : PrintLayers(model);
   }
   if (model.batch_first()) std::println("  batch-first, so a call needs to state its layout");
-  if (model.format() == "onnx") {
+  if (model.format() == "onnx" || (model.format() == "pipeline" && !model.has_pipeline())) {
     if (!model.engine_reason().empty()) {
       std::println("  {}: {}", model.engine() == "graph" ? "not native" : "native",
                    model.engine_reason());

@@ -22,7 +22,9 @@ struct InputFile {
   Status native;            // Whether `tensors` have the native names.
   bool has_layout = false;  // Whether the command states one.
 
-  bool is_onnx() const { return model && (model->format() == "onnx" || model->has_pipeline()); }
+  bool is_onnx() const {
+    return model && (model->format() == "onnx" || model->format() == "pipeline");
+  }
   bool has_onnx_names() const {
     if (!is_onnx()) return false;
     if (model->has_pipeline()) return true;

@@ -249,7 +249,7 @@ Status StreamTensors(const Client& client, const FileCall& call, Playback playba
   if (model) RONDO_TRY(CheckTypeOfX(*model, in));
   // No x has more axes than [steps, batch, inputs], so such a one is in the model's own shape.
   const bool own_names = !native || in["x"].shape.size() > 3;
-  if (model && model->format() == "onnx" && own_names) {
+  if (model && (model->format() == "onnx" || model->format() == "pipeline") && own_names) {
     NameOnlyInput(*model, in);
     return StreamByNames(client, call, playback, *model, in);
   }

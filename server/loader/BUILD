@@ -2,6 +2,7 @@ cc_library(
     name = "folders",
     srcs = ["folders.cc"],
     hdrs = ["folders.h"],
+    visibility = [":__subpackages__"],
     deps = [
         "//base:result",
         "//base:text",
@@ -51,6 +52,7 @@ cc_library(
     srcs = [
         "discovery.cc",
         "pipeline_files.cc",
+        "pipeline_loading.cc",
         "repository.cc",
         "stray_configs.cc",
         "stray_configs.h",
@@ -61,6 +63,7 @@ cc_library(
         "discovery.h",
         "model_files.h",
         "pipeline_files.h",
+        "pipeline_loading.h",
         "repository.h",
         "triton_config.h",
         "weights_files.h",
@@ -77,6 +80,7 @@ cc_library(
         "//proto:triton",
         "//server/loader/onnx",
         "//server/loader/pipeline",
+        "//server/loader/triton",
     ],
 )
 

@@ -42,12 +42,16 @@ std::optional<int64_t> VersionNumber(std::string_view name) {
 
 bool HasLeadingZero(std::string_view name) { return name.size() > 1 && name.starts_with('0'); }
 
-// Of the weights in a version's folder, which are one at least: the file that Triton's config
-// names, or else the one called "model", or else the only one. It is the folder where there is
-// none.
+// Of the weights in a version's folder, which are one at least: a true model.onnx, which 0.1.0
+// served, or else the file that Triton's config names, or else the one called "model", or else the
+// only one. It is the folder where there is none.
 fs::path ChooseWeights(std::vector<WeightsFile> found, const std::string& file_name) {
   fs::path folder = found.front().path.parent_path();
   if (found.front().servable()) std::erase_if(found, std::not_fn(&WeightsFile::servable));
+  if (const fs::path usual = folder / "model.onnx";
+      !file_name.empty() && !IsThere(folder / "model.safetensors") && BeginsAsOnnx(usual)) {
+    return usual;
+  }
   const std::optional named = WeightsFile::Of(file_name);
   auto chosen = std::ranges::find(found, folder / file_name, &WeightsFile::path);
   for (const std::string& stem : {named ? named->stem : "model", std::string("model")}) {
@@ -71,15 +75,20 @@ class VersionFinder {
       : folder_(folder), entries_(EntriesOf(folder)), files_(files) {}
 
   void Find(bool has_flat_version) {
-    const bool from_triton = ReadTritonConfig();
-    for (const fs::path& path : entries_) AddFolder(path);
+    ReadTritonConfig();
+    for (const fs::path& path : entries_) {
+      if (path.filename() != kInitialStateFolder) AddFolder(path);
+    }
     // Triton passes over numbers with leading zeros. TensorFlow Serving's folders have only such.
     const bool has_plain = has_flat_version || !files_.versions.empty();
     for (const auto& [path, weights] : padded_) {
       const int64_t version = VersionNumber(path.filename().native()).value_or(0);
-      if (from_triton || has_plain || !files_.versions.try_emplace(version, weights).second)
+      if (has_plain || !files_.versions.try_emplace(version, weights).second)
         PassOver(path, Format("a version's number has no leading zeros; rename it to {}", version));
     }
+    // With one version, there is no choice to get wrong.
+    if (files_.versions.size() + has_flat_version == 1 && !files_.refusal.empty())
+      files_.notes.push_back(std::exchange(files_.refusal, {}));
     for (const WeightsFile& file : WeightsAmong(entries_)) {
       if (IsFolder(file.path)) continue;
       if (file.servable()) files_.passed_over.push_back(file.path);
@@ -91,17 +100,15 @@ class VersionFinder {
   }
 
  private:
-  // Returns whether there is one.
-  bool ReadTritonConfig() {
+  void ReadTritonConfig() {
     const fs::path path = folder_ / kTritonConfigName;
-    if (!entries_.contains(path)) return false;
+    if (!entries_.contains(path)) return;
     if (Result<TritonConfig> config = ReadConfig(path).and_then(ParseTritonConfig)) {
       files_.policy = std::move(config->policy);
       file_name_ = std::move(config->file_name);
     } else {
       files_.refusal = Format("{}: {}", JsonString(path.native()), config.error().message);
     }
-    return true;
   }
 
   void AddFolder(const fs::path& path) {
@@ -146,7 +153,7 @@ void CheckPinnedVersions(ModelFiles& files) {
 
 // Absent where nothing of that name looks like weights.
 std::optional<ModelFiles> Gather(const fs::path& folder, const std::vector<WeightsFile>& flat) {
-  ModelFiles files{.name = folder.filename(), .config = folder / "config.json"};
+  ModelFiles files{.name = folder.filename(), .config = folder / "config.json", .folder = folder};
   const bool servable = !flat.empty() && flat.front().servable();
   VersionFinder(folder, files).Find(servable);
   if (!flat.empty() && (servable || files.versions.empty())) {
@@ -212,6 +219,8 @@ std::string StampOf(const ModelFiles& files) {
                     file.st_ctim.tv_nsec);
   };
   add(files.config);
+  add(files.folder / kTritonConfigName);
+  std::ranges::for_each(EntriesOf(files.folder / kInitialStateFolder), add);
   std::ranges::for_each(files.passed_over, add);
   for (const auto& [version, weights] : files.versions) {
     add(weights);

@@ -3,7 +3,7 @@
 //   NAME.safetensors, with an optional NAME.json
 //   NAME/VERSION/model.safetensors, with an optional NAME/config.json
 //   or the first as version 1, beside later versions that share its config
-//   either config alone, for a pipeline
+//   either config alone, or Triton's of an ensemble, for a pipeline
 //
 // .onnx may stand in place of .safetensors, and NAME/config.pbtxt may choose among the versions.
 #pragma once

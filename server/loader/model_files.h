@@ -17,12 +17,13 @@ struct ModelFiles {
   // Whatever the policy says. A version whose folder leaves its file open has that folder.
   std::map<int64_t, std::filesystem::path, std::greater<>> versions;
   std::filesystem::path config;  // It need not exist.
+  std::filesystem::path folder;  // Of its versions. It need not exist either.
   VersionPolicy policy;
   // Weights that are of no version now, though sequences may have begun on them.
   std::vector<std::filesystem::path> passed_over;
   std::string refusal;             // Where it cannot be served, whatever its weights hold.
   std::vector<std::string> notes;  // Of files that are out of place.
-  bool is_pipeline = false;        // Then it has a config, and no versions.
+  bool is_pipeline = false;        // Then it has no versions.
   std::vector<std::string> members;
 };
 

@@ -5,14 +5,16 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <ranges>
 
-#include "base/host_memory.h"
+#include "base/format.h"
 #include "base/text.h"
 #include "files/file.h"
 #include "server/loader/config.h"
-#include "server/loader/discovery.h"
-#include "server/loader/repository.h"
+#include "server/loader/pipeline/pipeline_model.h"
+#include "server/loader/triton/ensemble.h"
+#include "server/loader/triton/fields.h"
 
 namespace rondo {
 namespace {
@@ -20,20 +22,39 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kMostConfigBytes = 1 << 16;  // Each poll reads it.
-constexpr int64_t kMostMembers = 64;           // That one snapshot has the server look for.
 
 // One with a slip, or in UTF-16, counts too, so that its refusal is listed. Other tools' files, in
 // which "pipeline" is a word or a list of words, do not.
-bool MentionsPipeline(const fs::path& path) {
-  if (std::error_code error; !fs::is_regular_file(path, error) || FileSize(path) > kMostConfigBytes)
-    return false;
-  std::string text = ReadFile(path).value_or("");
+bool MentionsPipeline(std::string text) {
   std::erase_if(text, [](char letter) { return letter == '\0' || absl::ascii_isspace(letter); });
   std::ranges::replace(text, '\'', '"');
   const bool has_stages = text.contains(R"("pipeline":[)") && !text.contains(R"("pipeline":[")");
   const bool has_rate = text.contains(R"("sampleRate":)");
   return has_stages ||
          (has_rate && (text.contains(R"({"model":)") || text.contains(R"({"stft":)")));
+}
+
+// Absent where its config is no pipeline's.
+std::optional<ModelFiles> AsPipeline(ModelFiles files) {
+  std::error_code error;
+  if (!fs::is_regular_file(files.config, error) || FileSize(files.config) > kMostConfigBytes)
+    return std::nullopt;
+  const std::string text = ReadFile(files.config).value_or("");
+  if (!MentionsPipeline(text)) return std::nullopt;
+  if (const auto config = ParseConfig(text)) files.members = MemberNames(*config);
+  return files;
+}
+
+// A folder of Triton's with no weights is an ensemble, or else is listed as refused.
+std::optional<ModelFiles> AsEnsemble(ModelFiles files, const fs::path& folder) {
+  if (!IsThere(folder / kTritonConfigName)) return std::nullopt;
+  files.folder = folder;
+  if (const auto config = ReadTritonModel(folder).and_then(PipelineOfEnsemble)) {
+    files.members = MemberNames(*config);
+  } else {
+    files.refusal = config.error().message;
+  }
+  return files;
 }
 
 using Unplaced = std::map<std::string, ModelFiles>;
@@ -58,86 +79,29 @@ void Place(const std::string& name, Unplaced& unplaced, std::vector<std::string>
   models.push_back(std::move(unplaced.extract(found).mapped()));
 }
 
-// `left` counts the members that may still be looked for.
-Result<Model> Rebuild(std::string_view bytes, const MemberSources& sources, int64_t& left);
-
-Result<Model> FindInFolder(const v1::MemberVersion& wanted, const MemberSources& sources) {
-  RONDO_ASSIGN(const ModelFiles files, FindModel(sources.folder, wanted.model()));
-  std::vector<fs::path> candidates =
-      files.versions | std::views::values | std::ranges::to<std::vector>();
-  std::ranges::copy(files.passed_over, std::back_inserter(candidates));
-  if (const auto own = files.versions.find(wanted.version()); own != files.versions.end())
-    std::iter_swap(candidates.begin(), std::ranges::find(candidates, own->second));
-  Error error{Code::kNotFound, Format("the folder no longer has its version {}", wanted.version())};
-  for (const fs::path& weights : candidates) {
-    Result<Model> model = LoadUnderConfig(weights, wanted.config(), sources.limits);
-    if (model && model->identity.hash == wanted.hash()) return model;
-    if (!model && model.error().code == Code::kResourceExhausted) error = model.error();
-  }
-  return std::unexpected(error);
-}
-
-Result<Model> Rebuild(std::string_view bytes, const MemberSources& sources, int64_t& left) {
-  v1::ModelConfig config;
-  if (!config.ParseFromString(bytes)) return Invalid("the snapshot's config does not parse");
-  const auto members = std::exchange(*config.mutable_members(), {});
-  const auto find = [&](const std::string& name) -> Result<std::shared_ptr<const Model>> {
-    const auto wanted = std::ranges::find(members, name, &v1::MemberVersion::model);
-    if (wanted == members.end()) return Invalid("the snapshot does not list it");
-    if (std::shared_ptr<const Model> loaded = sources.loaded(*wanted)) return loaded;
-    if (--left < 0) return Invalid("the snapshot needs more than {} others", kMostMembers);
-    RONDO_ASSIGN(Model model, IsConfigOfPipeline(wanted->config())
-                                  ? Rebuild(wanted->config(), sources, left)
-                                  : FindInFolder(*wanted, sources));
-    model.name = name;
-    model.version = wanted->version();
-    return std::make_shared<const Model>(std::move(model));
-  };
-  RONDO_ASSIGN(Model model, Metered([&] { return BuildPipeline(config, find); }));
-  model.config = bytes;
-  model.has_callers_config = true;
-  return model;
-}
-
 }  // namespace
 
 void AddPipelines(const Paths& paths, std::vector<ModelFiles>& models) {
   Unplaced unplaced;
   for (const fs::path& path : paths) {
     const bool flat = absl::EndsWithIgnoreCase(path.native(), ".json") && !IsFolder(path);
-    ModelFiles files{.name = flat ? path.stem() : path.filename(),
-                     .config = flat ? path : path / "config.json",
-                     .is_pipeline = true};
-    if (std::ranges::contains(models, files.name, &ModelFiles::name) ||
-        !MentionsPipeline(files.config))
-      continue;
-    files.members = ReadConfig(files.config)
-                        .and_then(ParseConfig)
-                        .transform(MemberNames)
-                        .value_or(std::vector<std::string>());
-    if (const auto [at, added] = unplaced.try_emplace(files.name, files); !added)
-      at->second.refusal = "two configs have this name; keep one";
+    const ModelFiles named{.name = flat ? path.stem() : path.filename(),
+                           .config = flat ? path : path / "config.json",
+                           .is_pipeline = true};
+    if (std::ranges::contains(models, named.name, &ModelFiles::name)) continue;
+    const std::optional files = AsPipeline(named).or_else([&] { return AsEnsemble(named, path); });
+    if (!files) continue;
+    if (unplaced.try_emplace(files->name, *files).second) continue;
+    // NAME/ comes before NAME.json, which wins over Triton's config.
+    ModelFiles& earlier = unplaced.at(files->name);
+    if (earlier.folder.empty()) {
+      earlier.refusal = "two configs have this name; keep one";
+    } else {
+      earlier = *files;
+    }
   }
   std::vector<std::string> path;
   while (!unplaced.empty()) Place(std::string(unplaced.begin()->first), unplaced, path, models);
-}
-
-Result<Model> LoadPipeline(const ModelFiles& files, const FindMember& find) {
-  if (!files.refusal.empty()) return Invalid("{}", files.refusal);
-  RONDO_ASSIGN(const v1::ModelConfig config, ReadConfig(files.config).and_then(ParseConfig));
-  RONDO_ASSIGN(Model model, Metered([&] { return BuildPipeline(config, find); }));
-  model.name = files.name;
-  return model;
-}
-
-bool IsConfigOfPipeline(std::string_view snapshots_config) {
-  v1::ModelConfig config;
-  return config.ParseFromString(snapshots_config) && !config.pipeline().empty();
-}
-
-Result<Model> LoadPipelineOfSnapshot(std::string_view config, const MemberSources& sources) {
-  int64_t left = kMostMembers;
-  return Rebuild(config, sources, left);
 }
 
 }  // namespace rondo

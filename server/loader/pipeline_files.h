@@ -1,35 +1,16 @@
-// The pipelines in the folder of models, and their members.
+// Finds the pipelines in the folder of models, and the names of their members.
 #pragma once
 
-#include <filesystem>
-#include <functional>
-#include <string_view>
 #include <vector>
 
 #include "server/loader/folders.h"
-#include "server/loader/load_limits.h"
 #include "server/loader/model_files.h"
-#include "server/loader/pipeline/pipeline_model.h"
 
 namespace rondo {
 
-// Appends NAME.json and NAME/config.json where those have a "pipeline", and no model has that name.
-// Each comes after its members, or is refused for a cycle. `paths` are the folder's entries.
+// Appends NAME.json and NAME/config.json where those have a "pipeline", and else NAME/config.pbtxt,
+// where no model has that name. Only the last have a `folder`. Each comes after its members, or is
+// refused for a cycle. `paths` are the folder's entries.
 void AddPipelines(const Paths& paths, std::vector<ModelFiles>& models);
-
-Result<Model> LoadPipeline(const ModelFiles& files, const FindMember& find);
-
-// Where the members of a pipeline that resumes are looked for.
-struct MemberSources {
-  // Null where that version is not in memory.
-  std::function<std::shared_ptr<const Model>(const v1::MemberVersion&)> loaded;
-  std::filesystem::path folder;
-  LoadLimits limits;
-};
-
-bool IsConfigOfPipeline(std::string_view snapshots_config);
-
-// With the very members that a snapshot's config lists. The name is left to the caller.
-Result<Model> LoadPipelineOfSnapshot(std::string_view config, const MemberSources& sources);
 
 }  // namespace rondo

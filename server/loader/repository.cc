@@ -15,6 +15,7 @@
 #include "server/loader/native_model.h"
 #include "server/loader/onnx/onnx_model.h"
 #include "server/loader/pipeline/pipeline_model.h"
+#include "server/loader/triton/triton_model.h"
 #include "server/loader/weights_files.h"
 
 namespace rondo {
@@ -63,16 +64,19 @@ Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_v
 }
 
 Result<Model> Load(const fs::path& weights, const std::function<Result<std::string>()>& read_config,
-                   const LoadLimits& limits) try {
+                   const LoadLimits& limits, const TritonFolder& triton = {}) try {
   const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
   RONDO_ASSIGN(const std::string json, read_config());
-  RONDO_ASSIGN(const v1::ModelConfig config, ParseConfig(json));
+  RONDO_ASSIGN(v1::ModelConfig config, ParseConfig(json));
   if (HasKeysOfPipeline(config)) {
     return Invalid(
-        R"("pipeline", "sampleRate" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
+        R"("pipeline", "sampleRate", "inputs" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
   }
-  RONDO_ASSIGN(Model model, Build(weights, format, json, limits));
+  const auto build = [&](const auto& own) {
+    return Build(weights, format, ConfigText(own), limits);
+  };
+  RONDO_ASSIGN(Model model, BuildWithTriton(weights, triton, config, build));
   model.config = ConfigBytes(config);
   return model;
 } catch (const std::bad_alloc&) {
@@ -86,7 +90,8 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
 }  // namespace
 
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) {
-  return Load(files.weights, [&] { return ConfigOf(files); }, limits);
+  return Load(files.weights, [&] { return ConfigOf(files); }, limits,
+              {files.folder, IsThere(files.config)});
 }
 
 Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
@@ -112,7 +117,7 @@ Result<Model> LoadModel(const ModelFiles& files, const LoadLimits& limits,
   std::optional<Error> newest_error;
   for (const auto& [version, weights] : files.versions) {
     if (!files.policy.Allows(version)) continue;
-    Result<Model> model = LoadVersion({weights, files.config}, limits);
+    Result<Model> model = LoadVersion({weights, files.config, {}, files.folder}, limits);
     if (model) {
       model->name = files.name;
       model->version = version;

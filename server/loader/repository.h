@@ -19,6 +19,7 @@ struct VersionFiles {
   std::filesystem::path weights;
   std::filesystem::path config;    // It need not exist.
   std::optional<DType> precision;  // In place of the config's.
+  std::filesystem::path folder;    // The model's, whose config.pbtxt counts. Empty for none.
 
   auto operator<=>(const VersionFiles&) const = default;
 };

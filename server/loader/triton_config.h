@@ -7,10 +7,9 @@
 #include <string_view>
 
 #include "base/result.h"
+#include "server/loader/triton/file_names.h"
 
 namespace rondo {
-
-inline constexpr std::string_view kTritonConfigName = "config.pbtxt";
 
 // The server has the highest `count` versions that the policy allows, and that load.
 struct VersionPolicy {
@@ -25,7 +24,7 @@ struct TritonConfig {
   std::string file_name;  // In each version's folder. Empty where it names none.
 };
 
-// Passes over the other fields.
+// Passes over the other fields, and over any fault in a file that says nothing of versions.
 Result<TritonConfig> ParseTritonConfig(std::string_view text);
 
 }  // namespace rondo

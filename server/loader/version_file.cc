@@ -12,6 +12,7 @@
 #include "server/loader/onnx/trained_file.h"
 #include "server/model/differentiable.h"
 #include "server/model/rearrange.h"
+#include "server/model/triton_interface.h"
 
 namespace rondo {
 namespace {
@@ -140,6 +141,8 @@ Result<std::unique_ptr<VersionFile>> VersionFile::Read(const std::filesystem::pa
                                                        const Publication& publication) {
   if (publication.model.from_onnx) {
     RONDO_ASSIGN(std::string bytes, ReadFile(path));
+    if (const auto& triton = publication.model.triton; triton && !triton->config.empty())
+      config = triton->config;
     return std::make_unique<OnnxFile>(std::move(bytes), path.parent_path(), std::move(config),
                                       publication);
   }

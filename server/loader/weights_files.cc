@@ -129,6 +129,9 @@ std::vector<WeightsFile> WeightsAmong(const Paths& paths) {
   return files;
 }
 
+// With the tag of its ir_version.
+bool BeginsAsOnnx(const fs::path& path) { return FirstBytes(path).starts_with('\x08'); }
+
 std::optional<std::string> DiagnoseWeights(const WeightsFile& file) {
   const std::string bytes = FirstBytes(file.path);
   const auto rename = [&](std::string_view content, std::string_view ending) {

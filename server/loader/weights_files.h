@@ -28,6 +28,8 @@ struct WeightsFile {
 // Those among the entries of one folder, with the one that counts first.
 std::vector<WeightsFile> WeightsAmong(const Paths& paths);
 
+bool BeginsAsOnnx(const std::filesystem::path& path);
+
 // The cause and the remedy, where the file's name or its first bytes show that it cannot be served.
 std::optional<std::string> DiagnoseWeights(const WeightsFile& file);
 

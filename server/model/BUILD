@@ -8,6 +8,7 @@ cc_library(
         "rearrange.cc",
         "resampler.cc",
         "signature.cc",
+        "triton_interface.cc",
     ],
     hdrs = [
         "bare_stack.h",
@@ -18,9 +19,11 @@ cc_library(
         "rearrange.h",
         "resampler.h",
         "signature.h",
+        "triton_interface.h",
     ],
     visibility = ["//server:__subpackages__"],
     deps = [
+        "//base:divide",
         "//base:tensor",
         "//base:text",
         "//kernels:matrix",

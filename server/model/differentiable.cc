@@ -19,7 +19,7 @@ std::vector<std::string> GradientNames(const Model& model) {
   const auto add = [&](const Port& port) {
     if (IsFloat(port.type) && !port.name.empty()) names.push_back(GradientName(port.name));
   };
-  const Signature& signature = model.pipeline ? model.listed_signature() : model.signature;
+  const Signature& signature = model.callers_signature();
   for (const Port& input : signature.inputs) add(input);
   for (const Port& state : signature.states) add(state);
   for (const std::string& name : model.differentiable->weights | std::views::keys)

@@ -24,6 +24,8 @@ struct Differentiable {
   // As GraphSource's. The graph also takes each weight, in the order of their names, and then the
   // key of its random numbers. In training, it also gives the next value of each of `updated`.
   std::function<Result<graph::Graph>(std::span<const Shape> inputs, bool training)> import;
+  // Of a bare stack, for pipelines of tensors: the file as a graph that has its weights.
+  decltype(GraphSource::import) import_forward;
 
   std::map<std::string, Weight> weights;  // By their names in the file.
   std::vector<std::string> updated;       // Running statistics, which no optimiser changes.

@@ -38,8 +38,8 @@ Signature SignatureOf(const BareStack& stack) {
 
 }  // namespace
 
-const Signature& Model::listed_signature() const {
-  return pipeline ? pipeline->signature : as_stored().signature;
+const Signature& Model::callers_signature() const {
+  return pipeline ? pipeline->signature : signature;
 }
 
 Model Model::Of(BareStack stack, std::string hash) {

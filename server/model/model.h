@@ -24,6 +24,7 @@ struct Graph;
 
 struct Differentiable;
 struct Pipeline;
+struct TritonInterface;
 
 // A file that ONNX Runtime runs, in another process.
 struct Fallback {
@@ -69,7 +70,10 @@ struct Model {
   int64_t state_bytes() const { return BytesOf(identity.snapshot); }
   // What its own files describe, and so what is listed.
   const Model& as_stored() const { return stateless ? *stateless : *this; }
-  const Signature& listed_signature() const;
+  // Its own, unless it is a pipeline of audio: callers know that by whole recordings.
+  const Signature& callers_signature() const;
+  const Signature& listed_signature() const { return as_stored().callers_signature(); }
+  bool is_pipeline() const { return pipeline || !members.empty(); }
   // A well-known file trains with its config, and a causal one on whole sequences.
   const Model& as_trained() const { return expects_sequences ? *this : as_stored(); }
 
@@ -96,13 +100,16 @@ struct Model {
 
   // Null where it is no ONNX file, or the engine cannot take that.
   std::shared_ptr<const Differentiable> differentiable;
-  // Null unless it is one. Its signature and its graph are then those of a step.
+  // Null unless it is a pipeline of audio. Its signature and its graph are then those of a step.
   std::shared_ptr<const Pipeline> pipeline;
+  std::vector<std::shared_ptr<const Model>> members;  // Of any pipeline.
+  std::shared_ptr<const TritonInterface> triton;      // It may be null.
   TrainingNotes training;
   std::string module;  // What rondo.save has recorded of its arguments and results.
 
-  // Of a well-known file whose config is not stored: the model without that config, for calls that
-  // bring their own state. Of a causal file's step: the file as it is, for calls in no sequence.
+  // Of a well-known file whose config is not stored, or one whose states are Triton's: the model
+  // without those, for calls that bring their own state. Of a causal file's step: the file as it
+  // is, for calls in no sequence.
   std::shared_ptr<const Model> stateless;
 };
 

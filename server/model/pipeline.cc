@@ -2,14 +2,10 @@
 
 #include <algorithm>
 
+#include "base/divide.h"
 #include "server/model/resampler.h"
 
 namespace rondo {
-namespace {
-
-int64_t DivideUp(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
-
-}  // namespace
 
 int64_t Pipeline::RowsFor(const Output& output, int64_t samples) const {
   const auto& [rate, hop, lag] = output.timing;

@@ -1,16 +1,13 @@
-// What a pipeline has beyond the graph of its step: how the steps' outputs lie in time.
+// What a pipeline of audio has beyond the graph of its step: how the steps' outputs lie in time.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "server/model/signature.h"
 
 namespace rondo {
-
-struct Model;
 
 struct Pipeline {
   static constexpr int64_t kLowestRate = 8'000, kHighestRate = 48'000;
@@ -49,7 +46,6 @@ struct Pipeline {
   int64_t frame = 0;  // The samples of a step.
   std::vector<Output> outputs;
   Signature signature;  // As callers see it: that of a whole recording.
-  std::vector<std::shared_ptr<const Model>> members;
 };
 
 }  // namespace rondo

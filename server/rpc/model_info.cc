@@ -27,7 +27,8 @@ void Describe(const BareStack& stack, v1::ModelInfo& info) {
   info.set_vocabulary_size(stack.embedding ? stack.embedding->extent.rows : 0);
 }
 
-void Describe(const Pipeline& pipeline, v1::PipelineInfo& info) {
+void DescribePipeline(const Model& model, v1::PipelineInfo& info) {
+  const Pipeline& pipeline = *model.pipeline;
   info.set_sample_rate(pipeline.sample_rate);
   info.set_delay_seconds(pipeline.DelaySeconds());
   for (const Pipeline::Output& output : pipeline.outputs) {
@@ -39,7 +40,7 @@ void Describe(const Pipeline& pipeline, v1::PipelineInfo& info) {
     message.set_start_seconds(static_cast<double>(-output.timing.lag) / rate);
     message.set_row_seconds(static_cast<double>(output.timing.hop) / rate);
   }
-  for (const std::shared_ptr<const Model>& member : pipeline.members) {
+  for (const std::shared_ptr<const Model>& member : model.members) {
     v1::PipelineMember& message = *info.add_members();
     message.set_model(member->name);
     message.set_version(member->version);
@@ -61,14 +62,14 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_hash(stored.identity.hash);
   info.set_sequences(version.sequences());
   info.set_version(model.version);
-  info.set_format(model.pipeline ? "pipeline" : model.from_onnx ? "onnx" : "safetensors");
+  info.set_format(model.is_pipeline() ? "pipeline" : model.from_onnx ? "onnx" : "safetensors");
   info.set_engine(model.is_stack() ? "native" : "graph");
   info.set_engine_reason(model.engine_reason);
   info.set_batch_first(model.batch_first);
   info.set_streamable(CheckHasSequences(model) &&
                       (model.is_stack() || model.signature.inputs.size() == 1));
   if (model.is_stack()) Describe(model.stack(), info);
-  if (model.pipeline) Describe(*model.pipeline, *info.mutable_pipeline());
+  if (model.pipeline) DescribePipeline(model, *info.mutable_pipeline());
   if (const Status has = CheckHasGradients(model)) {
     for (const std::string& gradient : GradientNames(stored)) info.add_gradients(gradient);
   } else {
@@ -76,9 +77,8 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   }
   info.set_module(stored.module);
   info.set_precision(NameOfPrecision(model.precision));
-  const Signature& widths = model.pipeline ? model.listed_signature() : model.signature;
-  info.set_input_size(widths.input_size);
-  info.set_output_size(widths.output_size);
+  info.set_input_size(model.callers_signature().input_size);
+  info.set_output_size(model.callers_signature().output_size);
   info.set_frame(model.signature.frame);
   info.set_last_step(model.signature.last_step);
   for (const Port& port : model.listed_signature().inputs) Describe(port, *info.add_inputs());

@@ -232,7 +232,7 @@ class TrainingService final : public GuardedService {
 
   Result<Trainer> Make(const std::string& caller, const v1::CreateTrainerRequest& request) const {
     RONDO_ASSIGN(std::shared_ptr<const Version> version, server().runtime.Find(request.model()));
-    if (version->model->pipeline) {
+    if (version->model->is_pipeline()) {
       return Fail(Code::kFailedPrecondition,
                   "model {} is a pipeline, and has no weights of its own; train its members",
                   Quoted(request.model()));

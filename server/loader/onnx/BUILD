@@ -23,7 +23,6 @@ cc_library(
         "graph_model.cc",
         "graph_model.h",
         "graph_source.cc",
-        "graph_source.h",
         "onnx_model.cc",
         "rewrite.cc",
         "rewrite.h",
@@ -39,12 +38,13 @@ cc_library(
         "well_known_files.h",
     ],
     hdrs = [
+        "graph_source.h",
         "onnx_model.h",
         "trained_file.h",
     ],
     visibility = [
         "//bench/models:__pkg__",
-        "//server/loader:__pkg__",
+        "//server/loader:__subpackages__",
     ],
     deps = [
         ":file",

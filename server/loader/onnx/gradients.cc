@@ -216,6 +216,9 @@ Status AddGradientsToStack(Model file, const v1::ModelConfig& config, const Load
   const auto importer = Importer::Open(file, limits.memory_bytes);
   if (!importer) return {};
   RONDO_TRY(AddGradients(std::move(file), {}, **importer, *signature, config, limits, model));
+  auto graph = std::make_shared<Differentiable>(*model.differentiable);
+  graph->import_forward = std::bind_front(&Importer::Import, *importer);
+  model.differentiable = std::move(graph);
   RefuseSharedWeights(model);
   return {};
 }

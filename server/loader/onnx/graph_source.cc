@@ -25,21 +25,6 @@ std::vector<Shape> ShapesWith(const Signature& signature, int64_t size, int coun
   return shapes;
 }
 
-// A file does not say which open sizes it takes. These suit steps, text, pictures and audio.
-std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature) {
-  std::vector<std::vector<Shape>> all;
-  if (signature.frame > 0) {
-    all.emplace_back(1, signature.StepShape(signature.frame).value_or(Shape()));
-    return all;
-  }
-  for (const auto& [size, count] :
-       {std::pair(1, 1), {16, 1}, {64, 1}, {512, 1}, {64, 2}, {16'000, 1}, {256, 2}}) {
-    std::vector<Shape> shapes = ShapesWith(signature, size, count);
-    if (!std::ranges::contains(all, shapes)) all.push_back(std::move(shapes));
-  }
-  return all;
-}
-
 // The engine nests a few more, and spells a small recurrence out as one.
 constexpr int kMostNestedLoops = 6;
 
@@ -53,6 +38,20 @@ int NestedLoops(const graph::Graph& graph) {
 }
 
 }  // namespace
+
+std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature) {
+  std::vector<std::vector<Shape>> all;
+  if (signature.frame > 0) {
+    all.emplace_back(1, signature.StepShape(signature.frame).value_or(Shape()));
+    return all;
+  }
+  for (const auto& [size, count] :
+       {std::pair(1, 1), {16, 1}, {64, 1}, {512, 1}, {64, 2}, {16'000, 1}, {256, 2}}) {
+    std::vector<Shape> shapes = ShapesWith(signature, size, count);
+    if (!std::ranges::contains(all, shapes)) all.push_back(std::move(shapes));
+  }
+  return all;
+}
 
 Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
                                     const LoadLimits& limits) {

@@ -20,6 +20,9 @@ struct TriedSource {
   int64_t work = 1;
 };
 
+// A file does not say which open sizes it takes. These suit steps, text, pictures and audio.
+std::vector<std::vector<Shape>> ShapesToTry(const Signature& signature);
+
 // The file's inputs and outputs are in the signature's order. An error names the node at fault.
 Result<TriedSource> OpenGraphSource(const Model& file, const Signature& signature,
                                     const LoadLimits& limits);

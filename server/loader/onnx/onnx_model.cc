@@ -33,6 +33,7 @@ std::string LaterSettings(const v1::ModelConfig& config) {
   };
   for (const v1::StateConfig& pair : config.state()) {
     if (pair.keep_output()) settings += Format("keep {}\n", pair.output());
+    if (pair.has_next()) settings += Format("next {} {}\n", pair.input(), pair.next());
     add("first", pair.input(), pair.first());
     add("size", pair.input(), pair.shape());
   }

@@ -17,7 +17,7 @@ namespace {
 
 using Nodes = google::protobuf::RepeatedPtrField<Node>;
 
-constexpr int32_t kIntegersAttribute = 7;
+constexpr int32_t kTensorAttribute = 4, kIntegersAttribute = 7;
 constexpr int64_t kMaxConstantValues = 1 << 20;
 
 Result<Tensor> Filled(const Value& input, double value) {
@@ -104,6 +104,23 @@ Status FixConstants(Model& model, const v1::ModelConfig& config) {
   google::protobuf::erase_if(*graph.mutable_input(),
                              [&](const Value& input) { return constants.contains(input.name()); });
   return {};
+}
+
+Result<Value> AddFilledLike(Graph& graph, const Value& input, double value,
+                            const std::string& name) {
+  Value output = input;
+  output.mutable_type()->mutable_tensor_type()->clear_shape();
+  RONDO_ASSIGN(Tensor one, Filled(output, value));
+  one.add_dims(1);
+  one.clear_name();
+  AddNode(*graph.mutable_node(), "Shape", {input.name()}, name + "/shape");
+  Attribute& attribute =
+      *AddNode(*graph.mutable_node(), "ConstantOfShape", {name + "/shape"}, name).add_attribute();
+  attribute.set_name("value");
+  attribute.set_type(kTensorAttribute);
+  *attribute.mutable_t() = std::move(one);
+  output.set_name(name);
+  return output;
 }
 
 void RemoveBatchFirstLayouts(Model& model) {

@@ -10,6 +10,10 @@ namespace rondo::onnx {
 // Makes constants of the inputs that have a default, and of those that the config fixes.
 Status FixConstants(Model& model, const v1::ModelConfig& config);
 
+// Adds the nodes of a value that has the type and the shape of `input`, and that number throughout.
+Result<Value> AddFilledLike(Graph& graph, const Value& input, double value,
+                            const std::string& name);
+
 // ONNX Runtime has no batch-first recurrent operators, so those get transposes around them.
 void RemoveBatchFirstLayouts(Model& model);
 

@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "server/loader/onnx/file.h"
+#include "server/loader/onnx/rewrite.h"
 #include "server/model/first_states.h"
 
 namespace rondo::onnx {
@@ -109,6 +110,7 @@ class StateReader {
 
   Status TakeCarried(const v1::StateConfig& pair) {
     const size_t axis = pair.has_batch_axis() ? pair.batch_axis() : config_.batch_axis();
+    if (pair.has_next() && pair.input().starts_with("rondo/")) AddUnreadInput(pair.input());
     RONDO_TRY(TakeInput(pair.input(), Kind::kCarried, pair.shape(), axis));
     StatePort& state = signature_.states.back();
     if (pair.has_batch_axis() && axis >= state.shape.size()) {
@@ -117,8 +119,25 @@ class StateReader {
     }
     RONDO_TRY(SetFirst(pair, state));
     state.output = pair.output();
+    if (pair.has_next()) return FillOutput(pair);
     if (pair.keep_output()) return CopyOutput(pair.output());
     RONDO_ASSIGN(*outputs_.Add(), Claim(*graph_.mutable_output(), pair.output(), "output"));
+    return {};
+  }
+
+  void AddUnreadInput(const std::string& name) {
+    Value& input = *graph_.add_input();
+    input.set_name(name);
+    Value::TensorType& type = *input.mutable_type()->mutable_tensor_type();
+    type.set_elem_type(NumberOf(DType::kI64));
+    type.mutable_shape()->add_dim()->set_dim_value(1);
+  }
+
+  Status FillOutput(const v1::StateConfig& pair) {
+    if (!pair.output().empty() || pair.keep_output())
+      return Invalid(R"(the state {} has a "next", so it takes no output)", Quoted(pair.input()));
+    const std::string name = Format("rondo/next_state/{}", outputs_.size());
+    RONDO_ASSIGN(*outputs_.Add(), AddFilledLike(graph_, *inputs_.rbegin(), pair.next(), name));
     return {};
   }
 

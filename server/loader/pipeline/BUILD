@@ -1,7 +1,9 @@
 cc_library(
     name = "pipeline",
     srcs = [
+        "audio_model.cc",
         "framing_stages.cc",
+        "kinds.h",
         "model_stage.cc",
         "pipeline_model.cc",
         "plan.cc",
@@ -10,6 +12,11 @@ cc_library(
         "stack_stage.cc",
         "stage.cc",
         "stage.h",
+        "tensor_model.cc",
+        "tensor_plan.cc",
+        "tensor_plan.h",
+        "tensor_stage.cc",
+        "tensor_stage.h",
     ],
     hdrs = ["pipeline_model.h"],
     # Stages only call the builder, and they compile far sooner.
@@ -17,7 +24,9 @@ cc_library(
     visibility = ["//server/loader:__pkg__"],
     deps = [
         "//server/loader:native_model",
+        "//server/loader/onnx",
         "//server/loader/onnx/import",
+        "//server/loader/triton",
         "//server/model:call",
         "//server/model/graph:step_graph",
     ],

@@ -14,15 +14,8 @@ namespace {
 constexpr int64_t kMostUnrolled = 4;
 constexpr int64_t kMostDelay = 1 << 20;
 
-template <typename T>
-T OrThrow(Result<T> result) {
-  if (!result) throw graph::BuildError{result.error()};
-  if constexpr (!std::is_void_v<T>) return *std::move(result);
-}
-
 void CheckFitForPipeline(const Model& model, size_t inputs) {
-  if (std::holds_alternative<Fallback>(model.computation))
-    Reject("it runs on ONNX Runtime, and so joins no graph: {}", model.engine_reason);
+  CheckJoinsGraph(model);
   if (model.is_stack()) OrThrow(CheckHasSequences(model));
   const size_t own = model.is_stack() ? 1 : model.signature.inputs.size();
   if (inputs != own) {
@@ -31,12 +24,6 @@ void CheckFitForPipeline(const Model& model, size_t inputs) {
            own == 1 ? "" : "s",
            Abridged(model.signature.inputs | std::views::take(own) | std::views::transform(name)),
            inputs);
-  }
-  for (const StatePort& state : model.signature.states) {
-    if (state.kind == StatePort::Kind::kHeld)
-      Reject(
-          R"(it holds the input {}, which a pipeline cannot give; make that one of its config's "constants")",
-          Quoted(state.name));
   }
 }
 
@@ -126,33 +113,54 @@ Stage CallGraph(const std::shared_ptr<const Model>& model, std::vector<Shape> sh
   const Signature& signature = model->signature;
   const auto forward = std::make_shared<const graph::Graph>(
       OrThrow(StepGraph(std::get<GraphSource>(model->computation).import, signature, shapes, 1)));
-  Stage stage;
+  Stage stage = StageOfFile(*model, signature, prefix);
   for (const auto& [listed, port] : std::views::zip(signature.outputs, forward->outputs)) {
     if (Elements(port.shape) == 0) Reject("its output {} has no values", Quoted(listed.name));
     stage.results.push_back({.width = Elements(port.shape)});
     stage.result_names.push_back(listed.name);
   }
-  for (const StatePort& state : signature.states)
-    stage.states.push_back({{state.name, state.type, state.shape}, {}, {}, state.first});
-  for (const auto& [name, weight] : model->differentiable->weights)
-    stage.weights[prefix + name] = weight;
   stage.build = [=](const Context& context, auto inputs, auto states) {
     const size_t outputs = model->signature.outputs.size();
     if (context.weights == nullptr)
       return CallForEachRow(context.b, *forward, inputs, states, {}, outputs);
-    const Differentiable& file = *model->differentiable;
-    std::vector<Value> fixed;
-    for (const std::string& name : file.weights | std::views::keys)
-      fixed.push_back(context.weights->at(prefix + name));
-    fixed.push_back(context.key);
-    const graph::Graph graph =
-        OrThrow(StepGraph(std::bind_back(file.import, false), model->signature, shapes, 1));
+    const graph::Graph graph = OrThrow(StepGraph(
+        std::bind_back(model->differentiable->import, false), model->signature, shapes, 1));
+    const std::vector<Value> fixed = WeightsAndKey(context, *model, prefix);
     return CallForEachRow(context.b, graph, inputs, states, fixed, outputs);
   };
   return stage;
 }
 
 }  // namespace
+
+void CheckJoinsGraph(const Model& model) {
+  if (std::holds_alternative<Fallback>(model.computation))
+    Reject("it runs on ONNX Runtime, and so joins no graph: {}", model.engine_reason);
+  for (const StatePort& state : model.signature.states) {
+    if (state.kind == StatePort::Kind::kHeld)
+      Reject(
+          R"(it holds the input {}, which a pipeline cannot give; make that one of its config's "constants")",
+          Quoted(state.name));
+  }
+}
+
+Stage StageOfFile(const Model& model, const Signature& signature, const std::string& prefix) {
+  Stage stage;
+  for (const StatePort& state : signature.states)
+    stage.states.push_back({{state.name, state.type, state.shape}, {}, {}, state.first});
+  for (const auto& [name, weight] : model.differentiable->weights)
+    stage.weights[prefix + name] = weight;
+  return stage;
+}
+
+std::vector<Value> WeightsAndKey(const Context& context, const Model& model,
+                                 const std::string& prefix) {
+  std::vector<Value> values;
+  for (const std::string& name : model.differentiable->weights | std::views::keys)
+    values.push_back(context.weights->at(prefix + name));
+  values.push_back(context.key);
+  return values;
+}
 
 Stage CallModel(std::span<const Signal> in, const std::shared_ptr<const Model>& model,
                 std::optional<int64_t> delay, const std::string& prefix) {

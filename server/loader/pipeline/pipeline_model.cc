@@ -1,93 +1,30 @@
 #include "server/loader/pipeline/pipeline_model.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
-#include <ranges>
+#include <optional>
+#include <utility>
 
 #include "base/text.h"
 #include "server/loader/config.h"
-#include "server/loader/model_hash.h"
-#include "server/loader/pipeline/plan.h"
-#include "server/model/first_states.h"
-#include "server/model/graph/step_graph.h"
+#include "server/loader/pipeline/kinds.h"
 
 namespace rondo {
 namespace {
 
-using graph::Value;
-using pipeline::Emitter;
-using pipeline::Plan;
-
-// It makes the graphs of a pipeline. Immutable.
-struct Graphs {
-  // Of one step: the audio and the states, to the outputs and the next states.
-  graph::Graph Step() const {
-    Emitter b(/*for_gradients=*/false);
-    const Value audio = b.AddInput({Pipeline::kInput, DType::kF32, {plan.frame}});
-    std::vector<Value> now;
-    now.reserve(states.size());
-    for (const StatePort& state : states)
-      now.push_back(b.AddInput({state.name, state.type, state.shape}));
-    const std::vector<Value> values = plan.Build({b}, audio, now);
-    for (const auto& [output, value] : std::views::zip(pipeline->outputs, values))
-      b.AddOutput(output.name, DType::kF32, value);
-    for (const auto& [state, next] : std::views::zip(states, now))
-      b.AddOutput(state.name, state.type, next);
-    return std::move(b).Finish();
-  }
-
-  // Of a whole recording and the silence that flushes it, as Differentiable has it.
-  graph::Graph Recording(int64_t samples) const {
-    Emitter b(/*for_gradients=*/true);
-    const Value audio = b.AddInput({Pipeline::kInput, DType::kF32, {samples}});
-    std::map<std::string, Value> given;
-    for (const auto& [name, weight] : weights)
-      given[name] = b.AddInput({name, DType::kF32, weight.shape});
-    const pipeline::Context context{b, &given, b.AddInput({"key", DType::kF32, {}})};
-    const int64_t steps = pipeline->StepsFor(samples, samples);
-    const Value frames = b.Reshape(b.Extract(audio, 0, 0, steps * plan.frame), {steps, plan.frame});
-    const std::vector<Value> results =
-        b.Repeat(steps, FirstStates(b), {&frames, 1}, [&](auto now, auto slices) {
-          std::vector<Value> next(now.begin(), now.end());
-          const std::vector<Value> values = plan.Build(context, slices[0], next);
-          next.insert(next.end(), values.begin(), values.end());
-          return next;
-        });
-    for (const auto& [output, stacked] :
-         std::views::zip(pipeline->outputs, results | std::views::drop(states.size()))) {
-      const Value rows = b.Regroup(stacked, 0, 2, {stacked.size() / output.width});
-      b.AddOutput(output.name, DType::kF32,
-                  output.audio ? b.Slice(b.At(rows, 1, 0), 0, output.timing.lag, samples)
-                               : b.Slice(rows, 0, 0, pipeline->RowsFor(output, samples)));
-    }
-    return std::move(b).Finish();
-  }
-
-  std::vector<Value> FirstStates(Emitter& b) const {
-    std::vector<Value> first;
-    for (const StatePort& state : states) {
-      std::vector<double> values = state.first;
-      values.resize(Elements(state.shape));
-      first.push_back(graph::TypeOf(state.type) == graph::Type::kFloat
-                          ? pipeline::Constant(b, state.shape, values)
-                          : b.Integers(state.shape, {values.begin(), values.end()}));
-    }
-    return first;
-  }
-
-  Plan plan;
-  std::shared_ptr<const Pipeline> pipeline;
-  std::vector<StatePort> states;
-  std::map<std::string, Differentiable::Weight> weights;
-};
-
 Status CheckKeys(v1::ModelConfig config) {
   if (config.pipeline().empty()) return Invalid(R"(its "pipeline" has no stage)");
-  if (config.sample_rate() < Pipeline::kLowestRate ||
-      config.sample_rate() > Pipeline::kHighestRate) {
+  if (!config.inputs().empty()) {
+    if (config.sample_rate() > 0)
+      return Invalid(
+          R"(a pipeline has a "sampleRate" for audio or "inputs" for tensors; keep one)");
+    config.clear_inputs();
+    config.clear_triton();
+  } else if (config.sample_rate() < Pipeline::kLowestRate ||
+             config.sample_rate() > Pipeline::kHighestRate) {
     return Invalid(
-        R"(a pipeline needs the "sampleRate" that its first stage works at, from {} to {})",
+        R"(a pipeline needs the "sampleRate" that its first stage works at, from {} to {}, or )"
+        R"(else the "inputs" that are its tensors)",
         Pipeline::kLowestRate, Pipeline::kHighestRate);
   }
   config.clear_pipeline();
@@ -96,71 +33,28 @@ Status CheckKeys(v1::ModelConfig config) {
   config.clear_precision();
   if (config.ByteSizeLong() == 0) return {};
   return Invalid(
-      R"(a pipeline's config takes "sampleRate", "pipeline", "outputs" and "precision" alone; )"
-      "move {} to a member's",
+      R"(a pipeline's config takes "sampleRate" or "inputs", "pipeline", "outputs" and "precision" )"
+      "alone; move {} to a member's",
       Quoted(ConfigText(config)));
 }
 
-Pipeline Describe(const Plan& plan, std::vector<std::shared_ptr<const Model>> members) {
-  Pipeline pipeline{plan.signals[0].timing.rate, plan.frame};
-  pipeline.signature.inputs = {{Pipeline::kInput, DType::kF32, {kAnySize}}};
-  for (const auto& [name, index] : plan.outputs) {
-    const pipeline::Signal& signal = plan.signals[index];
-    pipeline.outputs.push_back({name, signal.is_audio(), signal.width, signal.timing});
-    pipeline.signature.outputs.push_back(
-        {name, DType::kF32, signal.is_audio() ? Shape{kAnySize} : Shape{kAnySize, signal.width}});
+// Empty for the one that is served.
+Result<std::string> VersionWanted(const v1::ModelConfig& config, const std::string& member) {
+  std::optional<std::string> wanted;
+  for (const v1::StageConfig& stage : config.pipeline()) {
+    if (stage.model() != member) continue;
+    std::string own = stage.has_version() ? std::to_string(stage.version()) : "";
+    if (wanted.value_or(own) != own)
+      return Invalid("its stages ask for two versions of {}; choose one", Quoted(member));
+    wanted = std::move(own);
   }
-  pipeline.members = std::move(members);
-  return pipeline;
-}
-
-Graphs GraphsOf(Plan plan, std::vector<std::shared_ptr<const Model>> members) {
-  Graphs graphs{.pipeline = std::make_shared<const Pipeline>(Describe(plan, std::move(members)))};
-  for (const Plan::Step& step : plan.steps) {
-    graphs.weights.insert(step.stage.weights.begin(), step.stage.weights.end());
-    for (StatePort state : step.stage.states) {
-      state.name = Format("{}: {}", step.origin, state.name);
-      graphs.states.push_back(std::move(state));
-    }
-  }
-  // Only a model with a state has sequences.
-  if (graphs.states.empty()) graphs.states = {pipeline::ZeroState({1})};
-  graphs.plan = std::move(plan);
-  return graphs;
-}
-
-Signature StepSignature(const Graphs& graphs) {
-  const Pipeline& pipeline = *graphs.pipeline;
-  Signature signature{.inputs = {{Pipeline::kInput, DType::kF32, {pipeline.frame}}},
-                      .states = graphs.states,
-                      .input_size = pipeline.frame,
-                      .frame = pipeline.frame};
-  for (const Pipeline::Output& output : pipeline.outputs) {
-    signature.outputs.push_back(
-        {output.name, DType::kF32, {pipeline.RowsInStep(output), output.width}});
-    signature.output_size += pipeline.RowsInStep(output) * output.width;
-  }
-  signature.first_state = ConfiguredFirstState(signature);
-  return signature;
-}
-
-// Names are no part of it.
-std::string HashOfPlan(const Plan& plan, DType precision) {
-  std::string text = Format("pipeline {} {}\n", plan.signals[0].timing.rate, Name(precision));
-  for (const Plan::Step& step : plan.steps) {
-    text += step.stage.identity;
-    for (const size_t signal : step.takes) text += Format(" %{}", signal);
-    text += '\n';
-  }
-  for (const size_t signal : plan.outputs | std::views::values)
-    text += Format("output %{}\n", signal);
-  return HashOfParts(std::array{std::string_view(text)});
+  return wanted.value_or("");
 }
 
 // It rises whenever that of a member does.
-int64_t VersionOf(const Pipeline& pipeline) {
+int64_t VersionOf(pipeline::Members members) {
   int64_t version = 1;
-  for (const std::shared_ptr<const Model>& member : pipeline.members) {
+  for (const std::shared_ptr<const Model>& member : members) {
     if (__builtin_add_overflow(version, member->version - 1, &version))
       return std::numeric_limits<int64_t>::max();
   }
@@ -171,7 +65,7 @@ int64_t VersionOf(const Pipeline& pipeline) {
 
 bool HasKeysOfPipeline(const v1::ModelConfig& config) {
   return !config.pipeline().empty() || config.sample_rate() > 0 || !config.outputs().empty() ||
-         !config.members().empty();
+         !config.inputs().empty() || !config.members().empty();
 }
 
 std::vector<std::string> MemberNames(const v1::ModelConfig& config) {
@@ -188,7 +82,8 @@ Result<Model> BuildPipeline(v1::ModelConfig config, const FindMember& find) {
   RONDO_ASSIGN(const DType precision, PrecisionOfGraph(config));
   std::vector<std::shared_ptr<const Model>> members;
   for (const std::string& name : MemberNames(config)) {
-    const Result<std::shared_ptr<const Model>> member = find(name);
+    RONDO_ASSIGN(const std::string version, VersionWanted(config, name));
+    const Result<std::shared_ptr<const Model>> member = find(name, version);
     if (!member)
       return Fail(member.error().code, "its member {} is not served: {}", Quoted(name),
                   member.error().message);
@@ -199,29 +94,12 @@ Result<Model> BuildPipeline(v1::ModelConfig config, const FindMember& find) {
     listed.set_config((*member)->config);
     members.push_back(*member);
   }
-  RONDO_ASSIGN(Plan plan, graph::Catching([&] { return Plan::Of(config, members); }));
-  const auto graphs = std::make_shared<const Graphs>(GraphsOf(std::move(plan), std::move(members)));
-
-  const Signature signature = StepSignature(*graphs);
-  const GraphSource source{
-      [graphs](auto /*shapes*/) { return graph::Catching([&] { return graphs->Step(); }); },
-      {signature.inputs[0].shape}};
-  RONDO_ASSIGN(const graph::Graph step,
-               StepGraph(source.import, signature, source.known_shapes, 1));
-  Model model = Model::Of(signature, source, HashOfPlan(graphs->plan, precision));
-  model.version = VersionOf(*graphs->pipeline);
+  const auto build = config.inputs().empty() ? pipeline::BuildOfAudio : pipeline::BuildOfTensors;
+  RONDO_ASSIGN(Model model, build(config, members, precision));
+  model.version = VersionOf(members);
   model.config = ConfigBytes(config);
   model.precision = precision;
-  model.work = std::max<int64_t>(graph::Work(step), 1);
-  model.expects_sequences = true;
-  model.pipeline = graphs->pipeline;
-  model.differentiable = std::make_shared<const Differentiable>(
-      Differentiable{.import =
-                         [graphs](std::span<const Shape> shapes, bool /*training*/) {
-                           return graph::Catching([&] { return graphs->Recording(shapes[0][0]); });
-                         },
-                     .weights = graphs->weights,
-                     .signature = graphs->pipeline->signature});
+  model.members = std::move(members);
   return model;
 }
 

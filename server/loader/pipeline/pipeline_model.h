@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/result.h"
@@ -12,8 +13,9 @@
 
 namespace rondo {
 
-// Gives the version of a model that a pipeline is to have.
-using FindMember = std::function<Result<std::shared_ptr<const Model>>(const std::string& name)>;
+// Gives the version of a model that a pipeline is to have. An empty number leaves the choice to it.
+using FindMember = std::function<Result<std::shared_ptr<const Model>>(const std::string& name,
+                                                                      std::string_view number)>;
 
 bool HasKeysOfPipeline(const v1::ModelConfig& config);
 

@@ -9,20 +9,12 @@
 namespace rondo::pipeline {
 namespace {
 
-using Members = std::span<const std::shared_ptr<const Model>>;
 using Named = std::vector<std::pair<std::string, size_t>>;
 using Kind = v1::StageConfig::KindCase;
 
-constexpr int64_t kMostStages = 256;
 // A shorter step would spend its time on getting started. Snapshots rely on this.
 constexpr int64_t kLeastFrame = 64;
 constexpr int64_t kMostFrame = 1 << 20, kMostValues = 1 << 23;
-
-std::string Describe(const v1::StageConfig& stage, int number) {
-  const auto* kind = v1::StageConfig::descriptor()->FindFieldByNumber(stage.kind_case());
-  return Format("stage {} ({}{})", number, kind == nullptr ? "empty" : kind->json_name(),
-                stage.has_model() ? " " + Quoted(stage.model()) : "");
-}
 
 Stage BuiltIn(const v1::StageConfig& config, std::span<const Signal> in) {
   const size_t needed = config.has_multiply() ? 2 : 1;
@@ -164,6 +156,8 @@ class Planner {
   Named AddStage(const v1::StageConfig& stage, size_t last) {
     if (++stages_ > kMostStages || stage.takes_size() > kMostStages)
       Reject("a pipeline has {} stages at most, with those of its members", kMostStages);
+    if (!stage.inputs().empty() || !stage.outputs().empty())
+      Reject(R"("inputs" and "outputs" are for a pipeline of tensors; use "takes" and "name")");
     std::vector<size_t> takes;
     for (const std::string& name : stage.takes()) takes.push_back(Find(name, "takes"));
     if (takes.empty()) takes = {last};
@@ -182,7 +176,7 @@ class Planner {
              in[0].Text());
     v1::ModelConfig inner;
     if (!inner.ParseFromString(member->config)) Reject("its config does not parse");
-    return Planner(plan_, inner, member->pipeline->members, prefix, stages_).Run(takes[0]);
+    return Planner(plan_, inner, member->members, prefix, stages_).Run(takes[0]);
   }
 
   Plan& plan_;

@@ -20,8 +20,7 @@ struct Plan {
 
   // Throws graph::BuildError, which names the stage at fault. The members are all that the config
   // names.
-  static Plan Of(const v1::ModelConfig& config,
-                 std::span<const std::shared_ptr<const Model>> members);
+  static Plan Of(const v1::ModelConfig& config, Members members);
 
   // Adds the nodes of one step. Gives the outputs, and replaces the states by their next values.
   std::vector<Value> Build(const Context& context, const Value& audio,

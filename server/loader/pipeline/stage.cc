@@ -13,6 +13,12 @@ std::string Signal::Text() const {
                 timing.hop, timing.rate);
 }
 
+std::string Describe(const v1::StageConfig& stage, int number) {
+  const auto* kind = v1::StageConfig::descriptor()->FindFieldByNumber(stage.kind_case());
+  return Format("stage {} ({}{})", number, kind == nullptr ? "empty" : kind->json_name(),
+                stage.has_model() ? " " + Quoted(stage.model()) : "");
+}
+
 Stage Plain(std::string identity, Signal result,
             std::function<Value(Emitter&, const Value&)> build) {
   return {std::move(identity),

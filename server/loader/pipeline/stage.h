@@ -22,6 +22,9 @@ namespace rondo::pipeline {
 using graph::Value;
 using onnx::lowering::Emitter;
 using onnx::lowering::Reject;
+using Members = std::span<const std::shared_ptr<const Model>>;
+
+inline constexpr int64_t kMostStages = 256;  // With those of the pipelines within it.
 
 // How frames were cut from audio.
 struct Framing {
@@ -87,8 +90,23 @@ Stage Multiply(const Signal& a, const Signal& b);
 Stage CallModel(std::span<const Signal> in, const std::shared_ptr<const Model>& model,
                 std::optional<int64_t> delay, const std::string& prefix);
 
+// "stage 2 (stft)" and so on.
+std::string Describe(const v1::StageConfig& stage, int number);
+
 // For the stages themselves.
 
+template <typename T>
+T OrThrow(Result<T> result) {
+  if (!result) throw graph::BuildError{result.error()};
+  if constexpr (!std::is_void_v<T>) return *std::move(result);
+}
+
+void CheckJoinsGraph(const Model& model);
+// A stage that has the states of that signature and the weights of the model's file, and no more.
+Stage StageOfFile(const Model& model, const Signature& signature, const std::string& prefix);
+// For gradients: what the model's graph takes after its states.
+std::vector<Value> WeightsAndKey(const Context& context, const Model& model,
+                                 const std::string& prefix);
 // The part of CallModel for a bare stack, of rows that have its width.
 Stage CallStack(std::shared_ptr<const Model> model, const std::string& prefix);
 // A stage with one input, one result and no state.

@@ -12,12 +12,12 @@
 namespace rondo {
 namespace {
 
-// A stack from a file, and a pipeline, are differentiated as another graph than they run as.
-bool HasOwnGraph(const Model& model) { return model.is_stack() || model.pipeline; }
+// Whether it is differentiated as another graph than it runs as.
+bool HasOwnGraph(const Model& model) { return &GraphSignature(model) != &model.signature; }
 
 // What a graph's checks take in place of such a model.
 Model AsGraph(const Model& model) {
-  Model graph = Model::Of(model.differentiable->signature, GraphSource(), "");
+  Model graph = Model::Of(GraphSignature(model), GraphSource(), "");
   graph.name = model.name;
   return graph;
 }
@@ -178,7 +178,7 @@ void GraphPass::OwnInputs() {
 }
 
 const Signature& GraphSignature(const Model& model) {
-  return HasOwnGraph(model) ? model.differentiable->signature : model.signature;
+  return model.is_stack() ? model.differentiable->signature : model.callers_signature();
 }
 
 bool TakesGraphPass(const Model& model, const Request& request) {

@@ -3,8 +3,12 @@ cc_library(
     srcs = [
         "descriptions.cc",
         "inference.cc",
+        "membership.cc",
+        "membership.h",
         "service.cc",
         "shared_memory.cc",
+        "triton_tensors.cc",
+        "triton_tensors.h",
     ],
     hdrs = [
         "descriptions.h",

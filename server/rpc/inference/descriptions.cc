@@ -5,12 +5,13 @@
 #include "base/version.h"
 #include "proto/inference_types.h"
 #include "server/rpc/inference/inference.h"
+#include "server/rpc/inference/triton_tensors.h"
 
 namespace rondo {
 namespace {
 
 const char* PlatformOf(const Model& model) {
-  if (model.pipeline) return "rondo_pipeline";
+  if (model.is_pipeline()) return "rondo_pipeline";
   return model.is_stack() ? "rondo_native" : "onnxruntime_onnx";
 }
 
@@ -75,10 +76,8 @@ Status Describe(const ServerContext& server, const inference::ModelMetadataReque
   for (const std::shared_ptr<const Version>& one : served | std::views::reverse)
     response.add_versions(std::to_string(one->model->version));
   response.set_platform(PlatformOf(model));
-  for (const Port& port : model.listed_signature().inputs)
-    WriteMetadata(port, *response.add_inputs());
-  for (const Port& port : model.listed_signature().outputs)
-    WriteMetadata(port, *response.add_outputs());
+  for (const Port& port : ListedInputs(model)) WriteMetadata(port, *response.add_inputs());
+  for (const Port& port : ListedOutputs(model)) WriteMetadata(port, *response.add_outputs());
   return {};
 }
 
@@ -89,8 +88,8 @@ Status Describe(const ServerContext& server, const inference::ModelConfigRequest
   inference::ModelConfig& config = *response.mutable_config();
   config.set_name(version->model->name);
   config.set_platform(PlatformOf(model));
-  for (const Port& port : model.listed_signature().inputs) WriteConfig(port, *config.add_input());
-  for (const Port& port : model.listed_signature().outputs) WriteConfig(port, *config.add_output());
+  for (const Port& port : ListedInputs(model)) WriteConfig(port, *config.add_input());
+  for (const Port& port : ListedOutputs(model)) WriteConfig(port, *config.add_output());
   if (model.expects_sequences) {
     config.mutable_sequence_batching()->set_max_sequence_idle_microseconds(
         static_cast<uint64_t>(server.sequences.idle_limit().count() * 1e6));

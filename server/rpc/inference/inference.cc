@@ -12,19 +12,17 @@
 #include "proto/inference_types.h"
 #include "server/model/audio_chunks.h"
 #include "server/model/call.h"
-#include "server/model/first_states.h"
 #include "server/model/rearrange.h"
+#include "server/rpc/inference/membership.h"
 #include "server/rpc/inference/shared_memory.h"
+#include "server/rpc/inference/triton_tensors.h"
 #include "server/runtime/streams/frames.h"
 #include "server/runtime/streams/joined_tensors.h"
 
 namespace rondo {
 namespace {
 
-using inference::InferParameter;
 using inference::ModelInferRequest;
-
-constexpr size_t kMaxIdBytes = 256;
 
 Status CheckVersion(const Model& model, std::string_view wanted) {
   if (wanted.empty() || wanted == std::to_string(model.version)) return {};
@@ -42,42 +40,6 @@ Status RefuseUnsupported(const InferParameters& parameters) {
     }
   }
   return {};
-}
-
-struct Membership {
-  Call::Place place() const {
-    if (id.empty()) return Call::Place::kAlone;
-    return start ? Call::Place::kStartOfSequence : Call::Place::kLaterInSequence;
-  }
-
-  std::string id;  // Empty for a request of no sequence.
-  bool start = false, end = false;
-};
-
-Result<Membership> ReadMembership(const InferParameters& parameters) {
-  Membership sequence;
-  for (auto [name, flag] :
-       {std::pair("sequence_start", &sequence.start), {"sequence_end", &sequence.end}}) {
-    const auto found = parameters.find(name);
-    if (found == parameters.end()) continue;
-    if (!found->second.has_bool_param()) return Invalid("{} needs to be a bool", name);
-    *flag = found->second.bool_param();
-  }
-  if (const auto found = parameters.find("sequence_id"); found != parameters.end()) {
-    const InferParameter& id = found->second;
-    if (id.has_bool_param() || id.has_double_param() || id.string_param().size() > kMaxIdBytes) {
-      return Invalid("sequence_id needs to be an integer, or a string of up to {} bytes",
-                     kMaxIdBytes);
-    }
-    const uint64_t number = id.uint64_param() + static_cast<uint64_t>(id.int64_param());
-    if (number != 0) sequence.id = std::to_string(number);
-    if (!id.string_param().empty()) sequence.id = JsonString(id.string_param());
-  }
-  if (sequence.id.empty() && (sequence.start || sequence.end)) {
-    return Invalid(
-        "sequence_start and sequence_end need a sequence_id other than 0 or the empty string");
-  }
-  return sequence;
 }
 
 // The values of the one field that suits the type, as they lie in the message.
@@ -98,22 +60,6 @@ Result<TensorView> TypedContents(const std::string& label, DType type,
                    InferenceName(type));
   return type == DType::kU8 ? view(DType::kI32, contents.uint_contents())
                             : view(DType::kI32, contents.int_contents());
-}
-
-// Triton's configs allow no empty `dims`. So its clients send [B, 1] for an input whose only axis
-// is the batch, and [1] or [1, 1] for a scalar.
-void DropPaddingAxes(const Model& model, NamedViews& inputs) {
-  std::vector<Port> ports = FirstStatePorts(model);
-  std::ranges::copy(model.signature.inputs, std::back_inserter(ports));
-  if (model.is_stack() && model.stack().bindings.empty())
-    ports.push_back({"lengths", DType::kI64, {kAnySize}});
-  for (const Port& port : ports) {
-    const auto found = inputs.find(port.name);
-    if (found == inputs.end()) continue;
-    Shape& shape = found->second.shape;
-    if (port.shape.size() == 1 && shape.size() == 2 && shape[1] == 1) shape.pop_back();
-    if (port.shape.empty() && (shape == Shape{1} || shape == Shape{1, 1})) shape.clear();
-  }
 }
 
 class Inference {
@@ -152,7 +98,7 @@ class Inference {
   Result<Job> MakeJob(std::shared_ptr<LoadedModel> loaded, const Membership& sequence,
                       Remainder& remainder, const CallLimits& limits) {
     RONDO_TRY(CheckVersion(loaded->model(), request_.model_version()));
-    DropPaddingAxes(loaded->model(), inputs_);
+    RONDO_TRY(triton_.AdaptInputs(loaded->model(), sequence, inputs_));
     model_ = &loaded->model();
     RONDO_ASSIGN(call_, Check(sequence, remainder, limits));
     response_.set_model_version(std::to_string(loaded->model().version));
@@ -168,6 +114,7 @@ class Inference {
     if (!shared_outputs_.empty() && abandoned_())
       return Fail(Code::kCancelled, "the call was cancelled, or its deadline passed");
     for (auto& [name, tensor] : outputs) {
+      triton_.AdaptOutput(name, tensor.shape);
       auto& output = *response_.add_outputs();
       output.set_name(name);
       output.set_datatype(InferenceName(tensor.type));
@@ -253,6 +200,7 @@ class Inference {
   inference::ModelInferResponse& response_;
   std::function<bool()> abandoned_;
   NamedViews inputs_;
+  TritonTensors triton_;
   int next_raw_ = 0;
   std::deque<Tensor> narrowed_;
   Slices shared_inputs_, shared_outputs_;

@@ -8,8 +8,7 @@
 #include "base/format.h"
 #include "base/host_memory.h"
 #include "base/text.h"
-#include "server/loader/pipeline_files.h"
-#include "server/model/pipeline.h"
+#include "server/loader/pipeline_loading.h"
 #include "server/version_set.h"
 
 namespace rondo {
@@ -20,7 +19,7 @@ constexpr int64_t kMostPatience = 128;  // Polls.
 // A model whose files are removed takes no new work, within a pipeline either.
 bool HasItsMembers(const Model& model, const Runtime& runtime) {
   const auto is_served = [&](const auto& member) { return runtime.Find(member->name).has_value(); };
-  return !model.pipeline || std::ranges::all_of(model.pipeline->members, is_served);
+  return std::ranges::all_of(model.members, is_served);
 }
 
 }  // namespace
@@ -91,10 +90,12 @@ bool Reloader::IsWorthRetrying(Known& known) const {
 
 Result<CatalogEntry> Reloader::Compose(const ModelFiles& files, const std::string& stamp,
                                        const CatalogEntry& before) const {
-  const auto main_version = [&](const std::string& name) {
-    return runtime_.Find(name).transform([](const auto& version) { return version->model; });
+  const auto served = [&](const std::string& name, std::string_view number) {
+    return runtime_.Find(name, number).transform([](const auto& version) {
+      return version->model;
+    });
   };
-  RONDO_ASSIGN(Model model, LoadPipeline(files, main_version));
+  RONDO_ASSIGN(Model model, LoadPipeline(files, served));
   model.stamp = stamp + StampOfMembers(files);
   if (before.served && before.served->model->stamp == model.stamp)
     return CatalogEntry{runtime_.PlaceAgain(std::move(model), before.served)};

@@ -14,7 +14,7 @@ namespace {
 bool AreSame(const Model& a, const Model& b) {
   if (a.stamp == b.stamp) return true;
   // An ONNX file also gives names and layouts, which its hash leaves out.
-  return !a.from_onnx && !b.from_onnx && !b.pipeline && a.identity.hash == b.identity.hash &&
+  return !a.from_onnx && !b.from_onnx && !b.is_pipeline() && a.identity.hash == b.identity.hash &&
          a.stack().GradientNames() == b.stack().GradientNames() && a.batch_first == b.batch_first &&
          a.expects_sequences == b.expects_sequences && a.stack().padding_id == b.stack().padding_id;
 }

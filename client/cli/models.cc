@@ -81,7 +81,7 @@ void PrintVersion(const v1::ModelInfo& model, std::optional<int64_t> all_shares)
     std::println("  takes {} in {} of new work", model.share(), *all_shares);
   }
   if (model.batch_first()) std::println("  batch-first, so a call needs to state its layout");
-  if (model.format() == "onnx") {
+  if (model.format() == "onnx" || (model.format() == "pipeline" && !model.has_pipeline())) {
     if (!model.engine_reason().empty()) {
       std::println("  {}: {}", model.engine() == "graph" ? "not native" : "native",
                    model.engine_reason());

@@ -42,12 +42,16 @@ std::optional<int64_t> VersionNumber(std::string_view name) {
 
 bool HasLeadingZero(std::string_view name) { return name.size() > 1 && name.starts_with('0'); }
 
-// Of the weights in a version's folder, which are one at least: the file that Triton's config
-// names, or else the one called "model", or else the only one. It is the folder where there is
-// none.
+// Of the weights in a version's folder, which are one at least: a true model.onnx, which 0.1.0
+// served, or else the file that Triton's config names, or else the one called "model", or else the
+// only one. It is the folder where there is none.
 fs::path ChooseWeights(std::vector<WeightsFile> found, const std::string& file_name) {
   fs::path folder = found.front().path.parent_path();
   if (found.front().servable()) std::erase_if(found, std::not_fn(&WeightsFile::servable));
+  if (const fs::path usual = folder / "model.onnx";
+      !file_name.empty() && !IsThere(folder / "model.safetensors") && BeginsAsOnnx(usual)) {
+    return usual;
+  }
   const std::optional named = WeightsFile::Of(file_name);
   auto chosen = std::ranges::find(found, folder / file_name, &WeightsFile::path);
   for (const std::string& stem : {named ? named->stem : "model", std::string("model")}) {
@@ -71,18 +75,23 @@ class VersionFinder {
       : folder_(folder), entries_(EntriesOf(folder)), files_(files) {}
 
   void Find(bool has_flat_version) {
-    const bool from_triton = ReadTritonConfig();
-    for (const fs::path& path : entries_) AddFolder(path);
+    ReadTritonConfig();
+    for (const fs::path& path : entries_) {
+      if (path.filename() != kInitialStateFolder) AddFolder(path);
+    }
     // Triton passes over numbers with leading zeros. TensorFlow Serving's folders have only such.
     const bool has_plain = has_flat_version || !files_.versions.empty();
     for (const auto& [path, weights] : padded_) {
       const int64_t version = VersionNumber(path.filename().native()).value_or(0);
-      if (from_triton || has_plain || files_.versions.contains(version)) {
+      if (has_plain || files_.versions.contains(version)) {
         PassOver(path, Format("a version's number has no leading zeros; rename it to {}", version));
       } else {
         AddVersion(version, path, weights);
       }
     }
+    // With one version, there is no choice to get wrong.
+    if (files_.versions.size() + has_flat_version == 1 && !files_.refusal.empty())
+      files_.notes.push_back(std::exchange(files_.refusal, {}));
     for (const WeightsFile& file : WeightsAmong(entries_)) {
       if (IsFolder(file.path)) continue;
       if (file.servable()) files_.passed_over.push_back(file.path);
@@ -94,17 +103,15 @@ class VersionFinder {
   }
 
  private:
-  // Returns whether there is one.
-  bool ReadTritonConfig() {
+  void ReadTritonConfig() {
     const fs::path path = folder_ / kTritonConfigName;
-    if (!entries_.contains(path)) return false;
+    if (!entries_.contains(path)) return;
     if (Result<TritonConfig> config = ReadConfig(path).and_then(ParseTritonConfig)) {
       files_.policy = std::move(config->policy);
       file_name_ = std::move(config->file_name);
     } else {
       files_.refusal = Format("{}: {}", JsonString(path.native()), config.error().message);
     }
-    return true;
   }
 
   void AddFolder(const fs::path& path) {
@@ -187,6 +194,14 @@ std::string StampOfFile(const fs::path& path) {
                 file.st_ctim.tv_nsec);
 }
 
+std::string StampOfTritonFiles(const ModelFiles& files) {
+  if (files.folder.empty()) return "";
+  std::string stamp = StampOfFile(files.folder / kTritonConfigName);
+  for (const fs::path& path : EntriesOf(files.folder / kInitialStateFolder))
+    stamp += StampOfFile(path);
+  return stamp;
+}
+
 }  // namespace
 
 Result<std::vector<ModelFiles>> FindModels(const fs::path& folder) {
@@ -221,7 +236,7 @@ Result<ModelFiles> FindModel(const fs::path& folder, std::string_view name) {
 std::string StampOf(const ModelFiles& files) {
   std::string stamp = Format("{}{} {}", files.refusal, Join(files.notes), files.policy.count);
   for (const int64_t version : files.policy.specific) stamp += Format(" {}", version);
-  stamp += StampOfFile(files.config);
+  stamp += StampOfFile(files.config) + StampOfTritonFiles(files);
   for (const fs::path& path : files.passed_over) stamp += StampOfFile(path);
   for (const auto& [version, path] : files.own_configs) stamp += StampOfFile(path);
   for (const auto& [version, weights] : files.versions) stamp += StampOf(files, version);
@@ -230,7 +245,7 @@ std::string StampOf(const ModelFiles& files) {
 
 std::string StampOf(const ModelFiles& files, int64_t version) {
   const fs::path& weights = files.versions.at(version);
-  std::string stamp = StampOfFile(weights) + StampOfFile(files.folder / kTritonConfigName);
+  std::string stamp = StampOfFile(weights) + StampOfTritonFiles(files);
   const std::optional file = WeightsFile::Of(weights);
   if (!file || file->format != WeightsFormat::kOnnx) return stamp;
   // Its external data: all that is in a version's folder, or that begins with the model's name.

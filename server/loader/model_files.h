@@ -29,7 +29,7 @@ struct ModelFiles {
   std::vector<std::filesystem::path> passed_over;
   std::string refusal;             // Where it cannot be served, whatever its weights hold.
   std::vector<std::string> notes;  // Of files that are out of place.
-  bool is_pipeline = false;        // Then it has a config, and no versions.
+  bool is_pipeline = false;        // Then it has no versions.
   std::vector<std::string> members;
 };
 

@@ -16,6 +16,7 @@
 #include "server/loader/native_model.h"
 #include "server/loader/onnx/onnx_model.h"
 #include "server/loader/pipeline/pipeline_model.h"
+#include "server/loader/triton/triton_model.h"
 #include "server/loader/weights_files.h"
 
 namespace rondo {
@@ -64,7 +65,7 @@ Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_v
 }
 
 Result<Model> Load(const fs::path& weights, const std::function<Result<std::string>()>& read_config,
-                   const LoadLimits& limits) try {
+                   const LoadLimits& limits, const TritonFolder& triton = {}) try {
   const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
   RONDO_ASSIGN(const std::string json, read_config());
@@ -72,9 +73,12 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
   config.clear_versions();
   if (HasKeysOfPipeline(config)) {
     return Invalid(
-        R"("pipeline", "sampleRate" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
+        R"("pipeline", "sampleRate", "inputs" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
   }
-  RONDO_ASSIGN(Model model, Build(weights, format, ConfigText(config), limits));
+  const auto build = [&](const auto& own) {
+    return Build(weights, format, ConfigText(own), limits);
+  };
+  RONDO_ASSIGN(Model model, BuildWithTriton(weights, triton, config, build));
   model.config = ConfigBytes(config);
   return model;
 } catch (const std::bad_alloc&) {
@@ -88,7 +92,8 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
 }  // namespace
 
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) {
-  return Load(files.weights, [&] { return ConfigOf(files); }, limits);
+  return Load(files.weights, [&] { return ConfigOf(files); }, limits,
+              {files.folder, IsThere(files.config)});
 }
 
 Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
@@ -106,7 +111,8 @@ Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
 
 Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimits& limits) {
   const auto read_config = [&] { return ReadConfigOfVersion(files, version); };
-  RONDO_ASSIGN(Model model, Load(files.versions.at(version), read_config, limits));
+  RONDO_ASSIGN(Model model, Load(files.versions.at(version), read_config, limits,
+                                 {files.folder, IsThere(files.ConfigOf(version))}));
   model.name = files.name;
   model.version = version;
   return model;

@@ -1,16 +1,16 @@
-"""Native models with `"precision": "int8"`. With `-s`, it prints what that costs the real ones."""
+"""Models with `"precision": "int8"`. With `-s`, it prints what that costs the real ones."""
 
 import json
 import re
 import runpy
+import wave
 
 import numpy as np
 import onnx
 import pytest
 import torch
 from harness import ROOT, Server, assert_close, save_model
-from onnx.helper import make_node
-from onnx_files import save_graph
+from pipelines import DTLN, noisy_speech, save_pipeline
 from safetensors.torch import load_file
 
 import rondo
@@ -29,7 +29,6 @@ def served(tmp_path_factory, lstm, device):
     folder = tmp_path_factory.mktemp("int8")
     save_model(folder, "lstm", lstm, INT8)
     save_model(folder, "exact", lstm)
-    save_graph(folder, "graph", [make_node("Neg", ["x"], ["y"])], {"x": [1]}, {"y": [1]}, {}, INT8)
     with Server(folder, f"--devices={device}", "--allow-training") as server:
         yield server
 
@@ -66,17 +65,67 @@ def test_a_first_state_may_be_large(client, lstm):
     assert_close({"y": client.forward("lstm", x, h0=h0).y}, {"y": lstm(x, (h0, 0 * h0))[0]}, "int8")
 
 
-def test_gradients_and_graphs_are_refused(served, client):
+def test_gradients_are_refused(served, client):
     x, models = torch.randn(2, 1, 30), served.models()
     assert models["lstm"]["precision"] == "int8"
     assert models["lstm"]["hash"] != models["exact"]["hash"]
     assert not models["lstm"].get("gradients")
-    assert "int8 is for native models" in models["graph"]["refusal"]
     assert not client.forward("lstm", x, keep_tape=True).tape
     with pytest.raises(rondo.RondoError, match="forward only"):
         client.backward("lstm", x, dy=torch.ones(2, 1, 70))
     with pytest.raises(rondo.RondoError, match="forward only"):
         client.create_trainer("lstm", rondo.Optimizer(kind="sgd", learning_rate=1))
+
+
+class Step(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.cell, self.norm = torch.nn.GRUCell(30, width), torch.nn.LayerNorm(width)
+
+    def forward(self, x, h):
+        h = self.cell(x, h)
+        return self.norm(h), h
+
+
+@pytest.mark.parametrize(("width", "precision"), [(70, "int8"), (9, "f32")])
+def test_a_graphs_wide_layer_is_in_int8_in_any_chunks(device, tmp_path, width, precision):
+    step, x = Step(width).requires_grad_(False), torch.randn(20, 1, 30)
+    h, want = torch.zeros(1, width), []
+    config = rondo.save(step, tmp_path / "step.onnx", example=(x[0], h), state={"h": "y1"})
+    (tmp_path / "step.json").write_text(json.dumps(config | INT8))
+    for row in x:
+        y, h = step(row, h)
+        want.append(y)
+    with Server(tmp_path, f"--devices={device}") as server, rondo.Client(server.address) as client:
+        whole = client.forward("step", x).y[:, 0]
+        with client.sequence("step") as sequence:
+            streamed = torch.cat([sequence.feed(row) for row in x])
+        with pytest.raises(rondo.RondoError, match="forward only"):
+            client.backward("step", x, dy=whole[:, None])
+    for got in (whole, streamed):
+        assert_close({"y": got}, {"y": torch.cat(want)}, precision)
+        assert ((got - torch.cat(want)).abs().max() > 1e-4) == (precision == "int8")
+
+
+def test_a_denoiser_cleans_as_well(data, tmp_path):
+    for name in ("dtln_1.onnx", "dtln_2.onnx"):
+        (tmp_path / name).symlink_to(data / "corpus" / name)
+    save_pipeline(tmp_path, "exact", DTLN)
+    save_pipeline(tmp_path, "rounded", DTLN, **INT8)
+    with wave.open(str(data / "jfk.wav")) as file:
+        speech = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768
+    noisy = {"audio": np.float32(noisy_speech(data) / 32768)}
+    with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
+        exact, rounded = (client.infer(name, noisy)["clean"] for name in ("exact", "rounded"))
+
+    def si_sdr(got):
+        target = speech * (got @ speech) / (speech @ speech)
+        return 20 * np.log10(np.linalg.norm(target) / np.linalg.norm(got - target))
+
+    error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
+    print(f"DTLN {error:.1e}; SI-SDR {si_sdr(rounded):.3f} dB against {si_sdr(exact):.3f}")
+    assert 1e-4 < error < 2e-2
+    assert si_sdr(rounded) > si_sdr(exact) - 0.1
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,6 @@
 namespace rondo::engine::cpu {
 namespace {
 
-using rondo::cpu::DivideUp;
-
 // The multiply-adds that repay waking another thread.
 constexpr int64_t kWorkPerThread = 1 << 20;
 

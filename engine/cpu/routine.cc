@@ -12,7 +12,6 @@ namespace {
 
 using graph::Layout;
 using Kind = Instruction::Kind;
-using rondo::cpu::DivideUp;
 
 constexpr int64_t kMostTileBytes = 8 << 20;
 constexpr int64_t kShortestRun = 4;  // Shorter ones are listed element by element.

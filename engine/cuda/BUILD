@@ -38,6 +38,7 @@ cc_library(
     target_compatible_with = NEEDS_CUDA,
     deps = [
         ":product",
+        "//base:divide",
         "//base:host_memory",
         "//base:library",
         "//engine:interface",

@@ -7,12 +7,11 @@
 #include <variant>
 #include <vector>
 
+#include "base/divide.h"
 #include "engine/arena.h"
 #include "engine/plan.h"
 
 namespace rondo::engine::cuda {
-
-constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
 
 // Of a block, on every GPU from sm_80 on.
 inline constexpr int kMostSharedBytes = 96 << 10;

@@ -61,6 +61,7 @@ cc_library(
     srcs = ["panels.cc"],
     hdrs = ["panels.h"],
     deps = [
+        "//base:divide",
         "//kernels:matrix",
         "@env//:hwy",
     ],

@@ -4,13 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/divide.h"
 #include "kernels/matrix.h"
 
 namespace rondo::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
-
-constexpr int64_t DivideUp(int64_t value, int64_t by) { return (value + by - 1) / by; }
 
 // The floats in an odd number of cache lines that hold `count`. Rows that far apart fall into
 // different sets of a cache.

@@ -12,7 +12,7 @@ bool IsOnHost(const Backend& backend) {
 }
 
 int64_t LiftedElements(const Backend& backend) {
-  return std::min<int64_t>(IsOnHost(backend) ? 1 << 16 : 1 << 22, backend.pool().limit() / 256);
+  return std::min<int64_t>(IsOnHost(backend) ? 1 << 16 : 1 << 22, backend.pool().limit() / 4096);
 }
 
 Result<std::unique_ptr<const ProgramCode>> CompileProgram(const graph::Graph& graph,

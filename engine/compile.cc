@@ -102,6 +102,18 @@ class Compiler {
   ProgramCode::Needs needs_;
 };
 
+// It has its own copy of the weights. Where it does not fit, chunks run step by step.
+void AddSteps(const Schedule& steps, const Backend& backend, const CompileOptions& options,
+              int64_t work, Compiled& compiled) {
+  const int64_t bytes = compiled.bytes;
+  if (bytes > backend.pool().limit() / 4) return;
+  if (Result<CompiledSchedule> own = Compiler(backend, options, work, compiled).Run(steps)) {
+    compiled.steps = *std::move(own);
+  } else {
+    compiled.bytes = bytes;
+  }
+}
+
 void SortPorts(const graph::Graph& graph, Compiled& compiled) {
   const auto inputs = static_cast<int32_t>(graph.inputs.size());
   for (const graph::State& state : graph.states) {
@@ -152,9 +164,7 @@ Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const
   RONDO_ASSIGN(const Schedule step, ScheduleStep(lifted, wide));
   RONDO_ASSIGN(compiled->step, Compiler(backend, options, work, *compiled).Run(step));
   RONDO_ASSIGN(const std::optional<Schedule> steps, ScheduleSteps(lifted, wide));
-  if (steps) {
-    RONDO_ASSIGN(compiled->steps, Compiler(backend, options, work, *compiled).Run(*steps));
-  }
+  if (steps) AddSteps(*steps, backend, options, work, *compiled);
   compiled->listing = List(step);
   return compiled;
 }

@@ -12,7 +12,8 @@ namespace {
 
 using std::ranges::elements_of;
 
-// From this many steps on, running them at once repays the stages that it adds.
+// From this many steps on, running them at once repays the stages that it adds, unless those are
+// more.
 constexpr int64_t kLeastLiftedSteps = 8;
 
 class LoadedGraph final : public Executable {
@@ -101,7 +102,9 @@ class LoadedGraph final : public Executable {
   }
 
   Stages& StagesFor(std::span<const Sequence> sequences) {
-    return steps_ && sequences[0].row->steps >= kLeastLiftedSteps ? *steps_ : step_;
+    if (!steps_) return step_;
+    const int64_t least = std::max(kLeastLiftedSteps, std::ssize(steps_->schedule().stages));
+    return sequences[0].row->steps >= least ? *steps_ : step_;
   }
 
   // Takes those from the front that run together.

@@ -271,7 +271,7 @@ TEST_P(ExecutableTest, ScansAreRightOverTheStepsOfAChunkAndInALoop) {
     const CompileOptions options{.sizes_vary = seed % 4 == 3};
     const Graph step = testing::RandomScans(seed), loop = testing::RandomScansInLoop(seed, 21);
     EXPECT_TRUE(ValueOf(ScheduleSteps(step)).has_value());
-    Served(backend(), step, options).ExpectAllRight(std::array<int64_t, 5>{40, 0, 19, 40, 3});
+    Served(backend(), step, options).ExpectAllRight(std::array<int64_t, 5>{70, 0, 19, 70, 3});
     Served(backend(), loop, options).ExpectAllRight(std::array<int64_t, 2>{1, 1});
   }
 }

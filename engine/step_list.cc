@@ -9,6 +9,7 @@ namespace {
 using Kind = Instruction::Kind;
 
 constexpr size_t kMostInstructions = 160;  // Of a map that others join.
+constexpr size_t kMostScanned = 64;        // Storages of a scan, which one kernel has to take.
 constexpr size_t kMostStepsBack = 1024;
 
 // Whether each element of `later` can run right after the same element of `earlier`.
@@ -114,12 +115,15 @@ void StepList::Add(Step step, bool eager) {
 
 void JoinIntoScan(LoopStep& loop, size_t depth) {
   MapStep joined;
+  Touched touched;
   for (const Step& step : loop.body) {
     const auto* map = std::get_if<MapStep>(&step.work);
     if (map != nullptr && joined.code.empty()) joined.size = map->size;
     if (map == nullptr || !CanJoin(joined, *map)) return;
     AppendAll(*map, std::vector(map->code.size(), true), joined);
+    touched.Add(step);
   }
+  if (touched.read.size() + touched.written.size() > kMostScanned) return;
   if (loop.body.empty() || !KeepsElementsApart(joined, depth)) return;
   loop.body.resize(1);
   loop.body[0].work = std::move(joined);

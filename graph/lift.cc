@@ -15,7 +15,8 @@ namespace rondo::graph {
 namespace {
 
 constexpr int64_t kLeastPasses = 8;
-// So many passes repay reading a product's weights, if they fit in that many elements.
+// So many passes repay reading a product's weights, if they fit in as many blocks and in that many
+// elements.
 constexpr int64_t kPassesForProducts = 32, kMostElements = 1 << 24;
 
 View Whole(const Graph& graph, NodeId id) { return {id, 0, {Layout(graph.nodes[id].size, 1)}}; }
@@ -119,7 +120,7 @@ class Lifter {
     last_[state.input] = b_.Slice(next, 0, passes_ - 1, 1);
   }
 
-  // Those of its nodes that anything else reads.
+  // Those of its nodes that anything else reads, and its states, from which any other follows.
   std::vector<NodeId> FindKept(const Cycle& scan) const {
     std::vector<bool> read(body_.nodes.size());
     for (NodeId id = 0; id < std::ssize(body_.nodes); ++id) {
@@ -131,7 +132,7 @@ class Lifter {
         read[body_.results[output].node] = true;
     }
     std::vector<NodeId> kept = scan.nodes;
-    std::erase_if(kept, [&](NodeId id) { return !read[id]; });
+    std::erase_if(kept, [&](NodeId id) { return !read[id] && !body_.nodes[id].as<Input>(); });
     return kept;
   }
 
@@ -223,13 +224,15 @@ int64_t PassesWithin(const Node& node, const Graph& body, int64_t block) {
     return input != nullptr && input->port >= node.as<Loop>()->carried &&
            input->port < std::ssize(node.operands) && IsFixed(node.operands[input->port]);
   };
+  for (const State& state : body.states)
+    widest = std::max(widest, body.results[state.output].size());
   for (const Node& own : body.nodes) {
     if (!own.operands.empty()) widest = std::max(widest, own.size);
     has_weights = has_weights || own.as<Product>() ||
                   (own.as<Reduce>() && std::ranges::any_of(own.operands, is_weight));
   }
-  return std::max(block / widest,
-                  has_weights ? std::min(kPassesForProducts, kMostElements / widest) : 0);
+  const int64_t most = std::min(kPassesForProducts * block, kMostElements);
+  return std::max(block / widest, has_weights ? std::min(kPassesForProducts, most / widest) : 0);
 }
 
 // Absent where the loop stays as it is. Only an outermost loop becomes a loop of blocks.

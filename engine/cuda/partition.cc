@@ -16,6 +16,7 @@ constexpr size_t kMostSteps =
 // A kernel cannot be stopped, so the host repeats a longer loop.
 constexpr double kMostStepsInLoop = 1 << 16;
 constexpr double kStepsInScanPass = 1.0 / 16;  // It waits for no barrier, and seldom for memory.
+constexpr int64_t kMostScanWork = int64_t{1} << 33;
 // Of a scan that has a kernel to itself. Small blocks spread its few threads over the GPU.
 constexpr int64_t kScanThreads = 64;
 
@@ -117,7 +118,8 @@ class Partitioner {
         ++count;
       const Step& first = steps[0];
       Kernel& kernel = kernels.emplace_back();
-      const bool spreads = IsScan(first) && StepsInTurn(first) <= kMostStepsInLoop;
+      const bool spreads =
+          IsScan(first) && StepsInTurn(first) <= kMostStepsInLoop && first.Work() <= kMostScanWork;
       if (const auto* loop = std::get_if<LoopStep>(&first.work); loop && count == 0 && !spreads) {
         lives_.Loop([&] { kernel.work = Repeated{&first, Cut(loop->body, /*in_loop=*/true)}; });
       } else if (count == 0 && DeservesTensorCores(first, in_loop, false)) {

@@ -206,13 +206,27 @@ TEST(LiftLoops, KeepsEveryValueAndLeavesOnlyMapsInTheInnermostLoops) {
   for (uint32_t seed = 0; seed < CountOfGraphs(18) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     const Graph graph = testing::RandomScansInLoop(seed, std::array{9, 96, 65}[seed % 3]);
-    const Graph lifted = LiftLoops(graph, seed % 3 == 0 ? 1 << 20 : 1);
+    const Graph lifted = LiftLoops(graph, seed % 3 == 0 ? 1 << 20 : 1 << 11);
     EXPECT_TRUE(seed % 3 > 0 || only_maps(lifted, false)) << Print(lifted);
     const std::vector<Scalars> inputs = RandomInputs(graph);
     for (const auto& [got, want] :
          std::views::zip(ValueOf(Interpret(lifted, inputs)), ValueOf(Interpret(graph, inputs))))
       ExpectClose(got, want, DType::kF32, 1e-12);
   }
+}
+
+TEST(LiftLoops, KeepsWhatAScanSpreadsForTheNext) {
+  const Graph graph = GraphOf({8, 8}, [](Builder& b, const Value& x, const Value& first) {
+    const auto step = [&](std::span<const Value> states, std::span<const Value> rows) {
+      const Value spread =
+          b.Apply(Op::kAdd, b.Slice(states[0], 1, 0, 1), b.Apply(Op::kTanh, rows[0]));
+      return std::vector{spread, b.Apply(Op::kAdd, states[1], spread)};
+    };
+    return b.Repeat(8, std::array{first, first}, {&x, 1}, step)[1];
+  });
+  const std::vector<Scalars> inputs = RandomInputs(graph);
+  ExpectClose(ValueOf(Interpret(LiftLoops(graph, 1 << 20), inputs))[0],
+              ValueOf(Interpret(graph, inputs))[0], DType::kF32, 1e-12);
 }
 
 class TasksTest : public testing::BackendTest, public ::testing::WithParamInterface<std::string> {
@@ -290,7 +304,7 @@ TEST_P(TasksTest, LiftedLoopsGiveTheGradientsOfTheirPassesInTurn) {
   for (uint32_t seed = 0; seed < CountOfGraphs(6) && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     const Graph graph = testing::RandomScansInLoop(seed, seed % 2 == 0 ? 11 : 67);
-    ExpectRight(graph, Compile(LiftLoops(graph, seed % 2 == 0 ? 1 << 20 : 1)));
+    ExpectRight(graph, Compile(LiftLoops(graph, seed % 2 == 0 ? 1 << 20 : 1 << 11)));
   }
 }
 

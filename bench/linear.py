@@ -77,7 +77,10 @@ def measure(trials: dict[str, Trial], flags: argparse.Namespace) -> dict[str, fl
             error = relative_error(worker.run(inputs)[0], case.expected(inputs, [0], steps))
             if not error <= BOUND:
                 raise SystemExit(f"{case.name} is off by {error:.1e}")
-            workers[name], calls[name] = worker, math.ceil(TURN_SECONDS / worker.seconds_per_call(1))
+            workers[name], calls[name] = (
+                worker,
+                math.ceil(TURN_SECONDS / worker.seconds_per_call(1)),
+            )
         turns = [
             {name: worker.seconds_per_call(calls[name]) for name, worker in workers.items()}
             for _ in range(TURNS)

@@ -8,6 +8,7 @@
 #include "base/format.h"
 #include "base/host_memory.h"
 #include "base/text.h"
+#include "rondo/v1/config.pb.h"
 #include "server/loader/pipeline_loading.h"
 #include "server/version_set.h"
 
@@ -18,8 +19,16 @@ constexpr int64_t kMostPatience = 128;  // Polls.
 
 // A model whose files are removed takes no new work, within a pipeline either.
 bool HasItsMembers(const Model& model, const Runtime& runtime) {
-  const auto is_served = [&](const auto& member) { return runtime.Find(member->name).has_value(); };
-  return std::ranges::all_of(model.members, is_served);
+  v1::ModelConfig config;
+  if (!model.is_pipeline() || !config.ParseFromString(model.config)) return true;
+  return std::ranges::all_of(config.pipeline(), [&](const v1::StageConfig& stage) {
+    const std::string number = stage.has_version() ? std::to_string(stage.version()) : "";
+    return !stage.has_model() || runtime.Find(stage.model(), number).has_value();
+  });
+}
+
+std::string StampOfMember(const Model& model) {
+  return Format("\n{} {}", model.version, model.stamp);
 }
 
 }  // namespace
@@ -70,8 +79,8 @@ std::string Reloader::StampOfMembers(const ModelFiles& files) const {
   std::string stamp;
   for (const std::string& name : files.members) {
     const CatalogEntry entry = runtime_.EntryOf(name);
-    const Model* model = entry.served ? entry.served->model.get() : nullptr;
-    stamp += Format("\n{} {}", model ? model->version : -1, model ? model->stamp : entry.refusal);
+    stamp += entry.refusal;
+    for (const auto& version : entry.versions()) stamp += StampOfMember(*version->model);
   }
   return stamp;
 }
@@ -96,7 +105,8 @@ Result<CatalogEntry> Reloader::Compose(const ModelFiles& files, const std::strin
     });
   };
   RONDO_ASSIGN(Model model, LoadPipeline(files, served));
-  model.stamp = stamp + StampOfMembers(files);
+  model.stamp = stamp;
+  for (const auto& member : model.members) model.stamp += StampOfMember(*member);
   if (before.served && before.served->model->stamp == model.stamp)
     return CatalogEntry{runtime_.PlaceAgain(std::move(model), before.served)};
   RONDO_ASSIGN(std::shared_ptr<const Version> version, runtime_.Place(std::move(model)));

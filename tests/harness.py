@@ -110,7 +110,8 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
         flags = [f"--listen={reserve_address()}", *flags]  # So that another can follow it there.
-        flags.insert(0, "--max-queue-seconds=0")  # Or a busy machine would have it shed calls.
+        # Or a busy machine would have it shed calls, and log slow ones.
+        flags = ["--max-queue-seconds=0", "--slow-request-seconds=0", *flags]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*program, f"--models={models}", *FREE_PORTS, *flags], stderr=log

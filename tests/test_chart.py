@@ -210,10 +210,10 @@ def test_the_collectors_secrets_reach_the_server(render):
     assert "--otlp-ca=/secrets/collector/ca.crt" in container["args"]
 
 
-def test_both_services_take_both_ip_families_where_the_cluster_has_them(render):
+def test_the_service_takes_both_ip_families_and_the_headless_one_lists_each_pod_once(render):
     objects = render()
-    for name in ("Service/a-rondo", "Service/a-rondo-headless"):
-        assert objects[name]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
+    assert objects["Service/a-rondo"]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
+    assert "ipFamilyPolicy" not in objects["Service/a-rondo-headless"]["spec"]
 
 
 def test_the_grace_period_outlasts_the_pause_and_the_drain(render):

@@ -45,6 +45,8 @@ def in_own_network(small_models, tool):
         pytest.skip("this user cannot make a network namespace")
 
     def start(setup, *flags):
+        if run(*unshare, "sh", "-c", setup).returncode != 0:
+            pytest.skip("this user cannot change a network namespace's settings")
         # The script drops the harness's own flags, which would hide the defaults.
         own = [str(PROGRAMS / "rondo-server"), f"--models={small_models}", "--devices=cpu", *flags]
         script = f"{ip} link set lo up && {setup} && exec {shlex.join(own)}"

@@ -29,25 +29,37 @@ def feed(stream):
 
 
 def assert_stream_goes_on(server, method, request, count=1, rows=1):
-    """It has MANY chunks answered once so many rows of those calls have begun.
+    """It has MANY chunks answered once so many rows of those calls have begun, and before they end.
 
-    The calls would take a hundred times as long as that, or more. They are then cancelled.
+    The calls would take many times as long as that, and are then cancelled. Where a stall lets
+    them end first, nothing has been shown, and others follow.
     """
-    with (
-        grpc.insecure_channel(server.address) as channel,
-        rondo.Client(server.address) as client,
-        client.stream("lstm") as stream,
-    ):
+    message = request.SerializeToString()
+
+    def metric(name):
+        return server.metric(name, model=request.model)
+
+    def goes_on(stream):
+        begun, ended = (
+            metric("rondo_batch_size_sum"),
+            metric("rondo_compute_duration_seconds_count"),
+        )
+        with grpc.insecure_channel(server.address) as channel:
+            call = channel.unary_unary(f"/rondo.v1.RondoService/{method}")
+            calls = [call.future(message) for _ in range(count)]
+            wait_until(lambda: metric("rondo_batch_size_sum") >= begun + rows)
+            for _ in range(MANY):
+                assert feed(stream)
+            # A large reply takes a while to arrive after its work is done.
+            running = metric("rondo_compute_duration_seconds_count") < ended + count
+            if running and not calls[-1].done():
+                return True
+            wait_until(lambda: metric("rondo_compute_duration_seconds_count") == ended + count)
+            return False
+
+    with rondo.Client(server.address) as client, client.stream("lstm") as stream:
         stream.open(1)
-        call = channel.unary_unary(f"/rondo.v1.RondoService/{method}")
-        message = request.SerializeToString()
-        calls = [call.future(message) for _ in range(count)]
-        wait_until(lambda: server.metric("rondo_batch_size_sum", model=request.model) >= rows)
-        for _ in range(MANY):
-            assert feed(stream)
-            assert not calls[-1].done()
-        # A large reply takes a while to arrive after its work is done.
-        assert server.metric("rondo_compute_duration_seconds_count", model=request.model) < count
+        wait_until(lambda: goes_on(stream))
 
 
 def with_zeros(request, *shape):

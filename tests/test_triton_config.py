@@ -219,6 +219,17 @@ def test_a_config_json_wins_where_it_has_a_state_and_adds_to_tritons_otherwise(t
         assert ys(run_sequence(server, "fixed", REQUESTS))[0, 0, 2:].tolist() == [9, 1, 8, 9]
 
 
+def test_a_config_of_only_versions_overrides_the_policy_and_no_refusal(tmp_path):
+    save(tmp_path, "lacks", total(), LACKS["batch_input"])
+    save(tmp_path, "pins", total(), "version_policy { specific { versions: [ 7 ] } }")
+    for name in ("lacks", "pins"):
+        (tmp_path / name / "config.json").write_text('{"versions": {"1": 1}}')
+    with serve(tmp_path) as server:
+        listed = server.models()
+    assert "batch_input" in listed["lacks"]["refusal"]
+    assert listed["pins"]["refusal"] == ""
+
+
 def test_a_named_file_gives_way_to_a_model_onnx_beside_it(tmp_path):
     save(tmp_path, "m", total(), file="model")
     save(tmp_path, "m", total(2), 'default_model_filename: "best.onnx"', "best")
@@ -267,4 +278,5 @@ def test_a_trained_version_is_published_under_tritons_states(tmp_path):
             trainer.publish()
         server.rondo("reload")
         assert (scale != 1).all()
+        assert (tmp_path / "m/2/net.onnx").exists()
         assert_same(ys(run_sequence(server, "m", REQUESTS)), (X.cumsum(0) + FIRST) * scale)

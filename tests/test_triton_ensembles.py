@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
-from harness import Server, save_model
+from harness import RefusedError, Server, save_model
 from inference import assert_same, infer
 from pipelines import save_pipeline
 from triton_folders import (
@@ -165,6 +165,24 @@ def test_shapes_that_a_member_cannot_take_name_its_stage(served):
 def test_a_step_may_pin_its_version(served):
     assert_same(outputs(served, "pinned", X), X[:, 0].cumsum(0))
     assert_same(outputs(served, "latest", X), 2 * X[:, 0].cumsum(0))
+
+
+def test_it_follows_the_files_of_a_pinned_version_and_goes_with_that(tmp_path):
+    for version in (1, 2):
+        save(tmp_path, "two", total(version), sequences(STATE % ""), version=version)
+    (tmp_path / "two/config.json").write_text('{"versions": {"1": 1, "2": 0}}')
+    save_ensemble(tmp_path, "m", ROWS, step("two", {"x": "IN"}, {"y": "OUT"}, version=2))
+    with (
+        Server(tmp_path, "--devices=cpu", "--poll-seconds=0") as server,
+        rondo.Client(server.address) as client,
+    ):
+        save(tmp_path, "two", total(3), sequences(STATE % ""), version=2)
+        client.reload()
+        assert_same(outputs(server, "m", X), 3 * X[:, 0].cumsum(0))
+        (tmp_path / "two/config.json").write_text('{"versions": {"1": 1}}')
+        with pytest.raises(RefusedError):
+            server.rondo("reload")
+        assert 'version "2"' in server.models()["m"]["refusal"]
 
 
 def test_a_bare_stack_is_a_member_with_its_state_or_without(folder, served, module):

@@ -154,6 +154,8 @@ void CheckPinnedVersions(ModelFiles& files) {
     if (!files.versions.contains(version)) missing.push_back(std::to_string(version));
   }
   if (missing.empty()) return;
+  const Result<v1::ModelConfig> config = ReadConfig(files.config).and_then(ParseConfig);
+  if (config && !config->versions().empty()) return;  // Those decide.
   std::string text =
       Format("{} asks for version {}, which the folder lacks; add it, or change that",
              kTritonConfigName, Abridged(missing));

@@ -128,6 +128,11 @@ Status WriteVersion(const ModelFiles& files, bool listed, const Publication& pub
     RONDO_ASSIGN(const std::string config, ReadConfig(files.ConfigOf(version)));
     RONDO_TRY(WriteFile(to / "config.json", config));
   }
+  // Triton's config may name the file.
+  const fs::path& source = files.versions.at(version);
+  if (IsThere(files.folder / kTritonConfigName) &&
+      source.parent_path().parent_path() == files.folder)
+    return WriteFile(to / source.filename(), bytes);
   return WriteFile(to / (publication.model.from_onnx ? "model.onnx" : "model.safetensors"), bytes);
 }
 

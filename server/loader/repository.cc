@@ -64,6 +64,14 @@ Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_v
   return BuildModel(std::move(tensors), json, metadata);
 }
 
+// A config that only chooses versions says nothing of how they are built.
+bool HasSettings(const fs::path& path) {
+  v1::ModelConfig config = ReadConfig(path).and_then(ParseConfig).value_or(v1::ModelConfig());
+  if (config.versions().empty()) return IsThere(path);
+  config.clear_versions();
+  return config.ByteSizeLong() > 0;
+}
+
 Result<Model> Load(const fs::path& weights, const std::function<Result<std::string>()>& read_config,
                    const LoadLimits& limits, const TritonFolder& triton = {}) try {
   const Meter meter;
@@ -93,7 +101,7 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
 
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) {
   return Load(files.weights, [&] { return ConfigOf(files); }, limits,
-              {files.folder, IsThere(files.config)});
+              {files.folder, HasSettings(files.config)});
 }
 
 Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
@@ -112,7 +120,7 @@ Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
 Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimits& limits) {
   const auto read_config = [&] { return ReadConfigOfVersion(files, version); };
   RONDO_ASSIGN(Model model, Load(files.versions.at(version), read_config, limits,
-                                 {files.folder, IsThere(files.ConfigOf(version))}));
+                                 {files.folder, HasSettings(files.ConfigOf(version))}));
   model.name = files.name;
   model.version = version;
   return model;
@@ -141,8 +149,10 @@ Result<std::string> ReadConfigOfVersion(const ModelFiles& files, int64_t version
 
 Result<std::string> StampOfVersion(const ModelFiles& files, int64_t version) {
   RONDO_ASSIGN(const std::string config, ReadConfigOfVersion(files, version));
-  return ParseConfig(config).transform(
-      [&](const v1::ModelConfig& parsed) { return ConfigBytes(parsed) + StampOf(files, version); });
+  RONDO_ASSIGN(const v1::ModelConfig parsed, ParseConfig(config));
+  const bool overrides_triton =
+      IsThere(files.folder / kTritonConfigName) && HasSettings(files.ConfigOf(version));
+  return Format("{} {}{}", overrides_triton, ConfigBytes(parsed), StampOf(files, version));
 }
 
 }  // namespace rondo

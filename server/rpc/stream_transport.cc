@@ -33,15 +33,18 @@ void StreamTransport::Count(std::string_view model, const StreamReply& reply) {
   }
   for (const auto& [version, code] : reply.errors_by_version)
     metrics.RecordSequenceErrorOf(model, version, code);
-  if (Wants(server_.tracer, reply.duration)) TraceMessage(model, reply);
+  // It may have waited behind earlier replies since.
+  if (server_.tracer && Wants(server_.tracer, Clock::now() - reply.arrived))
+    TraceMessage(model, reply);
 }
 
 void StreamTransport::TraceMessage(std::string_view model, const StreamReply& reply) const {
   if (reply.handover) return;
   const Error* error = reply.errors.empty() ? nullptr : &reply.errors[0].second;
   if (!reply.accepted) error = &reply.accepted.error();
-  Trace(*server_.tracer, {method_, model, reply.arrived, reply.duration, reply.outcome, error,
-                          parent_, reply.traceparents, number_, reply.chunks});
+  Trace(*server_.tracer,
+        {method_, model, reply.arrived, Clock::now() - reply.arrived, reply.outcome, error, parent_,
+         reply.traceparents, number_, reply.chunks});
 }
 
 void StreamTransport::CountExpiries(std::string_view model, int64_t count) {

@@ -118,7 +118,7 @@ service:
   port: 50051
   # Sends each client address to one pod, as trainers and sequences of the Open Inference Protocol need.
   affinity: false
-  # Of both Services. SingleStack keeps them to the cluster's first IP family.
+  # SingleStack keeps the Service to the cluster's first IP family.
   ipFamilyPolicy: PreferDualStack
   annotations: {}
 

@@ -1,5 +1,4 @@
 {{- $protocol := ternary "kubernetes.io/h2c" "https" (empty .Values.access.tlsSecret) }}
-{{- $families := .Values.service.ipFamilyPolicy | default "PreferDualStack" }}
 {{- $http := .Values.http | default dict }}
 {{- $httpPort := int ($http.port | default 8000) }}
 {{- $httpProtocol := ternary "http" "https" (empty .Values.access.tlsSecret) }}
@@ -14,7 +13,7 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
-  ipFamilyPolicy: {{ $families }}
+  ipFamilyPolicy: {{ .Values.service.ipFamilyPolicy | default "PreferDualStack" }}
   sessionAffinity: {{ ternary "ClientIP" "None" (.Values.service.affinity | default false) }}
   selector: {{- include "rondo.selector" . | nindent 4 }}
   ports:
@@ -37,7 +36,6 @@ metadata:
   labels: {{- include "rondo.labels" . | nindent 4 }}
 spec:
   clusterIP: None
-  ipFamilyPolicy: {{ $families }}
   selector: {{- include "rondo.selector" . | nindent 4 }}
   ports:
     - name: grpc

@@ -95,7 +95,7 @@ def test_every_kind_of_new_work_is_shared(shared):
 
     def by_rest():
         reply = web.call(server, "/v2/models/m/infer", web.request_of(arrays))
-        return int(reply.json()["model_version"])
+        return int(reply.json["model_version"])
 
     def by_sequence():
         with client.sequence("m") as sequence:
@@ -146,7 +146,7 @@ def test_each_protocol_may_name_a_version(shared, number):
         assert_equal(socket.play([X.numpy()])["y"], y[:, 0])
     request = web.request_of({"x": X.numpy()})
     reply = web.call(server, f"/v2/models/m/versions/{number}/infer", request)
-    assert_equal(reply.outputs()["y"].copy(), y)
+    assert_equal(reply.outputs["y"].copy(), y)
 
 
 def test_a_version_that_is_not_served_is_not_found(shared):
@@ -170,7 +170,7 @@ def test_the_listing_has_each_version_with_its_share(shared):
     text = server.rondo("models").stdout
     for line in ("takes 3 in 4 of new work", "takes 1 in 4", "only the calls that name m/3"):
         assert line in text
-    assert web.call(server, "/v2/models/m").json()["versions"] == ["1", "2", "3"]
+    assert web.call(server, "/v2/models/m").json["versions"] == ["1", "2", "3"]
 
 
 def test_a_backward_pass_is_on_the_version_of_its_forward_pass(shared):
@@ -214,7 +214,7 @@ def test_latency_and_errors_are_counted_for_each_version_and_for_the_model(tmp_p
         assert [server.metric("rondo_version_sequences", version=own) for own in (1, 2)] == [3, 1]
         assert 'rondo_sequences{model="m"} 4' in server.metrics_page()
         assert server.metric("rondo_request_errors_total", model="m") == 5
-        statistics = web.call(server, "/v2/models/m/stats").json()["model_stats"]
+        statistics = web.call(server, "/v2/models/m/stats").json["model_stats"]
         failed = {own["version"]: own["inference_stats"]["fail"]["count"] for own in statistics}
         assert failed == {"1": 0, "2": 4}
 

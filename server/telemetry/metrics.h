@@ -29,7 +29,7 @@ class ErrorSeries;
 struct ModelSeries;
 struct RequestCounts;
 
-// Any thread may call it. Labels take only what was added, so that no client can invent one.
+// Any thread may call it. Labels take only what was added: models and versions that are in memory.
 class Metrics {
  public:
   struct Latency {  // In seconds.

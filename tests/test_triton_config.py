@@ -269,7 +269,8 @@ def test_rondos_own_sequence_has_the_states_and_outlives_their_files(tmp_path, f
 
 def test_a_trained_version_is_published_under_tritons_states(tmp_path):
     save(tmp_path, "m", total(), sequences(STATE % FROM_FILE), first=FIRST)
-    with serve(tmp_path, "--allow-training") as server, rondo.Client(server.address) as client:
+    flags = ["--allow-training", "--allow-publishing"]
+    with serve(tmp_path, *flags) as server, rondo.Client(server.address) as client:
         with client.create_trainer(
             "m", rondo.Optimizer(kind="sgd", learning_rate=0.001)
         ) as trainer:

@@ -72,7 +72,7 @@ Result<CatalogEntry> VersionSet::Load() {
 }
 
 VersionSet::Found VersionSet::LoadOrKeep(int64_t number) {
-  const std::shared_ptr<const Version> served =
+  std::shared_ptr<const Version> served =
       runtime_.Find(files_.name, std::to_string(number)).value_or(nullptr);
   const Result<std::string> stamp = StampOfVersion(files_, number);
   Found found = stamp.and_then([&](const std::string& own) { return Read(number, own, served); });

@@ -115,7 +115,7 @@ Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimi
 Result<std::map<int64_t, int64_t>> ReadShares(const ModelFiles& files) {
   constexpr int64_t kLargestShare = 1'000'000;
   RONDO_ASSIGN(const v1::ModelConfig config, ReadConfig(files.config).and_then(ParseConfig));
-  const std::map<int64_t, int64_t> shares(config.versions().begin(), config.versions().end());
+  std::map<int64_t, int64_t> shares(config.versions().begin(), config.versions().end());
   if (shares.empty()) return shares;
   const int64_t largest = std::ranges::max(shares | std::views::values);
   if (largest == 0) return Invalid(R"(every share in "versions" is 0; give one version a share)");

@@ -15,6 +15,8 @@ using std::ranges::elements_of;
 // From this many steps on, running them at once repays the stages that it adds, unless those are
 // more.
 constexpr int64_t kLeastLiftedSteps = 8;
+// On the CPU, so many rows fill a step's tiles. More stages than this then only move values about.
+constexpr int64_t kLeastRowsForTiles = 16, kMostStagesForTiles = 16;
 
 class LoadedGraph final : public Executable {
  public:
@@ -103,8 +105,10 @@ class LoadedGraph final : public Executable {
 
   Stages& StagesFor(std::span<const Sequence> sequences) {
     if (!steps_) return step_;
-    const int64_t least = std::max(kLeastLiftedSteps, std::ssize(steps_->schedule().stages));
-    return sequences[0].row->steps >= least ? *steps_ : step_;
+    const int64_t stages = std::ssize(steps_->schedule().stages);
+    const bool fills_tiles = compiled_->on_host && std::ssize(sequences) >= kLeastRowsForTiles;
+    if (fills_tiles && stages > kMostStagesForTiles) return step_;
+    return sequences[0].row->steps >= std::max(kLeastLiftedSteps, stages) ? *steps_ : step_;
   }
 
   // Takes those from the front that run together.

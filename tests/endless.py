@@ -25,7 +25,7 @@ def save_endless_graph(folder, *, state=False):
         body = helper.make_graph(nodes, name, inputs, [still, after])
         return helper.make_node("Loop", ["size", "", first], [last], body=body)
 
-    step = helper.make_node("Softmax", ["inner.before"], ["inner.after"])
+    step = helper.make_node("Tanh", ["inner.before"], ["inner.after"])
     outer = loop("outer", "x", "y", loop("inner", "outer.before", "outer.after", step))
     nodes = [helper.make_node("Size", ["x"], ["size"]), outer]
     ports, config = [{"x": ["n"]}, {"y": ["n"]}], None

@@ -79,8 +79,8 @@ std::string Reloader::StampOfMembers(const ModelFiles& files) const {
   std::string stamp;
   for (const std::string& name : files.members) {
     const CatalogEntry entry = runtime_.EntryOf(name);
-    stamp += entry.refusal;
-    for (const auto& version : entry.versions()) stamp += StampOfMember(*version->model);
+    stamp += entry.served ? StampOfMember(*entry.served->model) : entry.refusal;
+    for (const auto& version : entry.others) stamp += StampOfMember(*version->model);
   }
   return stamp;
 }

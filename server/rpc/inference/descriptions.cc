@@ -106,8 +106,10 @@ Status Describe(const ServerContext& server, const inference::ModelStatisticsReq
       const Model& model = *version->model;
       if (!request.version().empty() && request.version() != std::to_string(model.version))
         continue;
-      WriteStatistics(model, server.metrics.TotalsOf(name, model.version),
-                      *response.add_model_stats());
+      constexpr int64_t kWholeModel = -1;
+      WriteStatistics(
+          model, server.metrics.TotalsOf(name, entry.others.empty() ? kWholeModel : model.version),
+          *response.add_model_stats());
     }
   }
   return {};

@@ -1,18 +1,19 @@
-"""Turns a CSV of `bench gpu` into the tables and the chart of docs/performance.md."""
+"""Turns a CSV of `bench gpu` into the tables and the chart of docs/performance/gpu-kernels.md."""
 
 import argparse
 import csv
 import math
 import statistics
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 Row = dict[str, str]
 Groups = dict[str, list[Row]]
+Lines = dict[str, list[tuple[str, float]]]  # The kind and the ratio of each line's dots.
 
-COLOURS = {"1": "#d55e00", "32": "#0072b2", "128": "#009e73"}
+COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7")
 LEFT, WIDTH, LINE = 150, 560, 30
-LEAST, MOST = 0.75, 20
 
 
 def speed_up(row: Row) -> float:
@@ -42,36 +43,54 @@ def tables(groups: Groups) -> str:
     return "\n".join(lines)
 
 
-def across(ratio: float) -> str:
-    return f"{LEFT + WIDTH * math.log(ratio / LEAST) / math.log(MOST / LEAST):.0f}"
+@dataclass(frozen=True)
+class Chart:
+    """Lines of dots on a logarithmic axis of ratios. A dot's colour shows its kind."""
+
+    title: str
+    least: float = 0.75
+    most: float = 20
+    ticks: tuple[float, ...] = (1, 2, 4, 8, 16)
+    with_means: bool = False
+
+    def across(self, ratio: float) -> str:
+        share = math.log(ratio / self.least) / math.log(self.most / self.least)
+        return f"{LEFT + WIDTH * share:.0f}"
+
+    def draw(self, kinds: list[str], lines: Lines) -> str:
+        colours = dict(zip(kinds, COLOURS, strict=False))
+        bottom = LINE * (len(lines) + 2)
+        parts = [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 20}" '
+            f'height="{bottom + LINE}" font-family="sans-serif" font-size="13">',
+            '<rect width="100%" height="100%" fill="white"/>',
+            f'<text x="10" y="22">{self.title}</text>',
+        ]
+        for index, (kind, colour) in enumerate(colours.items()):
+            parts.append(f'<text x="{LEFT + 120 * index}" y="44" fill="{colour}">● {kind}</text>')
+        for tick in self.ticks:
+            x = self.across(tick)
+            parts.append(f'<path d="M{x} 55V{bottom}" stroke="{"#444" if tick == 1 else "#ddd"}"/>')
+            parts.append(f'<text x="{x}" y="{bottom + 18}" text-anchor="middle">{tick}</text>')
+        for index, (name, dots) in enumerate(lines.items()):
+            y = LINE * (index + 2) + 15
+            parts.append(f'<text x="10" y="{y + 4}">{name}</text>')
+            for kind, ratio in dots:
+                x, fill = self.across(ratio), colours.get(kind, "gray")
+                parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{fill}" opacity="0.75"/>')
+            if self.with_means:
+                x = self.across(statistics.geometric_mean(ratio for _, ratio in dots))
+                parts.append(f'<path d="M{x} {y - 10}v20" stroke="black" stroke-width="3"/>')
+        return "\n".join([*parts, "</svg>\n"])
 
 
 def chart(groups: Groups) -> str:
-    bottom = LINE * (len(groups) + 2)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 20}" '
-        f'height="{bottom + LINE}" font-family="sans-serif" font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="22">Times as fast as cuDNN\'s best. A dot is a shape, '
-        "and a bar their geometric mean.</text>",
-    ]
-    for index, (batch, colour) in enumerate(COLOURS.items()):
-        parts.append(f'<text x="{LEFT + 90 * index}" y="44" fill="{colour}">● batch {batch}</text>')
-    for tick in (1, 2, 4, 8, 16):
-        x = across(tick)
-        parts.append(f'<path d="M{x} 55V{bottom}" stroke="{"#444" if tick == 1 else "#ddd"}"/>')
-        parts.append(f'<text x="{x}" y="{bottom + 18}" text-anchor="middle">{tick}</text>')
-    for index, (name, rows) in enumerate(groups.items()):
-        y = LINE * (index + 2) + 15
-        parts.append(f'<text x="10" y="{y + 4}">{name}</text>')
-        for row in rows:
-            fill = COLOURS.get(row["batch"], "gray")
-            x = across(speed_up(row))
-            parts.append(f'<circle cx="{x}" cy="{y}" r="4" fill="{fill}" opacity="0.75"/>')
-        parts.append(
-            f'<path d="M{across(mean(rows))} {y - 10}v20" stroke="black" stroke-width="3"/>'
-        )
-    return "\n".join([*parts, "</svg>\n"])
+    title = "Times as fast as cuDNN's best. A dot is a shape, and a bar their geometric mean."
+    lines = {
+        name: [(f"batch {row['batch']}", speed_up(row)) for row in rows]
+        for name, rows in groups.items()
+    }
+    return Chart(title, with_means=True).draw(["batch 1", "batch 32", "batch 128"], lines)
 
 
 def main() -> None:

@@ -11,7 +11,7 @@
 namespace rondo::bench {
 namespace {
 
-// The shapes of docs/performance.md's main table.
+// The shapes of docs/performance/gpu-kernels.md's main table.
 std::vector<Shape> Table() {
   std::vector<Shape> shapes;
   Grid().AddTo(shapes);

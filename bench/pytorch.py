@@ -1,4 +1,4 @@
-"""Times PyTorch's nn.LSTM on a GPU as its users call it, for docs/performance.md."""
+"""Times PyTorch's nn.LSTM on a GPU as its users call it, for docs/performance/gpu-kernels.md."""
 
 import itertools
 import statistics

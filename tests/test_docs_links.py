@@ -2,9 +2,10 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
-from harness import ROOT
+from harness import ROOT, run
 from markdown_pages import anchors, in_the_source_tree, links
 
 pytestmark = in_the_source_tree
@@ -46,3 +47,12 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
 def test_the_readmes_index_has_every_page():
     index = (ROOT / "README.md").read_text().partition("\n## Documentation\n")[2]
     assert {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")} - set(links(index)) == set()
+
+
+def test_the_charts_show_the_figures_of_their_tables(tmp_path):
+    done = run(sys.executable, ROOT / "bench/table_charts.py", tmp_path)
+    assert done.returncode == 0, done.stderr
+    drawn = {chart.name: chart.read_text() for chart in tmp_path.iterdir()}
+    assert drawn
+    kept = {name: (ROOT / "docs" / name).read_text() for name in drawn}
+    assert kept == drawn, "run `python bench/table_charts.py`"

@@ -54,6 +54,8 @@ def test_the_readme_serves_a_state_dict(reader):
     lstm.load_state_dict(load_file("models/speech.safetensors"))
     y, (hn, cn) = lstm(load_file("in.safetensors")["x"])
     assert_close(load_file("out.safetensors"), {"y": y, "hn": hn, "cn": cn})
+    reader.run_command("export PATH=$PWD/dist/bin:$PATH")
+    reader.follow("docs/command.md", "The `rondo` command")
 
 
 def test_the_audio_tour_shows_the_demos_pipelines():
@@ -99,6 +101,8 @@ def test_the_python_pages_programs_give_the_shapes_that_they_state(reader, data)
     place(data / "corpus/b2w_policy.onnx", "models/policy.onnx")
     reader.follow("docs/python.md", "Python", "Sequences", "Streams", "Pipelines", "Shared memory")
     assert len(reader.variables["first"]) == len(reader.variables["second"]) == 320
+    reader.follow("docs/api.md")
+    reader.follow("docs/pipelines.md", "Pipelines")
 
 
 def test_a_saved_module_is_served_differentiated_and_streamed(reader):

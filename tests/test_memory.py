@@ -121,17 +121,19 @@ def test_a_caller_without_a_token_is_refused_before_its_message_is_read(models, 
 @pytest.mark.parametrize("connections", [1, 24])
 def test_messages_that_arrive_together_are_bounded_before_they_are_whole(models, connections):
     flags = "--max-message-bytes=41MiB", "--max-queue-bytes=64MiB"
-
-    def takes_some():
-        """What is on its way to refused calls counts too, so now and then none is left."""
-        calls = send_at_once(server.address, FORWARD, large_request(40), 24, connections)
-        refused = [call for call in calls if call.code() != StatusCode.NOT_FOUND]
-        assert {call.code() for call in refused} <= {StatusCode.RESOURCE_EXHAUSTED}
-        assert all("(--max-queue-bytes); retry later" in call.details() for call in refused)
-        return len(refused) < len(calls)
-
     with within(500, models, *flags) as (server, _):
-        wait_until(takes_some)
+        calls = send_at_once(server.address, FORWARD, large_request(40), 24, connections)
+    refused = [call for call in calls if call.code() != StatusCode.NOT_FOUND]
+    assert len(refused) < len(calls)
+    assert {call.code() for call in refused} <= {StatusCode.RESOURCE_EXHAUSTED}
+    assert all("(--max-queue-bytes); retry later" in call.details() for call in refused)
+
+
+def test_one_message_far_past_the_limit_is_refused_before_it_is_whole(models):
+    flags = "--max-message-bytes=8MiB", "--max-queue-bytes=32MiB"
+    with within(150, models, *flags) as (server, _):
+        (call,) = send_at_once(server.address, FORWARD, large_request(200), 1)
+    assert call.code() == StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_messages_that_stall_before_their_end_are_bounded_too(models):

@@ -118,6 +118,8 @@ int64_t Intake::LimitNow() const {
   return HostMemory::HasRoom(HostMemory::kLargeBytes) ? limit_ : limit_ / 4;
 }
 
+int64_t Intake::MeasuredBytes() const { return UncountedBytes() - uncounted_at_start_; }
+
 int64_t Intake::TakeOff(Peer& peer, int64_t bytes) {
   int64_t before = peer.unread_;
   while (!peer.unread_.compare_exchange_weak(before, before - std::min(before, bytes))) {
@@ -137,31 +139,54 @@ bool Intake::NoteReceived(Peer& peer, int64_t bytes) {
   return grew && (unread_ > LimitNow() || HostMemory::IsFull());
 }
 
+Intake::Spared Intake::FindFurthest(const Peers& peers) {
+  Spared furthest;
+  int64_t most = 0;
+  for (const auto& peer : peers) {
+    const std::scoped_lock lock(peer->mutex_);
+    // The oldest, which a refusal of the newer half leaves for last.
+    const auto readers = peer->readers_ | std::views::reverse;
+    const auto oldest = std::ranges::find_if(readers, [](const Reader* reader) {
+      return reader->kind_ == Reader::Kind::kUnary && reader->refuse_;
+    });
+    if (oldest == readers.end()) continue;
+    const int64_t held = std::min((*oldest)->MostHeld(), peer->unread_.load());
+    if (furthest.reader != nullptr && held <= most) continue;
+    furthest = {peer.get(), *oldest};
+    most = held;
+  }
+  return furthest;
+}
+
 void Intake::Shed() {
   const std::scoped_lock turn(shedding_);
   std::unique_lock lock(mutex_);
   const auto peers = peers_ | std::views::values | std::ranges::to<std::vector>();
   lock.unlock();
   if (peers.empty()) return;
+  Spared spared;
   const auto fullest = [&]() -> Peer& {
-    return **std::ranges::max_element(peers, {}, [](const auto& at) { return at->unread_.load(); });
+    return **std::ranges::max_element(peers, {}, [&](const auto& peer) {
+      return peer->unread_ - (peer.get() == spared.peer ? limit_ / 2 : 0);
+    });
   };
   if (HostMemory::IsFull()) {
     for (const auto& peer : peers) CancelRefused(*peer);
-    if (Peer& most = fullest(); most.unread_ >= HostMemory::kLargeBytes) Refuse(most);
+    if (Peer& most = fullest(); most.unread_ >= HostMemory::kLargeBytes) Refuse(most, nullptr);
   }
   const int64_t limit = LimitNow();
   if (unread_ <= limit) return;
   KeptBlocks::FreeAll();
   ReturnFreedBuffers(unread_, limit_ / 4);
   // What a call that failed had received was never taken off, so the count may be far too high.
-  if (UncountedBytes() - uncounted_at_start_ < limit / 4) {
+  if (MeasuredBytes() < limit / 4) {
     for (const auto& peer : peers) TakeOff(*peer, peer->unread_ / 4);
     return;
   }
+  if (limit == limit_) spared = FindFurthest(peers);
   // Only what is here now: a connection that comes meanwhile is not among these.
   const auto add = [](int64_t sum, const auto& peer) { return sum + peer->unread_; };
-  while (std::ranges::fold_left(peers, int64_t{0}, add) > limit) Refuse(fullest());
+  while (std::ranges::fold_left(peers, int64_t{0}, add) > limit) Refuse(fullest(), spared.reader);
 }
 
 void Intake::CancelRefused(Peer& peer) {
@@ -171,9 +196,19 @@ void Intake::CancelRefused(Peer& peer) {
   }
 }
 
+// A message has half of the limit at most. The rest was on its way to refused calls, and gRPC has
+// dropped it, unless it goes on coming and takes memory too.
+bool Intake::Excuse(Reader& spared) {
+  const int64_t excess = std::max<int64_t>(spared.peer_->unread_ - limit_ / 2, 0);
+  spared.excused_bytes_ += excess;
+  if (spared.excused_bytes_ > limit_ && MeasuredBytes() > limit_) return false;
+  TakeOff(*spared.peer_, excess);
+  return true;
+}
+
 // Which of its calls hold the bytes is not known, but one holds its share at least. Of those that
 // can, the newer half goes, and streams go last.
-void Intake::Refuse(Peer& peer) {
+void Intake::Refuse(Peer& peer, const Reader* spared) {
   const std::scoped_lock lock(peer.mutex_);
   const int64_t share = peer.unread_ / std::max<int64_t>(2 * std::ssize(peer.readers_), 1);
   for (const Reader::Kind kind : {Reader::Kind::kUnary, Reader::Kind::kStream}) {
@@ -182,6 +217,7 @@ void Intake::Refuse(Peer& peer) {
                 });
     const auto readers = std::ranges::to<std::vector>(open);
     if (readers.empty()) continue;
+    if (readers.front() == spared && Excuse(*readers.front())) return;
     const int64_t count = (std::ssize(readers) + 1) / 2;
     const int64_t each = TakeOff(peer, peer.unread_ / std::ssize(readers) * count) / count;
     // A stream's client resumes after this code.

@@ -5,6 +5,9 @@
 // limit, calls of the connection that holds the most are refused. Until those have ended, the
 // connections that hold much are not read, so they cannot outrun the refusals.
 //
+// The limit has room for two of the largest messages. One half is kept for the unary call that is
+// furthest along, so that of any number that come together, one arrives.
+//
 // A whole message is held twice while it is parsed. So large ones take turns, and count as arriving
 // until theirs has come.
 #pragma once
@@ -22,6 +25,7 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "base/result.h"
 
@@ -97,7 +101,9 @@ class Intake {
     std::function<void(Error)> refuse_;
     std::function<void()> cancel_;
     std::atomic<int64_t> received_before_;
-    int64_t refused_bytes_ = 0;  // Its part of the intake's. The peer's lock guards it.
+    // The peer's lock guards these two.
+    int64_t refused_bytes_ = 0;  // Its part of the intake's.
+    int64_t excused_bytes_ = 0;  // What its connection has had too much while it was spared.
     std::list<Reader*>::iterator place_;
   };
 
@@ -117,10 +123,22 @@ class Intake {
   int64_t limit() const { return limit_; }
 
  private:
+  using Peers = std::vector<std::shared_ptr<Peer>>;
+
+  struct Spared {
+    const Peer* peer = nullptr;
+    const Reader* reader = nullptr;  // It may have ended since.
+  };
+
+  static Spared FindFurthest(const Peers& peers);
   int64_t LimitNow() const;
+  // The most memory that gRPC can hold, as the system measures it.
+  int64_t MeasuredBytes() const;
   // Returns how many there were.
   int64_t TakeOff(Peer& peer, int64_t bytes);
-  void Refuse(Peer& peer);
+  void Refuse(Peer& peer, const Reader* spared);
+  // Returns false where the call's own message must be past the limit. Its peer's lock is held.
+  bool Excuse(Reader& spared);
   static void CancelRefused(Peer& peer);
 
   const int64_t limit_;

@@ -84,7 +84,7 @@ void VersionSearch::ListCandidates(Search& search) {
   for (const auto& [number, weights] : files->versions) {
     if (number != own) add(number, weights);
   }
-  for (const auto& weights : files->passed_over) add(own, weights);
+  for (const auto& weights : files->passed_over) add(ModelFiles::kNoVersion, weights);
 }
 
 std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
@@ -117,7 +117,9 @@ std::optional<VersionSearch::Found> VersionSearch::Advance(Search& search) try {
   if (!model) {
     spdlog::debug("model {} version {} does not load for a snapshot: {}", request.model,
                   candidate.number, model.error().message);
-    if (model.error().code == Code::kResourceExhausted && candidate.number == request.number)
+    const bool may_be_own =
+        candidate.number == request.number || candidate.number == ModelFiles::kNoVersion;
+    if (may_be_own && model.error().code == Code::kResourceExhausted)
       search.shortage = model.error();
     return std::nullopt;
   }
@@ -144,7 +146,6 @@ VersionSearch::Found VersionSearch::Recompose(const VersionRequest& request,
   RONDO_ASSIGN(Model model, LoadPipelineOfSnapshot(wanted.config.value_or(""),
                                                    {loaded, options_.folder, options_.limits}));
   model.name = request.model;
-  model.version = request.number;
   if (!wanted.IsOf(model) || model.work > std::max(kWorkOfAnyPipeline, own ? 16 * own->work : 0))
     return Fail(Code::kNotFound, "the snapshot's config has another hash, or is too heavy");
   return Place(std::move(model), known_[request.model]);

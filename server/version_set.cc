@@ -39,12 +39,14 @@ void Arrange(std::vector<std::shared_ptr<const Version>> versions, const Shares&
 Result<CatalogEntry> VersionSet::Load() {
   if (!files_.refusal.empty()) return Invalid("{}", files_.refusal);
   RONDO_ASSIGN(const Shares shares, ReadShares(files_));
+  if (files_.stands_in) RONDO_TRY(CheckStandIn());
   const bool listed = !shares.empty();
   CatalogEntry entry;
   std::vector<std::shared_ptr<const Version>> versions;
   std::optional<Error> newest_error;
   for (const int64_t number : files_.versions | std::views::keys) {
-    if (listed ? !shares.contains(number) : !files_.policy.Allows(number)) continue;
+    if (listed ? !shares.contains(number) : !files_.stands_in && !files_.policy.Allows(number))
+      continue;
     if (!listed && std::ssize(versions) == files_.policy.count) break;
     if (Found found = LoadOrKeep(number)) {
       versions.push_back(*std::move(found));
@@ -69,6 +71,14 @@ Result<CatalogEntry> VersionSet::Load() {
   }
   if (entry.served) return entry;
   return std::unexpected(newest_error.value_or(Error{Code::kNotFound, "it has no version"}));
+}
+
+Status VersionSet::CheckStandIn() const {
+  const int64_t number = files_.versions.begin()->first;
+  const std::shared_ptr<const Version> served = runtime_.EntryOf(files_.name).served;
+  if (!served || served->model->version == number) return {};
+  return Invalid("{} does not ask for version {}, the only one in the folder; change that",
+                 kTritonConfigName, number);
 }
 
 VersionSet::Found VersionSet::LoadOrKeep(int64_t number) {

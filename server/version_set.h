@@ -26,6 +26,8 @@ class VersionSet {
  private:
   using Found = Result<std::shared_ptr<const Version>>;
 
+  // A version that the policy leaves out never takes the place of one that is served.
+  Status CheckStandIn() const;
   // Where its new files are refused, a version that is served stays as it is.
   Found LoadOrKeep(int64_t number);
   // `served` may be null. It is the result where a new one would be no better.

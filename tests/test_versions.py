@@ -118,6 +118,34 @@ def test_a_policy_that_cannot_be_followed_refuses_its_model(tmp_path):
         assert cause in listed[f"m{index}"]["refusal"]
 
 
+def test_a_lone_version_is_served_as_it_was_released_whatever_the_policy(tmp_path):
+    want = save_versions(tmp_path, 1)[1]
+    set_policy(tmp_path, "specific { versions: [3, 7] }")
+    for name in ("flat", "renamed", "padded"):
+        shutil.copytree(tmp_path / "m", tmp_path / name)
+    (tmp_path / "flat/1/model.safetensors").rename(tmp_path / "flat.safetensors")
+    (tmp_path / "renamed/1/model.safetensors").rename(tmp_path / "renamed/1/best.safetensors")
+    shutil.copytree(tmp_path / "m/1", tmp_path / "padded/003")
+    with serve(tmp_path) as server:
+        listed = server.models()
+        for name in ("m", "flat"):
+            assert_equal(server.call("forward", name, {"x": X})["y"], want)
+            assert "asks for version 3, 7" in "".join(listed[name]["notes"])
+        with pytest.raises(RefusedError, match="is not served here"):
+            server.call("forward", "m/3", {"x": X})
+        for name in ("renamed", "padded"):  # 0.1.0 did not serve their version 1.
+            assert "asks for version 3, 7" in listed[name]["refusal"]
+        want = save_versions(tmp_path, 3)[3]
+        for name in ("renamed", "padded"):
+            shutil.rmtree(tmp_path / name)
+        server.rondo("reload")
+        assert_equal(server.call("forward", "m", {"x": X})["y"], want)
+        shutil.rmtree(tmp_path / "m/3")
+        with pytest.raises(RefusedError, match="does not ask for version 1"):
+            server.rondo("reload")
+        assert_equal(server.call("forward", "m", {"x": X})["y"], want)
+
+
 def test_a_folder_with_leading_zeros_is_passed_over_as_triton_does(tmp_path):
     wanted = save_versions(tmp_path, 1, "003")
     with serve(tmp_path) as server:
@@ -220,6 +248,20 @@ def test_a_snapshots_config_needs_its_hash_and_crowds_out_no_other_version(tmp_p
             stream.import_(2, later[2])
             assert_equal(stream.feed(1, X[2:, 0]), wanted[1])
             assert_equal(stream.feed(2, X[2:, 0]), wanted_later[2].relu())
+
+
+@pytest.mark.parametrize(("folder", "number"), [("1", 1), ("old", 0)])
+def test_a_snapshot_does_not_choose_its_versions_number(tmp_path, folder, number):
+    with serve(tmp_path) as server:
+        snapshots, wanted = snapshots_of(tmp_path, server, [1, 2])
+    (tmp_path / "m/1").rename(tmp_path / "m" / folder)
+    snapshots[1].model_version = 777
+    with serve(tmp_path) as server, rondo.Client(server.address).stream("m") as stream:
+        stream.import_(1, snapshots[1])
+        assert_equal(stream.feed(1, X[2:, 0]), wanted[1])
+        assert stream.export(1).model_version == number
+        assert server.metric("rondo_version_sequences", version=number) == 1
+        assert 'version="777"' not in server.metrics_page()
 
 
 def test_a_snapshot_without_a_config_outlives_a_new_precision_and_then_gains_its_config(tmp_path):

@@ -147,6 +147,13 @@ class VersionFinder {
   std::map<fs::path, fs::path> padded_;  // Folders such as 003, and their weights.
 };
 
+// Release 0.1.0 served such a folder whatever its policy, and there is no choice to get wrong.
+bool HasOneUsualVersion(const ModelFiles& files) {
+  if (files.versions.size() != 1 || !files.passed_over.empty()) return false;
+  const fs::path& weights = files.versions.begin()->second;
+  return weights.stem() == "model" || weights.parent_path() == files.folder.parent_path();
+}
+
 void CheckPinnedVersions(ModelFiles& files) {
   const std::set<int64_t>& pinned = files.policy.specific;
   std::vector<std::string> missing;
@@ -159,7 +166,14 @@ void CheckPinnedVersions(ModelFiles& files) {
   std::string text =
       Format("{} asks for version {}, which the folder lacks; add it, or change that",
              kTritonConfigName, Abridged(missing));
-  (missing.size() == pinned.size() ? files.refusal : files.notes.emplace_back()) = std::move(text);
+  if (missing.size() < pinned.size()) {
+    files.notes.push_back(std::move(text));
+  } else if (HasOneUsualVersion(files)) {
+    files.notes.push_back(Format("{}. Until then its only version is served", text));
+    files.stands_in = true;
+  } else {
+    files.refusal = std::move(text);
+  }
 }
 
 // Absent where nothing of that name looks like weights.

@@ -13,6 +13,10 @@
 namespace rondo {
 
 struct ModelFiles {
+  // The number of the weights that are passed over. A snapshot's word is never taken for a number,
+  // since those label the metrics.
+  static constexpr int64_t kNoVersion = 0;
+
   // A version's own, or else the model's.
   const std::filesystem::path& ConfigOf(int64_t version) const {
     return own_configs.contains(version) ? own_configs.at(version) : config;
@@ -25,6 +29,7 @@ struct ModelFiles {
   std::map<int64_t, std::filesystem::path> own_configs;  // Of the versions that have one.
   std::filesystem::path folder;  // Of its versions. It need not exist either.
   VersionPolicy policy;
+  bool stands_in = false;  // Whether its only version is served for those that the policy pins.
   // Weights that are of no version now, though sequences may have begun on them.
   std::vector<std::filesystem::path> passed_over;
   std::string refusal;             // Where it cannot be served, whatever its weights hold.

@@ -1,7 +1,6 @@
 #include "server/loader/pipeline_loading.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 
 #include "base/format.h"
@@ -21,14 +20,17 @@ constexpr int64_t kMostMembers = 64;  // That one snapshot has the server look f
 
 Result<Model> FindInFolder(const v1::MemberVersion& wanted, const MemberSources& sources) {
   RONDO_ASSIGN(const ModelFiles files, FindModel(sources.folder, wanted.model()));
-  std::vector<fs::path> candidates =
-      files.versions | std::views::values | std::ranges::to<std::vector>();
-  std::ranges::copy(files.passed_over, std::back_inserter(candidates));
-  if (const auto own = files.versions.find(wanted.version()); own != files.versions.end())
-    std::iter_swap(candidates.begin(), std::ranges::find(candidates, own->second));
+  std::vector<std::pair<int64_t, fs::path>> candidates(files.versions.begin(),
+                                                       files.versions.end());
+  candidates.reserve(candidates.size() + files.passed_over.size());
+  for (const fs::path& path : files.passed_over)
+    candidates.emplace_back(ModelFiles::kNoVersion, path);
+  std::ranges::stable_partition(candidates,
+                                [&](const auto& at) { return at.first == wanted.version(); });
   Error error{Code::kNotFound, Format("the folder no longer has its version {}", wanted.version())};
-  for (const fs::path& weights : candidates) {
+  for (const auto& [number, weights] : candidates) {
     Result<Model> model = LoadUnderConfig(weights, wanted.config(), sources.limits);
+    if (model) model->version = number;
     if (model && model->identity.hash == wanted.hash()) return model;
     if (!model && model.error().code == Code::kResourceExhausted) error = model.error();
   }
@@ -50,7 +52,6 @@ Result<Model> Rebuild(std::string_view bytes, const MemberSources& sources, int6
                                   ? Rebuild(wanted->config(), sources, left)
                                   : FindInFolder(*wanted, sources));
     model.name = name;
-    model.version = wanted->version();
     return std::make_shared<const Model>(std::move(model));
   };
   RONDO_ASSIGN(Model model, Metered([&] { return BuildPipeline(config, find); }));

@@ -1,6 +1,7 @@
 """A pipeline in the folder of models, and its sequences on the wire."""
 
 import json
+import re
 import shutil
 
 import grpc
@@ -11,14 +12,26 @@ import tritonclient.grpc as triton
 from harness import Server, save_model, wait_until
 from onnx.helper import make_node
 from onnx_files import save_graph
-from pipelines import STFT, assert_near, bare_stream, cut, joined, noise, save_pipeline, to_tensor
+from pipelines import (
+    STFT,
+    assert_near,
+    bare_stream,
+    cut,
+    joined,
+    noise,
+    save_pipeline,
+    stream_whole,
+    to_tensor,
+)
 from safetensors.torch import save_file
+from spans import Collector, Parent
 
 import rondo
 from rondo.v1 import rondo_pb2
 
 FILTER = [{"frame": {"size": 8, "hop": 4}}, {"model": "gru", "name": "rows"}]
 FILTER.append({"overlapAdd": {}, "name": "sound"})
+LONG = 140_000  # Samples, which the receiving thread does not resample.
 BOTH = {"outputs": ["sound", "rows"]}
 REFUSED = {
     "missing": ([{"model": "absent"}], 'member "absent" is not served'),
@@ -129,6 +142,38 @@ def test_sequences_of_any_rates_share_messages_and_end_apart(served):
                 parts[key].append(own)
     for key, rate in rates.items():
         assert_same(joined(parts[key]), whole(served, sounds[key], rate))
+
+
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_long_chunks_give_what_short_ones_do(served, rate):
+    x = noise(3 * LONG)
+    want = stream_whole(served, "filter", np.array_split(x, 30), rate)
+    assert_same(whole(served, x, rate), want)
+    chunks = np.split(x, np.cumsum([100, 100, LONG, 100, LONG, 100]))
+    assert_same(stream_whole(served, "filter", chunks, rate, wait=False), want)
+
+
+def test_a_long_recording_is_resampled_as_its_preparation(tmp_path):
+    """That has a thread of the model's own, so the one that received it goes on to others."""
+    save_pipeline(tmp_path, "same", [{"resample": {"rate": 16000}}])
+    with (
+        Collector() as collector,
+        Server(tmp_path, "--devices=cpu", f"--otlp-endpoint={collector.url}") as server,
+        grpc.insecure_channel(server.address) as channel,
+    ):
+        whole(server, noise(100), model="same")  # It is compiled by now.
+        for samples, rate, prepared in [
+            (LONG, 48000, True),
+            (LONG, 16000, False),
+            (99, 8000, False),
+        ]:
+            inputs = {"audio": to_tensor(noise(samples)), "sample_rate": to_tensor(np.int64(rate))}
+            request, parent = rondo_pb2.InferRequest(model="same", inputs=inputs), Parent()
+            infer = channel.unary_unary("/rondo.v1.RondoService/Infer")
+            infer(request.SerializeToString(), metadata=[("traceparent", str(parent))])
+            (span,) = collector.requests(parent)
+            wait = collector.parts(span)[0]
+            assert (wait.attributes["rondo.preparation_seconds"] > 0) == prepared
 
 
 @pytest.mark.parametrize("rate", [16000, 44100])
@@ -249,6 +294,26 @@ def test_tritons_sequences_take_a_rate_and_end_with_the_tail(served):
             result = client.infer("filter", inputs, sequence_id=7, **place)
             parts.append({name: result.as_numpy(name) for name in BOTH["outputs"]})
     assert_same(joined(parts), whole(served, x, 22050))
+
+
+def test_a_snapshot_chooses_neither_its_pipelines_version_nor_a_members(tmp_path):
+    save_pipeline(tmp_path, "filter", FILTER)
+    save_gru(tmp_path / "gru/12/model.safetensors", 1)
+    with Server(tmp_path, "--devices=cpu") as server, bare_stream(server, "filter") as stream:
+        stream.call({1: noise(100)}, {1: 16000}, exports=[1])
+        (saved,) = stream.response.snapshots
+    member = b"\n\x03gru\x10%c"  # Its name and version, in the config's binary form.
+    assert member % 12 in saved.snapshot.config
+    saved.snapshot.config = saved.snapshot.config.replace(member % 12, member % 99)
+    saved.snapshot.model_version = 77
+    save_gru(tmp_path / "gru/13/model.safetensors", 2)
+    with Server(tmp_path, "--devices=cpu") as server, bare_stream(server, "filter") as stream:
+        stream.call({1: noise(100)}, imports=[saved])
+        assert stream.response.execution.model_version == 12
+        assert set(re.findall(r'rondo_version_\w+{.*version="(\d+)"', server.metrics_page())) == {
+            "12",
+            "13",
+        }
 
 
 def test_a_members_version_makes_a_version_and_sequences_keep_theirs(tmp_path):

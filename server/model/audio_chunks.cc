@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kValueBytes = SizeOf(DType::kF32);
 constexpr float kFullScale = 32768;
+constexpr int64_t kLongSamples = 1 << 17;  // They take some milliseconds to resample.
 
 void AppendSamples(std::string_view bytes, DType type, std::vector<float>& to) {
   const int64_t count = std::ssize(bytes) / SizeOf(type);
@@ -84,11 +85,16 @@ Status AudioChunks::Add(std::string_view samples, bool flush, Remainder& remaind
     joined_.assign(remainder->values.begin(), remainder->values.begin() + before.KeptInputs());
   AppendSamples(samples, type_, joined_);
   frames_.resize(frames_.size() + values);
-  before.inward().Run(joined_, before.FirstKeptInput(), std::span(frames_).last(values),
-                      before.steps() * pipeline.frame);
   if (!flush) {
     chunk.later = std::make_shared<Leftover>(std::vector<float>(after.KeptValues()), rate, has);
     std::ranges::copy(std::span(joined_).last(after.KeptInputs()), chunk.later->values.begin());
+  }
+  if (rate != pipeline.sample_rate && has - had > kLongSamples) {
+    chunk.long_input = std::exchange(joined_, {});
+    has_long_chunk_ = true;
+  } else {
+    before.inward().Run(joined_, before.FirstKeptInput(), std::span(frames_).last(values),
+                        before.steps() * pipeline.frame);
   }
   remainder = chunk.later;
   chunks_.push_back(std::move(chunk));
@@ -97,6 +103,25 @@ Status AudioChunks::Add(std::string_view samples, bool flush, Remainder& remaind
 }
 
 void AudioChunks::Skip() { steps_.push_back(0); }
+
+bool AudioChunks::ResampleLong(const std::function<bool()>& abandoned) {
+  const std::scoped_lock lock(resampling_);
+  const int64_t frame = pipeline_->frame;
+  for (Chunk& chunk : chunks_) {
+    if (chunk.long_input.empty()) continue;
+    const AudioProgress& before = chunk.before;
+    const auto own =
+        std::span(frames_).subspan(chunk.first_step * frame, steps_[chunk.index] * frame);
+    for (int64_t done = 0; done < std::ssize(own); done += kLongSamples) {
+      if (abandoned()) return false;
+      before.inward().Run(chunk.long_input, before.FirstKeptInput(),
+                          own.subspan(done, std::min(kLongSamples, std::ssize(own) - done)),
+                          before.steps() * frame + done);
+    }
+    chunk.long_input = std::vector<float>();
+  }
+  return true;
+}
 
 TensorView AudioChunks::frames() const {
   return {DType::kF32,

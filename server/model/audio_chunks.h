@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,7 +17,8 @@
 
 namespace rondo {
 
-// Add comes for each chunk, then the job of its frames, and then Finish. Not thread-safe.
+// Add comes for each chunk, then ResampleLong where that is needed, then the job of its frames, and
+// then Finish. Not thread-safe, but several jobs may call ResampleLong at once.
 class AudioChunks {
  public:
   struct Results {
@@ -34,6 +36,12 @@ class AudioChunks {
   // In place of a chunk that does not run.
   void Skip();
 
+  // Whether a chunk is slow to resample. Add has left the values of its frames to ResampleLong, and
+  // Finish is slow too.
+  bool has_long_chunk() const { return has_long_chunk_; }
+  // Returns false where it has been abandoned.
+  bool ResampleLong(const std::function<bool()>& abandoned);
+
   // In f32, as [steps, frame].
   TensorView frames() const;
   std::span<const int64_t> steps() const { return steps_; }  // For each chunk.
@@ -49,6 +57,7 @@ class AudioChunks {
     std::shared_ptr<Leftover> later;  // Null after a flush.
     size_t index = 0;
     int64_t first_step = 0;
+    std::vector<float> long_input;  // Until it is resampled.
   };
 
   // `made` begins with the chunk's first step.
@@ -61,7 +70,11 @@ class AudioChunks {
   std::vector<int64_t> steps_;
   std::vector<float> frames_, joined_, resampled_;  // The last two are scratch.
   int64_t reply_bytes_ = 0;
+  bool has_long_chunk_ = false;
+  std::mutex resampling_;
 };
+
+inline bool HasLongAudio(const Call& call) { return call.audio && call.audio->has_long_chunk(); }
 
 // That a tensor is `rows` rows of mono samples. `name` is for the error.
 Status CheckAudio(const Model& model, std::string_view name, const TensorView& audio, int64_t rows);

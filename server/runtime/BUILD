@@ -89,6 +89,7 @@ cc_test(
         "device_test.cc",
         "lanes_test.cc",
         "queue_bytes_test.cc",
+        "reply_pool_test.cc",
     ],
     tags = ["threads"],
     deps = [

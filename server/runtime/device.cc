@@ -10,6 +10,7 @@
 
 #include "base/spin.h"
 #include "kernels/turn.h"
+#include "server/model/audio_chunks.h"
 #include "server/runtime/replies.h"
 
 namespace rondo {
@@ -18,6 +19,16 @@ namespace {
 constexpr std::chrono::milliseconds kTurn(2);
 // With one more than runs, the device never waits for its thread.
 constexpr size_t kMostLaunched = 2;
+
+Status MakeReady(Job& job) {
+  ModelRunner& runner = job.loaded->runner();
+  if (HasLongAudio(job.call)) {
+    if (!job.call.audio->ResampleLong(job.abandoned)) return Abandoned();
+    RONDO_ASSIGN(const bool ready, runner.Ready(job.call));
+    if (ready) return {};
+  }
+  return runner.Prepare(job.call, job.abandoned);
+}
 
 }  // namespace
 
@@ -175,7 +186,8 @@ Status Device::Admit(Jobs one) {
   Job& job = one.front();
   job.queued = Clock::now();
   Preparer& preparer = job.loaded->preparer_;
-  RONDO_ASSIGN(const bool ready, job.loaded->runner().Ready(job.call));
+  RONDO_ASSIGN(const bool ready,
+               HasLongAudio(job.call) ? false : job.loaded->runner().Ready(job.call));
   if (!ready) RONDO_TRY(preparer.Start());
   job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);
   RONDO_TRY(LeaseBytes(job));
@@ -218,9 +230,7 @@ void Device::Enqueue(Jobs one) {
 void Device::Prepare(Jobs one) {
   Job& job = one.front();
   const Clock::time_point began = Clock::now();
-  Status prepared = job.abandoned() ? Abandoned() : Metered([&] {
-    return job.loaded->runner().Prepare(job.call, job.abandoned);
-  });
+  Status prepared = job.abandoned() ? Abandoned() : Metered([&] { return MakeReady(job); });
   if (prepared) prepared = LeaseBytes(job);  // Only now is the reply's size known.
   job.preparation_time = Clock::now() - began;
   job.size = Lanes::SizeOf(job.call, backend_->traits().window_work);

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "server/model/audio_chunks.h"
+
 namespace rondo {
 namespace {
 
@@ -16,6 +18,7 @@ constexpr int64_t kTaskBytes = int64_t{128} << 10;
 constexpr int64_t kMostBytesAtOrigin = int64_t{1} << 20;
 
 bool IsQuick(const Job& job, const Result<Outcome>& outcome) {
+  if (HasLongAudio(job.call)) return false;
   if (job.call.y_room.empty() || !outcome) return job.call.bytes <= kQuickReplyBytes;
   int64_t bytes = 0;
   for (const Tensor& tensor : outcome->tensors | std::views::values)
@@ -50,6 +53,13 @@ void DeliverReplies(Jobs jobs, std::vector<Result<Outcome>> outcomes, bool idle,
   Replies pooled;
   for (Result<Outcome>& outcome : outcomes) {
     const Job& job = jobs.front();
+    if (outcome && HasLongAudio(job.call)) {
+      Replies alone;
+      alone.jobs.splice(alone.jobs.end(), jobs, jobs.begin());
+      alone.outcomes.push_back(std::move(outcome));
+      pool.PostLong(std::move(alone));
+      continue;
+    }
     Replies& to =
         job.origin && job.call.bytes <= kMostBytesAtOrigin ? by_origin[job.origin] : pooled;
     to.bytes += job.call.bytes;

@@ -25,6 +25,23 @@ void ReplyPool::Post(std::vector<Task> tasks) {
   WakeIfNeeded(lock);
 }
 
+void ReplyPool::PostLong(Task task) {
+  std::unique_lock lock(mutex_);
+  long_tasks_.push_back(std::move(task));
+  if (long_tasks_.size() > 1) return;
+  lock.unlock();
+  Post([this] { RunLongTasks(); });
+}
+
+void ReplyPool::RunLongTasks() {
+  for (std::unique_lock lock(mutex_); !long_tasks_.empty(); long_tasks_.pop_front()) {
+    Task task = std::move(long_tasks_.front());
+    lock.unlock();
+    std::exchange(task, nullptr)();
+    lock.lock();
+  }
+}
+
 void ReplyPool::PostTo(Executor& executor, Task task) {
   {
     const auto lock = LockBriefly(mutex_, spin_);

@@ -24,6 +24,8 @@ class ReplyPool {
 
   void Post(Task task);
   void Post(std::vector<Task> tasks);
+  // Such tasks share one thread, which leaves the others for short ones.
+  void PostLong(Task task);
   // Runs it there, and counts it as one of its own.
   void PostTo(Executor& executor, Task task);
   // Waits until every task so far has run and has been destroyed.
@@ -33,12 +35,14 @@ class ReplyPool {
 
  private:
   void Serve(const std::stop_token& stop);
+  void RunLongTasks();
   // Unlocks.
   void WakeIfNeeded(std::unique_lock<std::mutex>& lock);
 
   const std::chrono::microseconds spin_;
-  std::mutex mutex_;  // Guards the three below.
+  std::mutex mutex_;  // Guards the four below.
   std::deque<Task> tasks_;
+  std::deque<Task> long_tasks_;  // The first is running.
   size_t unfinished_ = 0;
   bool spinning_ = false;
   std::atomic<bool> has_tasks_ = false;

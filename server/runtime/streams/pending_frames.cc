@@ -107,7 +107,7 @@ Status PendingMessage::CutAudio(std::span<Entry* const> fed, const Model& model)
     }
     return {};
   }
-  audio_ = std::make_unique<AudioChunks>(model.pipeline, audio->type);
+  audio_ = std::make_shared<AudioChunks>(model.pipeline, audio->type);
   const std::vector<bool> flushes = FindFlushes();
   const size_t row_bytes = audio->bytes.size() / std::max<int64_t>(message_.steps(), 1);
   std::string_view rest = audio->bytes;

@@ -382,6 +382,7 @@ Call PendingMessage::MakeCall(const Group& group) {
   call.bytes = message_.bytes + reply_bytes_;
   if (frames_) call.bytes += std::ssize(frames_->bytes);
   if (audio_) call.bytes += std::ssize(audio_->frames().bytes) + audio_->reply_bytes();
+  if (HasLongAudio()) call.audio = audio_;
   return call;
 }
 
@@ -406,7 +407,7 @@ std::vector<Job> PendingMessage::Begin(const ImportedVersions& versions) {
 
 bool PendingMessage::CanBeFollowed() const {
   return message_.StartsWithChunks() && message_.exports.empty() && message_.closes.empty() &&
-         groups_.size() == 1 && reply_.errors.empty() &&
+         groups_.size() == 1 && reply_.errors.empty() && !HasLongAudio() &&
          !groups_[0].address->model().signature.last_step;
 }
 
@@ -435,7 +436,7 @@ std::optional<Call> PendingMessage::Follow(const PendingMessage& earlier) {
   const Group& group = groups_.emplace_back(earlier.groups_[0].address, earlier.groups_[0].loaded);
   std::vector<Entry*> fed(entries_.size());
   std::iota(fed.begin(), fed.end(), entries_.data());
-  if (!PlanRest(fed, {}) || !reply_.errors.empty()) return std::nullopt;
+  if (!PlanRest(fed, {}) || !reply_.errors.empty() || HasLongAudio()) return std::nullopt;
   unrecorded_ = 1;
   return MakeCall(group);
 }

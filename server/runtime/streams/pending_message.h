@@ -132,6 +132,8 @@ class PendingMessage {
   Status CutAudio(std::span<Entry* const> fed, const Model& model);
   // For each entry, whether its chunk ends its audio.
   std::vector<bool> FindFlushes();
+  // Its frames then have no values yet, so they cannot be joined to others.
+  bool HasLongAudio() const { return audio_ && audio_->has_long_chunk(); }
   void FinishAudio();
   void CheckChunk(Entry& entry);
   Result<Call>& ChunksFor(const Model& model);
@@ -189,7 +191,7 @@ class PendingMessage {
   const Chunks* fed_ = nullptr;  // The first that the model takes. Any other has equal outputs.
   std::forward_list<std::string> given_;  // The states that came in the message.
   std::optional<Tensor> frames_;          // In place of the message's tensor, where that is cut.
-  std::unique_ptr<AudioChunks> audio_;    // The same for a pipeline.
+  std::shared_ptr<AudioChunks> audio_;    // The same for a pipeline.
   std::unordered_set<SequenceId, SequenceHash> failed_;
   StreamReply reply_;
 };

@@ -7,6 +7,7 @@ import resource
 import signal
 import struct
 import subprocess
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -134,6 +135,13 @@ def test_integers_clip_and_never_wrap(server, tmp_path, bits):
     assert np.array_equal(read_wav(tmp_path / "out.wav")[0], want)
     assert "does not say what audio it takes" in done.stderr
     assert "16000 Hz" in done.stderr
+
+
+def test_an_interval_shorter_than_a_frame_still_plays_no_faster_than_real_time(server, tmp_path):
+    write_wav(tmp_path / "in.wav", tones(4096), rate=8192)
+    began = time.monotonic()
+    server.rondo("stream", "peak", "-i", "in.wav", "-o", "out.csv", "--interval-ms=1")
+    assert time.monotonic() - began >= 0.5
 
 
 @pytest.mark.parametrize("chunk", [1, 128, 1000])

@@ -6,7 +6,7 @@ import wave
 
 import numpy as np
 import pytest
-from harness import Server
+from harness import RefusedError, Server
 from released_data import TESTS, read_records
 from test_corpus import SEQUENTIAL, WIND, Reference, assert_outputs
 
@@ -70,6 +70,14 @@ def test_stock_silero_hears_the_speech_in_frames_of_20_ms(served, client, audio,
     assert round(100 * (y > 0.5).mean()) == 68
     played = served.call("stream", "silero_v6", {"x": audio}, "--chunk=320")
     assert_probabilities(played["y"].numpy(), jfk["prob"])
+
+
+def test_the_command_knows_sileros_rate_and_refuses_another(served, data, jfk, tmp_path):
+    files = ["-i", data / "jfk.wav", "-o", tmp_path / "out.npz"]
+    assert "does not say" not in served.rondo("stream", "silero_v6", *files).stderr
+    assert_probabilities(np.load(tmp_path / "out.npz")["y"], jfk["prob"])
+    with pytest.raises(RefusedError, match=r"trained for 8000 Hz, and .* has 16000 Hz"):
+        served.rondo("stream", "telephone", *files)
 
 
 def test_sileros_frame_follows_from_its_rate(client, audio, silero):

@@ -67,7 +67,7 @@ Result<Input> FromAudio(const Client& client, FileCall call) {
   RONDO_ASSIGN(const std::vector<float> samples, sound.ReadAll());
   const Table table{std::ssize(samples), 1, {}, {samples.begin(), samples.end()}};
   RONDO_ASSIGN(Input input, OneSequence(table, model, std::move(call)));
-  NoteUnknownFit(input.call, sound.format);
+  RONDO_TRY(CheckRate(input.call, model, sound.format));
   return input;
 }
 

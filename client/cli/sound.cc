@@ -102,8 +102,14 @@ std::vector<float> SwapAxes(const std::vector<float>& from, int64_t outer, int64
   return to;
 }
 
-void NoteUnknownFit(const FileCall& call, const AudioFormat& format) {
-  if (format.rate == 0) return;
+Status CheckRate(const FileCall& call, const v1::ModelInfo& model, const AudioFormat& format) {
+  if (format.rate == 0 || format.rate == model.sample_rate()) return {};
+  if (model.sample_rate() > 0) {
+    return Invalid(
+        "model {} was trained for {} Hz, and {} has {} Hz; put the model in a pipeline, which "
+        "resamples",
+        Quoted(call.model), model.sample_rate(), JsonString(call.input.native()), format.rate);
+  }
   const std::string note = Format(
       "rondo: model {} does not say what audio it takes, so it gets the file's samples as they "
       "are: "
@@ -111,6 +117,7 @@ void NoteUnknownFit(const FileCall& call, const AudioFormat& format) {
       Quoted(call.model), format.rate,
       format.channels > 1 ? Format(", and each of the {} channels alone", format.channels) : "");
   std::fputs(note.c_str(), stderr);
+  return {};
 }
 
 }  // namespace rondo::cli

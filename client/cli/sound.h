@@ -27,8 +27,8 @@ struct Sound {
 // From [outer, inner, values] to [inner, outer, values].
 std::vector<float> SwapAxes(const std::vector<float>& from, int64_t outer, int64_t inner);
 
-// Only a pipeline states what audio it takes.
-void NoteUnknownFit(const FileCall& call, const AudioFormat& format);
+// For a model that is no pipeline. Where its rate is not known, this prints a note.
+Status CheckRate(const FileCall& call, const v1::ModelInfo& model, const AudioFormat& format);
 
 Status StreamSound(const Client& client, const FileCall& call, const Playback& playback,
                    const v1::ModelInfo& model, Sound& sound);

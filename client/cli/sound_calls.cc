@@ -51,7 +51,8 @@ bool MayBeSamples(const v1::ModelInfo& model) {
 
 Result<Cutting> CuttingFor(const v1::ModelInfo& model, const FileCall& call,
                            const Playback& playback, const AudioFormat& format) {
-  const auto paced = std::llround(playback.interval.count() * static_cast<double>(format.rate));
+  const double samples = playback.interval.count() * static_cast<double>(format.rate);
+  const int64_t paced = samples > 0 ? std::max<int64_t>(std::llround(samples), 1) : 0;
   const int64_t asked = playback.chunk.value_or(paced), usual = kUsualSamples / format.channels;
   if (model.has_pipeline()) return Cutting{.chunk = asked > 0 ? asked : usual};
   if (!MayBeSamples(model)) {
@@ -75,6 +76,14 @@ Result<Cutting> CuttingFor(const v1::ModelInfo& model, const FileCall& call,
   });
   const bool may_give_audio = model.output_size() == step || model.output_size() == 0;
   return Cutting{step, steps * step, wants_audio && may_give_audio};
+}
+
+// A chunk that follows from the interval is rounded up to whole steps, and the interval with it.
+load::Seconds IntervalOf(const Playback& playback, const Cutting& cutting,
+                         const AudioFormat& format) {
+  if (playback.chunk || playback.interval.count() == 0 || format.rate == 0)
+    return playback.interval;
+  return load::Seconds(static_cast<double>(cutting.chunk) / static_cast<double>(format.rate));
 }
 
 v1::PipelineOutput OutputOf(const Cutting& cutting, const AudioFormat& format) {
@@ -225,11 +234,11 @@ Status StreamSound(const Client& client, const FileCall& call, const Playback& p
                                                   ? OutputsOf(model, sound.format)
                                                   : std::vector{OutputOf(cutting, sound.format)};
   RONDO_ASSIGN(SoundOutputs outputs, SoundOutputs::Create(call, all, sound.format));
-  if (!model.has_pipeline()) NoteUnknownFit(call, sound.format);
+  if (!model.has_pipeline()) RONDO_TRY(CheckRate(call, model, sound.format));
   RONDO_ASSIGN(std::string how,
                Player(sound, cutting, call.delay.value_or(0),
                       client.OpenStream(call.model, playback.stream), all.at(0).name(), outputs)
-                   .Play(playback.interval));
+                   .Play(IntervalOf(playback, cutting, sound.format)));
   if (cutting.is_waveform && !call.delay)
     how += "; any delay of the model's own is still in it, unless --delay states it";
   return outputs.Commit(how);

@@ -80,6 +80,7 @@ void Describe(const Version& version, v1::ModelInfo& info) {
   info.set_input_size(model.callers_signature().input_size);
   info.set_output_size(model.callers_signature().output_size);
   info.set_frame(model.signature.frame);
+  info.set_sample_rate(model.signature.sample_rate);
   info.set_last_step(model.signature.last_step);
   for (const Port& port : model.listed_signature().inputs) Describe(port, *info.add_inputs());
   for (const Port& port : model.listed_signature().outputs) Describe(port, *info.add_outputs());

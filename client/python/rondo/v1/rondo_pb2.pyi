@@ -434,7 +434,7 @@ class ExplainResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame", "no_gradients_reason", "module", "pipeline", "share", "other_versions")
+    __slots__ = ("name", "refusal", "version", "cell", "precision", "layers", "directions", "hidden_size", "projection_size", "input_size", "output_size", "vocabulary_size", "last_step", "gradients", "placements", "notes", "hash", "sequences", "retired", "engine", "engine_reason", "inputs", "outputs", "streamable", "format", "states", "held", "batch_first", "frame", "no_gradients_reason", "module", "pipeline", "share", "other_versions", "sample_rate")
     NAME_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -469,6 +469,7 @@ class ModelInfo(_message.Message):
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     OTHER_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_RATE_FIELD_NUMBER: _ClassVar[int]
     name: str
     refusal: str
     version: int
@@ -503,7 +504,8 @@ class ModelInfo(_message.Message):
     pipeline: PipelineInfo
     share: int
     other_versions: _containers.RepeatedCompositeFieldContainer[ModelInfo]
-    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ..., no_gradients_reason: _Optional[str] = ..., module: _Optional[str] = ..., pipeline: _Optional[_Union[PipelineInfo, _Mapping]] = ..., share: _Optional[int] = ..., other_versions: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
+    sample_rate: int
+    def __init__(self, name: _Optional[str] = ..., refusal: _Optional[str] = ..., version: _Optional[int] = ..., cell: _Optional[str] = ..., precision: _Optional[str] = ..., layers: _Optional[int] = ..., directions: _Optional[int] = ..., hidden_size: _Optional[int] = ..., projection_size: _Optional[int] = ..., input_size: _Optional[int] = ..., output_size: _Optional[int] = ..., vocabulary_size: _Optional[int] = ..., last_step: _Optional[bool] = ..., gradients: _Optional[_Iterable[str]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., hash: _Optional[str] = ..., sequences: _Optional[int] = ..., retired: _Optional[_Iterable[_Union[RetiredVersion, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., streamable: _Optional[bool] = ..., format: _Optional[str] = ..., states: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., held: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., batch_first: _Optional[bool] = ..., frame: _Optional[int] = ..., no_gradients_reason: _Optional[str] = ..., module: _Optional[str] = ..., pipeline: _Optional[_Union[PipelineInfo, _Mapping]] = ..., share: _Optional[int] = ..., other_versions: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ..., sample_rate: _Optional[int] = ...) -> None: ...
 
 class PipelineInfo(_message.Message):
     __slots__ = ("sample_rate", "delay_seconds", "outputs", "members")

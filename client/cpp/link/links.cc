@@ -1,7 +1,8 @@
 #include "client/cpp/link/links.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
-#include <condition_variable>
 #include <utility>
 
 #include "proto/link/spinners.h"
@@ -24,8 +25,29 @@ void Links::NoteFailure(const std::string& address) {
   ask_again_[address] = std::chrono::steady_clock::now() + kPauseAfterFailure;
 }
 
+bool Links::AwaitHandshake(std::unique_lock<std::mutex>& lock, const std::string& socket,
+                           Deadline deadline) {
+  const auto ended = [&] { return !in_handshake_.contains(socket); };
+  if (deadline) return handshake_ended_.wait_until(lock, *deadline, ended);
+  handshake_ended_.wait(lock, ended);
+  return true;
+}
+
+auto Links::Handshake(std::unique_lock<std::mutex>& lock, const std::string& socket,
+                      const auto& open) {
+  in_handshake_.insert(socket);
+  lock.unlock();
+  const absl::Cleanup end = [&] {
+    lock.lock();
+    in_handshake_.erase(socket);
+    handshake_ended_.notify_all();
+  };
+  return open();
+}
+
 std::shared_ptr<StreamLink> Links::ForStream(const v1::ShareMemoryResponse& invitation) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
+  AwaitHandshake(lock, invitation.socket());
   std::erase_if(for_streams_, [](const auto& entry) { return entry.second.expired(); });
   std::multimap<int64_t, std::shared_ptr<StreamLink>> by_streams;
   for (auto [at, end] = for_streams_.equal_range(invitation.socket()); at != end; ++at) {
@@ -41,7 +63,8 @@ std::shared_ptr<StreamLink> Links::ForStream(const v1::ShareMemoryResponse& invi
       std::ssize(by_streams) >= std::min(link::Processors(), kMostLinks)) {
     if (std::shared_ptr<StreamLink> known = least_busy()) return known;
   }
-  std::shared_ptr<StreamLink> opened = StreamLink::Open(invitation);
+  std::shared_ptr<StreamLink> opened =
+      Handshake(lock, invitation.socket(), [&] { return StreamLink::Open(invitation); });
   if (!opened || !opened->Promise()) return least_busy();
   for_streams_.emplace(invitation.socket(), opened);
   return opened;
@@ -63,9 +86,11 @@ std::shared_ptr<BlockLink> Links::ForBlocks(const std::shared_ptr<const Connecti
     return nullptr;
   }
   lock.lock();
+  if (!AwaitHandshake(lock, invitation->socket(), deadline)) return nullptr;
   auto found = for_blocks_.find(invitation->socket());
   if (found == for_blocks_.end() || !found->second.link->IsOpen()) {
-    Descriptor socket = AcceptInvitation(*invitation, deadline);
+    Descriptor socket = Handshake(lock, invitation->socket(),
+                                  [&] { return AcceptInvitation(*invitation, deadline); });
     if (!socket) {
       NoteFailure(connection->address);
       return nullptr;

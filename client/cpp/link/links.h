@@ -2,9 +2,11 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
@@ -39,14 +41,21 @@ class Links {
     std::weak_ptr<const Connection> connection;  // The last that has reached its server.
   };
 
+  // A server has one handshake at a time, and no other server's callers wait for that. These two
+  // let go of the lock meanwhile. The first returns false at the deadline.
+  bool AwaitHandshake(std::unique_lock<std::mutex>& lock, const std::string& socket,
+                      Deadline deadline = {});
+  auto Handshake(std::unique_lock<std::mutex>& lock, const std::string& socket, const auto& open);
   void Sweep(const std::stop_token& stop);
 
   const bool enabled_;
   std::mutex failures_mutex_;  // Guards the one below.
   std::map<std::string, std::chrono::steady_clock::time_point> ask_again_;
   ReplySizes reply_sizes_;
-  std::mutex mutex_;  // Guards all below, also while a link is made.
+  std::mutex mutex_;  // Guards all below.
+  std::condition_variable handshake_ended_;
   // By the socket's name.
+  std::set<std::string> in_handshake_;
   std::multimap<std::string, std::weak_ptr<StreamLink>> for_streams_;
   std::map<std::string, Reached> for_blocks_;
   std::jthread sweeping_;  // It ends with the last of those.

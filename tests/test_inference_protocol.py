@@ -254,7 +254,9 @@ def test_what_is_not_supported_is_refused_by_name(server, client):
 def test_perf_analyzer_measures_a_model(tmp_path, sequences, protocol, mode, memory):
     save_model(tmp_path, "lstm", torch.nn.LSTM(3, 5), {"expectsSequences": sequences})
     flags = ["-i", protocol, "-m", "lstm", "--shape", "x:2,1,3", "--concurrency-range", "4"]
-    flags += ["--shared-memory", memory]
+    # Each worker's 100 requests are whole sequences. Otherwise it would end its last one in a call
+    # that may overtake the one before, which Triton's protocol keeps in order only in a stream.
+    flags += ["--shared-memory", memory, "--sequence-length=20", "--sequence-length-variation=0"]
     with Server(tmp_path, "--devices=cpu", "--allow-shared-memory", HTTP) as server:
         address = server.http_address if protocol == "http" else server.address
         command = [*os.environ["RONDO_PERF_ANALYZER"].splitlines(), "-u", address]
@@ -262,10 +264,5 @@ def test_perf_analyzer_measures_a_model(tmp_path, sequences, protocol, mode, mem
         assert done.returncode == 0, done.stdout + done.stderr
         assert "Unable to" not in done.stderr
         assert re.search(r"Successful request count: [1-9]", done.stdout)
-        errors = server.metric("rondo_request_errors_total")
-        if sequences and mode == "--async":
-            # As it exits, each worker ends its sequence in a call that may overtake its last one.
-            assert errors == server.metric("rondo_request_errors_total", code="NOT_FOUND") <= 4
-        else:
-            assert errors == 0
-        assert (server.metric("rondo_sequences_opened_total") > 0) == sequences
+        assert server.metric("rondo_request_errors_total") == 0
+        assert server.metric("rondo_sequences_opened_total") == 20 * sequences

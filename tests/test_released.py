@@ -60,6 +60,22 @@ def test_a_stored_checkpoint_goes_on(stored, kind):
     assert_close(got, {name: own for name, own in expected.items() if name.startswith(kind)})
 
 
+def test_a_stored_snapshot_from_within_a_frame_goes_on(device):
+    """It has format 2. Each frame of 8 gives its values, plus the sum of all so far."""
+    snapshot = rondo.Snapshot.FromString((RELEASED / "frames/snapshot.binpb").read_bytes())
+    assert (snapshot.format, snapshot.position) == (2, 11)
+    x = torch.arange(24.0)
+    frames = x.reshape(3, 8)
+    with (
+        Server(RELEASED / "frames/models", f"--devices={device}") as server,
+        rondo.Client(server.address) as client,
+        client.stream("sums") as stream,
+    ):
+        stream.import_(1, snapshot)
+        assert stream.export(1) == snapshot
+        assert torch.equal(stream.feed(1, x[11:]), (frames + frames.sum(1, True).cumsum(0))[1:])
+
+
 @pytest.mark.parametrize("changed", [False, True])
 def test_a_stored_snapshot_of_a_pipeline_goes_on(tmp_path, device, changed):
     """It has format 3: a rate of its own, samples that wait, and a native and a graph member."""

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
 from deployment import PODMAN, output
-from harness import Server, assert_close, save_model
+from harness import Server, assert_close, fetch, save_model
 from safetensors.torch import load_file, save_file
 
 pytestmark = pytest.mark.skipif("RONDO_IMAGE" not in os.environ, reason="./dev image-test runs it")
@@ -50,6 +51,24 @@ def test_a_read_only_container_answers_forward_without_root(image, labels, tmp_p
         process = output(PODMAN, "inspect", "--format={{.State.Pid}}", "server").strip()
         assert "Uid:\t65532\t65532" in Path(f"/proc/{process}/status").read_text()
     assert_close(load_file(tmp_path / "out"), dict(zip(("y", "hn"), gru(x), strict=True)))
+
+
+def test_the_images_own_addresses_take_ipv4_and_ipv6(image, tmp_path):
+    save_model(tmp_path, "gru", torch.nn.GRU(3, 5))
+    for path in (tmp_path, *tmp_path.iterdir()):
+        path.chmod(0o777)
+    flags = ["--http-listen=[::]:8000"]
+    # The script drops the harness's own flags, which would hide the image's.
+    script = (
+        f"exec {shlex.join(map(str, [*RUN, f'--volume={tmp_path}:/models:ro', image, *flags]))}"
+    )
+    with Server("/models", program=["sh", "-c", script]):
+        for host in ("127.0.0.1", "[::1]"):
+            assert "gru" in output(
+                *RUN, "--entrypoint=rondo", image, "models", f"--server={host}:50051"
+            )
+            assert "rondo_build_info" in fetch(f"http://{host}:9464/metrics")
+            assert "gru" in fetch(f"http://{host}:8000/v2/models/gru")
 
 
 def test_the_tag_the_labels_and_the_server_agree(image, labels):

@@ -89,6 +89,12 @@ Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message,
   return ViewAs(name, type, message, find);
 }
 
+Result<std::optional<TensorView>> ViewIf(bool present, std::string_view name,
+                                         const v1::Tensor& message, const FindShared& find) {
+  if (!present) return std::nullopt;
+  return ViewOf(name, message, find);
+}
+
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message) {
   RONDO_ASSIGN(TensorView view, ViewOf(name, message));
   return Tensor{view.type, std::move(view.shape), std::move(*message.mutable_data())};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string_view>
 
 #include "base/tensor.h"
@@ -23,6 +24,9 @@ using FindShared = std::function<Result<std::string_view>(std::string_view name,
 Result<DType> FromProto(std::string_view name, v1::DataType type);
 Result<TensorView> ViewOf(std::string_view name, const v1::Tensor& message,
                           const FindShared& find = {});
+// For a field that may be absent.
+Result<std::optional<TensorView>> ViewIf(bool present, std::string_view name,
+                                         const v1::Tensor& message, const FindShared& find = {});
 // Leaves the message without its bytes.
 Result<Tensor> TakeTensor(std::string_view name, v1::Tensor& message);
 

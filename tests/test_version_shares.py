@@ -151,9 +151,11 @@ def test_each_protocol_may_name_a_version(shared, number):
 
 def test_a_version_that_is_not_served_is_not_found(shared):
     server, client, _ = shared
-    for name in ("m/4", "m/x", "m/01", "m/1/2"):
+    causes = dict.fromkeys(("m/4", "m/01"), "is not served here; the server has")
+    causes |= {name: f'no model "{name}"; the server has m' for name in ("m/x", "m/1/2", "m/")}
+    for name, cause in causes.items():
         for call in (client.model, lambda own: client.forward(own, X)):
-            with refused(StatusCode.NOT_FOUND, "is not served here; the server has"):
+            with refused(StatusCode.NOT_FOUND, cause):
                 call(name)
     with refused(StatusCode.NOT_FOUND, "is not served here"):
         client.stream("m/4").open(1)

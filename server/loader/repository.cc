@@ -45,12 +45,26 @@ Result<WeightsFormat> CheckWeights(const fs::path& weights, const LoadLimits& li
   return file->format;
 }
 
-Result<std::string> ConfigOf(const VersionFiles& files) {
-  RONDO_ASSIGN(std::string json, ReadConfig(files.config));
-  if (!files.precision) return json;
-  RONDO_ASSIGN(v1::ModelConfig config, ParseConfig(json));
-  config.set_precision(Name(*files.precision));
-  return ConfigText(config);
+// What a config says of how a version is built.
+struct Settings {
+  v1::ModelConfig config;  // Without "versions".
+  bool lists_versions = false;
+  bool is_given = false;  // A file that only chooses versions gives none.
+};
+
+Result<Settings> ReadSettings(const fs::path& path) {
+  RONDO_ASSIGN(v1::ModelConfig config, ReadConfig(path).and_then(ParseConfig));
+  const bool lists_versions = !config.versions().empty();
+  config.clear_versions();
+  const bool is_given = lists_versions ? config.ByteSizeLong() > 0 : IsThere(path);
+  return Settings{std::move(config), lists_versions, is_given};
+}
+
+Result<Settings> SettingsOfVersion(const ModelFiles& files, int64_t version) {
+  RONDO_ASSIGN(Settings settings, ReadSettings(files.ConfigOf(version)));
+  if (!settings.lists_versions || !files.own_configs.contains(version)) return settings;
+  return Invalid(R"(its own config has "versions"; move that to {})",
+                 JsonString(files.config.native()));
 }
 
 Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_view json,
@@ -64,21 +78,12 @@ Result<Model> Build(const fs::path& weights, WeightsFormat format, std::string_v
   return BuildModel(std::move(tensors), json, metadata);
 }
 
-// A config that only chooses versions says nothing of how they are built.
-bool HasSettings(const fs::path& path) {
-  v1::ModelConfig config = ReadConfig(path).and_then(ParseConfig).value_or(v1::ModelConfig());
-  if (config.versions().empty()) return IsThere(path);
-  config.clear_versions();
-  return config.ByteSizeLong() > 0;
-}
-
-Result<Model> Load(const fs::path& weights, const std::function<Result<std::string>()>& read_config,
-                   const LoadLimits& limits, const TritonFolder& triton = {}) try {
+Result<Model> Load(const fs::path& weights, const std::function<Result<Settings>()>& read_settings,
+                   const LoadLimits& limits, const fs::path& folder = {}) try {
   const Meter meter;
   RONDO_ASSIGN(const WeightsFormat format, CheckWeights(weights, limits));
-  RONDO_ASSIGN(const std::string json, read_config());
-  RONDO_ASSIGN(v1::ModelConfig config, ParseConfig(json));
-  config.clear_versions();
+  RONDO_ASSIGN(Settings settings, read_settings());
+  v1::ModelConfig& config = settings.config;
   if (HasKeysOfPipeline(config)) {
     return Invalid(
         R"("pipeline", "sampleRate", "inputs" and "outputs" are for a config with no weights beside it; give the pipeline a name of its own)");
@@ -86,7 +91,7 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
   const auto build = [&](const auto& own) {
     return Build(weights, format, ConfigText(own), limits);
   };
-  RONDO_ASSIGN(Model model, BuildWithTriton(weights, triton, config, build));
+  RONDO_ASSIGN(Model model, BuildWithTriton(weights, {folder, settings.is_given}, config, build));
   model.config = ConfigBytes(config);
   return model;
 } catch (const std::bad_alloc&) {
@@ -100,27 +105,33 @@ Result<Model> Load(const fs::path& weights, const std::function<Result<std::stri
 }  // namespace
 
 Result<Model> LoadVersion(const VersionFiles& files, const LoadLimits& limits) {
-  return Load(files.weights, [&] { return ConfigOf(files); }, limits,
-              {files.folder, HasSettings(files.config)});
+  const auto read_settings = [&] {
+    Result<Settings> settings = ReadSettings(files.config);
+    if (settings && files.precision) settings->config.set_precision(Name(*files.precision));
+    return settings;
+  };
+  return Load(files.weights, read_settings, limits, files.folder);
 }
 
 Result<Model> LoadUnderConfig(const fs::path& weights, std::string_view config,
                               const LoadLimits& limits) {
-  const auto read_config = [&]() -> Result<std::string> {
+  const auto read_settings = [&]() -> Result<Settings> {
     v1::ModelConfig parsed;
     if (!parsed.ParseFromString(config)) return Invalid("the snapshot's config does not parse");
-    return ConfigText(parsed);
+    parsed.clear_versions();
+    // By way of its text, as a file's goes.
+    RONDO_ASSIGN(v1::ModelConfig checked, ParseConfig(ConfigText(parsed)));
+    return Settings{std::move(checked)};
   };
-  RONDO_ASSIGN(Model model, Load(weights, read_config, limits));
+  RONDO_ASSIGN(Model model, Load(weights, read_settings, limits));
   model.config = config;  // A later release may write the same one in other bytes.
   model.has_callers_config = true;
   return model;
 }
 
 Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimits& limits) {
-  const auto read_config = [&] { return ReadConfigOfVersion(files, version); };
-  RONDO_ASSIGN(Model model, Load(files.versions.at(version), read_config, limits,
-                                 {files.folder, HasSettings(files.ConfigOf(version))}));
+  const VersionFiles own{files.versions.at(version), files.ConfigOf(version), {}, files.folder};
+  RONDO_ASSIGN(Model model, LoadVersion(own, limits));
   model.name = files.name;
   model.version = version;
   return model;
@@ -138,21 +149,14 @@ Result<std::map<int64_t, int64_t>> ReadShares(const ModelFiles& files) {
 }
 
 Result<std::string> ReadConfigOfVersion(const ModelFiles& files, int64_t version) {
-  RONDO_ASSIGN(v1::ModelConfig config, ReadConfig(files.ConfigOf(version)).and_then(ParseConfig));
-  if (!config.versions().empty() && files.own_configs.contains(version)) {
-    return Invalid(R"(its own config has "versions"; move that to {})",
-                   JsonString(files.config.native()));
-  }
-  config.clear_versions();
-  return ConfigText(config);
+  RONDO_ASSIGN(const Settings settings, SettingsOfVersion(files, version));
+  return ConfigText(settings.config);
 }
 
 Result<std::string> StampOfVersion(const ModelFiles& files, int64_t version) {
-  RONDO_ASSIGN(const std::string config, ReadConfigOfVersion(files, version));
-  RONDO_ASSIGN(const v1::ModelConfig parsed, ParseConfig(config));
-  const bool overrides_triton =
-      IsThere(files.folder / kTritonConfigName) && HasSettings(files.ConfigOf(version));
-  return Format("{} {}{}", overrides_triton, ConfigBytes(parsed), StampOf(files, version));
+  RONDO_ASSIGN(const Settings settings, SettingsOfVersion(files, version));
+  const bool overrides_triton = settings.is_given && IsThere(files.folder / kTritonConfigName);
+  return Format("{} {}{}", overrides_triton, ConfigBytes(settings.config), StampOf(files, version));
 }
 
 }  // namespace rondo

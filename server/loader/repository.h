@@ -35,7 +35,8 @@ Result<Model> LoadModel(const ModelFiles& files, int64_t version, const LoadLimi
 
 // The config's "versions": each number with its share. Empty where it has none.
 Result<std::map<int64_t, int64_t>> ReadShares(const ModelFiles& files);
-// The config that a version is built with, which has no "versions".
+// The config that a version is built with, which has no "versions". This and the next fail where a
+// version's own config has those.
 Result<std::string> ReadConfigOfVersion(const ModelFiles& files, int64_t version);
 // Differs whenever LoadModel may give another result. A change of "versions" leaves it as it is.
 Result<std::string> StampOfVersion(const ModelFiles& files, int64_t version);

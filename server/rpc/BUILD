@@ -127,8 +127,18 @@ cc_library(
     ],
     deps = [
         ":common",
+        ":messages",
         "//proto:translate",
         "//server/runtime/streams",
+    ],
+)
+
+cc_test(
+    name = "intake_test",
+    srcs = ["intake_test.cc"],
+    deps = [
+        ":common",
+        "@env//:gtest",
     ],
 )
 

@@ -14,15 +14,9 @@
 namespace rondo {
 namespace {
 
-Result<std::optional<TensorView>> ReadIf(bool present, std::string_view name,
-                                         const v1::Tensor& tensor, const FindShared& find = {}) {
-  if (!present) return std::nullopt;
-  return ViewOf(name, tensor, find);
-}
-
 Result<Request> ReadInputs(Pass pass, const auto& message, const FindShared& find = {}) {
   Request request{.pass = pass, .batch_first = message.batch_first()};
-  RONDO_ASSIGN(request.lengths, ReadIf(message.has_lengths(), "lengths", message.lengths(), find));
+  RONDO_ASSIGN(request.lengths, ViewIf(message.has_lengths(), "lengths", message.lengths(), find));
   if constexpr (requires { message.inputs(); }) {
     if (!message.inputs().empty()) {
       if (message.has_x() || message.has_h0() || message.has_c0())
@@ -33,15 +27,15 @@ Result<Request> ReadInputs(Pass pass, const auto& message, const FindShared& fin
   }
   if (!message.has_x()) return Invalid("x is missing; every request needs it");
   RONDO_ASSIGN(request.x, ViewOf("x", message.x(), find));
-  RONDO_ASSIGN(request.h0, ReadIf(message.has_h0(), "h0", message.h0(), find));
-  RONDO_ASSIGN(request.c0, ReadIf(message.has_c0(), "c0", message.c0(), find));
+  RONDO_ASSIGN(request.h0, ViewIf(message.has_h0(), "h0", message.h0(), find));
+  RONDO_ASSIGN(request.c0, ViewIf(message.has_c0(), "c0", message.c0(), find));
   return request;
 }
 
 Status ReadOutputGradients(const auto& message, Request& request, const FindShared& find = {}) {
-  RONDO_ASSIGN(request.dy, ReadIf(message.has_dy(), "dy", message.dy(), find));
-  RONDO_ASSIGN(request.dhn, ReadIf(message.has_dhn(), "dhn", message.dhn(), find));
-  RONDO_ASSIGN(request.dcn, ReadIf(message.has_dcn(), "dcn", message.dcn(), find));
+  RONDO_ASSIGN(request.dy, ViewIf(message.has_dy(), "dy", message.dy(), find));
+  RONDO_ASSIGN(request.dhn, ViewIf(message.has_dhn(), "dhn", message.dhn(), find));
+  RONDO_ASSIGN(request.dcn, ViewIf(message.has_dcn(), "dcn", message.dcn(), find));
   RONDO_ASSIGN(request.output_gradients,
                ViewsOf("the gradient at", message.output_gradients(), find));
   if (!request.output_gradients.empty() && (request.dy || request.dhn || request.dcn))
@@ -129,7 +123,7 @@ Result<StepRequest> ReadRequest(const v1::StepRequest& message) {
   StepRequest step{.step = message.step(), .carry_state = message.carry_state()};
   RONDO_ASSIGN(step.request, ReadInputs(Pass::kForward, message));
   RONDO_TRY(ReadOutputGradients(message, step.request));
-  RONDO_ASSIGN(step.request.targets, ReadIf(message.has_targets(), "targets", message.targets()));
+  RONDO_ASSIGN(step.request.targets, ViewIf(message.has_targets(), "targets", message.targets()));
   RONDO_ASSIGN(step.loss, ReadLoss(message));
   if (message.has_learning_rate()) step.learning_rate = message.learning_rate();
   step.checksum = ChecksumOf(message);

@@ -11,16 +11,10 @@
 namespace rondo {
 namespace {
 
-Result<std::optional<TensorView>> ReadIf(bool present, std::string_view name,
-                                         const v1::Tensor& tensor) {
-  if (!present) return std::nullopt;
-  return ViewOf(name, tensor);
-}
-
 Status ReadTensors(const v1::StreamRequest& message, StreamMessage& read) {
-  RONDO_ASSIGN(read.h0, ReadIf(message.opens().has_h0(), "h0", message.opens().h0()));
-  RONDO_ASSIGN(read.c0, ReadIf(message.opens().has_c0(), "c0", message.opens().c0()));
-  RONDO_ASSIGN(read.x, ReadIf(message.chunks().has_x(), "x", message.chunks().x()));
+  RONDO_ASSIGN(read.h0, ViewIf(message.opens().has_h0(), "h0", message.opens().h0()));
+  RONDO_ASSIGN(read.c0, ViewIf(message.opens().has_c0(), "c0", message.opens().c0()));
+  RONDO_ASSIGN(read.x, ViewIf(message.chunks().has_x(), "x", message.chunks().x()));
   RONDO_ASSIGN(read.first_inputs, ViewsOf("input", message.opens().inputs()));
   if (message.chunks().has_named()) {
     RONDO_ASSIGN(read.inputs, ViewsOf("input", message.chunks().named().inputs()));
@@ -36,7 +30,7 @@ Result<Snapshot> ReadSnapshot(const v1::Snapshot& message) {
   snapshot.sample_rate = message.sample_rate();
   snapshot.samples = message.samples();
   RONDO_ASSIGN(snapshot.remainder,
-               ReadIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
+               ViewIf(message.has_remainder(), "the snapshot's remainder", message.remainder()));
   RONDO_TRY(snapshot.Check());
   for (const v1::Tensor& tensor : message.state()) {
     RONDO_ASSIGN(snapshot.state.emplace_back(), ViewOf("the snapshot's state", tensor));

@@ -1,10 +1,10 @@
 // Writes the bytes that Protobuf would, with no message in between to copy the tensors into.
-#include <bit>
 #include <span>
 #include <type_traits>
 #include <utility>
 
 #include "proto/translate.h"
+#include "server/rpc/messages.h"
 #include "server/rpc/stream_wire.h"
 
 namespace rondo {
@@ -22,11 +22,6 @@ class Output {
   // These leave out a zero or empty value.
   void Integer(int field, uint64_t value) {
     if (value != 0) Head(field, kVarint, value);
-  }
-  void Double(int field, double value) {
-    if (std::bit_cast<uint64_t>(value) == 0) return;
-    Varint(field << 3 | kFixed64);
-    Raw({reinterpret_cast<const char*>(&value), sizeof(value)});
   }
   void Bytes(int field, std::string_view bytes) {
     if (!bytes.empty()) OptionalBytes(field, bytes);
@@ -57,9 +52,18 @@ class Output {
       write(*this);
     }
   }
+  void Copy(int field, const google::protobuf::MessageLite& message) {
+    const size_t bytes = message.ByteSizeLong();
+    Head(field, kSized, bytes);
+    if (to_ != nullptr) {
+      std::ignore =
+          message.SerializeWithCachedSizesToArray(reinterpret_cast<uint8_t*>(to_ + size_));
+    }
+    size_ += bytes;
+  }
 
  private:
-  static constexpr int kVarint = 0, kFixed64 = 1, kSized = 2;
+  static constexpr int kVarint = 0, kSized = 2;
 
   void Head(int field, int type, uint64_t value) {
     Varint(field << 3 | type);
@@ -122,18 +126,6 @@ void WriteError(int field, const Error& error, Output& to) {
   });
 }
 
-void WriteExecution(int field, const Model& model, const Outcome& outcome, Output& to) {
-  using Of = v1::Execution;
-  to.Message(field, [&](Output& out) {
-    out.Integer(Of::kModelVersionFieldNumber, model.version);
-    out.Bytes(Of::kDeviceFieldNumber, outcome.device);
-    out.Bytes(Of::kKernelFieldNumber, outcome.kernel);
-    out.Integer(Of::kBatchSizeFieldNumber, outcome.batch_size);
-    out.Double(Of::kQueueSecondsFieldNumber, outcome.queue_time.count());
-    out.Double(Of::kComputeSecondsFieldNumber, outcome.compute_time.count());
-  });
-}
-
 // Returns its size.
 size_t WriteReply(const StreamReply& reply, Output to) {
   using Of = v1::StreamResponse;
@@ -153,7 +145,11 @@ size_t WriteReply(const StreamReply& reply, Output to) {
   }
   if (!reply.accepted) WriteError(Of::kRefusalFieldNumber, reply.accepted.error(), to);
   to.Integer(Of::kHandoverFieldNumber, reply.handover);
-  if (reply.outcome) WriteExecution(Of::kExecutionFieldNumber, *reply.model, *reply.outcome, to);
+  if (reply.outcome) {
+    thread_local v1::Execution execution;  // Its strings keep their memory.
+    WriteExecution(*reply.model, *reply.outcome, execution);
+    to.Copy(Of::kExecutionFieldNumber, execution);
+  }
   for (const auto& [name, tensor] : reply.outputs) {
     to.Message(Of::kOutputsFieldNumber, [&](Output& out) {
       out.OptionalBytes(kKey, name);

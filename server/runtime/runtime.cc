@@ -35,17 +35,6 @@ Result<std::shared_ptr<const Version>> FindNamed(const CatalogEntry& entry, Mode
               Abridged(versions | std::views::transform(text)));
 }
 
-std::unexpected<Error> NoSuchModel(std::string_view name, const Runtime::Catalog& catalog) {
-  return Fail(Code::kNotFound, "there is no model {}; the server has {}", Quoted(name),
-              Abridged(catalog | std::views::keys));
-}
-
-// Whether its slash parts no model from no number, as in "../speech".
-bool IsPath(ModelName name, const Runtime::Catalog& catalog) {
-  return name.version.find_first_not_of("0123456789") != std::string_view::npos &&
-         !catalog.contains(name.model);
-}
-
 }  // namespace
 
 std::shared_ptr<LoadedModel> Version::Least(int64_t (Device::*load)() const) const {
@@ -199,7 +188,10 @@ std::vector<const Device*> Runtime::devices() const {
 
 Result<const CatalogEntry*> Runtime::FindEntry(std::string_view name) const {
   const auto found = catalog_.find(name);
-  if (found == catalog_.end()) return NoSuchModel(name, catalog_);
+  if (found == catalog_.end()) {
+    return Fail(Code::kNotFound, "there is no model {}; the server has {}", Quoted(name),
+                Abridged(catalog_ | std::views::keys));
+  }
   if (found->second.served) return &found->second;
   return Fail(Code::kFailedPrecondition, "model {} is refused: {}", Quoted(name),
               found->second.refusal);
@@ -208,7 +200,6 @@ Result<const CatalogEntry*> Runtime::FindEntry(std::string_view name) const {
 Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
                                                      std::string_view number) const {
   const std::shared_lock lock(mutex_);
-  if (IsPath({name, number}, catalog_)) return NoSuchModel(Format("{}/{}", name, number), catalog_);
   RONDO_ASSIGN(const CatalogEntry* entry, FindEntry(name));
   if (number.empty()) return entry->served;
   return FindNamed(*entry, {name, number});
@@ -216,8 +207,6 @@ Result<std::shared_ptr<const Version>> Runtime::Find(std::string_view name,
 
 Result<std::shared_ptr<const Version>> Runtime::Assign(ModelName name) const {
   const std::shared_lock lock(mutex_);
-  if (IsPath(name, catalog_))
-    return NoSuchModel(Format("{}/{}", name.model, name.version), catalog_);
   RONDO_ASSIGN(const CatalogEntry* entry, FindEntry(name.model));
   if (!name.version.empty()) return FindNamed(*entry, name);
   if (entry->shares.size() < 2) return entry->served;

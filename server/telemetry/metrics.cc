@@ -262,14 +262,13 @@ void Metrics::RecordSequenceErrorOf(std::string_view model, int64_t version, Cod
               [&](ModelSeries& own) { own.errors.CountCall(Method::kStream, code); });
 }
 
-// A negative version stands for the whole model.
-Metrics::Totals Metrics::TotalsOf(std::string_view model, int64_t version) const {
+Metrics::Totals Metrics::TotalsOf(std::string_view model, std::optional<int64_t> version) const {
   const std::scoped_lock lock(mutex_);
   const auto found = models_.find(model);
   if (found == models_.end()) return {};
   const auto& versions = found->second.versions;
-  if (version >= 0 && !versions.contains(version)) return {};
-  const ModelSeries& series = version < 0 ? *found->second.series : *versions.at(version).series;
+  if (version && !versions.contains(*version)) return {};
+  const ModelSeries& series = version ? *versions.at(*version).series : *found->second.series;
   // A thread counts a batch after a reply, in one shard. So batches are never ahead of replies.
   const RequestCounts sum = Sum(series);
   const auto& [request, queue, compute] = sum.methods[std::to_underlying(Method::kInfer)];

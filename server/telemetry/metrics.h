@@ -101,7 +101,8 @@ class Metrics {
                       const Latency& latency);
   void RecordSequenceErrorOf(std::string_view model, int64_t version, Code code);
 
-  Totals TotalsOf(std::string_view model, int64_t version) const;
+  // Without a version, of the whole model.
+  Totals TotalsOf(std::string_view model, std::optional<int64_t> version) const;
   Histogram HistogramOf(std::string_view model, const std::vector<Method>& methods) const;
 
   // Serves /metrics at CivetWeb's addresses until the result is destroyed. Null where it cannot.

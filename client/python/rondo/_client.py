@@ -1,6 +1,7 @@
 """Calls a Rondo server. Tensors are named and shaped as proto/rondo/v1/rondo.proto says."""
 
 import operator
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
@@ -241,7 +242,8 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
         response: rondo_pb2.ListModelsResponse = yield from self._call(
             rondo_pb2.ListModelsRequest()
         )
-        name, slash, version = name.partition("/")
+        numbered = re.fullmatch("([^/]*)/([0-9]+)", name)
+        name, version = numbered.groups() if numbered else (name, "")
         listed = {info.name: info for info in response.models}
         if name not in listed:
             message = f'there is no model "{name}"; the server has {", ".join(listed) or "none"}'
@@ -250,7 +252,7 @@ class _Client(Generic[StreamT, TrainerT, SequenceT]):
             raise RondoError(
                 StatusCode.FAILED_PRECONDITION, f'model "{name}" is refused: {refusal}'
             )
-        return _version_of(listed[name], version) if slash else listed[name]
+        return _version_of(listed[name], version) if version else listed[name]
 
     @operation
     def explain(

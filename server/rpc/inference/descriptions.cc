@@ -106,10 +106,8 @@ Status Describe(const ServerContext& server, const inference::ModelStatisticsReq
       const Model& model = *version->model;
       if (!request.version().empty() && request.version() != std::to_string(model.version))
         continue;
-      constexpr int64_t kWholeModel = -1;
-      WriteStatistics(
-          model, server.metrics.TotalsOf(name, entry.others.empty() ? kWholeModel : model.version),
-          *response.add_model_stats());
+      const auto counted = entry.others.empty() ? std::nullopt : std::optional(model.version);
+      WriteStatistics(model, server.metrics.TotalsOf(name, counted), *response.add_model_stats());
     }
   }
   return {};

@@ -13,6 +13,8 @@ cc_binary(
         ":report",
         "//files:file",
         "//kernels/cuda",
+        "//kernels/cuda:context",
+        "//kernels/cuda:planner",
         "//kernels/cudnn:rnn",
         "//kernels/testing:runner",
     ],

@@ -13,7 +13,8 @@ Groups = dict[str, list[Row]]
 Lines = dict[str, list[tuple[str, float]]]  # The kind and the ratio of each line's dots.
 
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7")
-LEFT, WIDTH, LINE = 150, 560, 30
+WIDTH, LINE = 560, 30
+BATCHES = {"batch 1 to 4": 4, "to 32": 32, "to 256": 256, "larger": math.inf}
 
 
 def speed_up(row: Row) -> float:
@@ -52,22 +53,25 @@ class Chart:
     most: float = 20
     ticks: tuple[float, ...] = (1, 2, 4, 8, 16)
     with_means: bool = False
+    left: int = 150  # The room for the lines' names.
 
     def across(self, ratio: float) -> str:
         share = math.log(ratio / self.least) / math.log(self.most / self.least)
-        return f"{LEFT + WIDTH * share:.0f}"
+        return f"{self.left + WIDTH * share:.0f}"
 
     def draw(self, kinds: list[str], lines: Lines) -> str:
         colours = dict(zip(kinds, COLOURS, strict=False))
         bottom = LINE * (len(lines) + 2)
         parts = [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + WIDTH + 20}" '
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{self.left + WIDTH + 20}" '
             f'height="{bottom + LINE}" font-family="sans-serif" font-size="13">',
             '<rect width="100%" height="100%" fill="white"/>',
             f'<text x="10" y="22">{self.title}</text>',
         ]
         for index, (kind, colour) in enumerate(colours.items()):
-            parts.append(f'<text x="{LEFT + 120 * index}" y="44" fill="{colour}">● {kind}</text>')
+            parts.append(
+                f'<text x="{self.left + 120 * index}" y="44" fill="{colour}">● {kind}</text>'
+            )
         for tick in self.ticks:
             x = self.across(tick)
             parts.append(f'<path d="M{x} 55V{bottom}" stroke="{"#444" if tick == 1 else "#ddd"}"/>')
@@ -86,11 +90,13 @@ class Chart:
 
 def chart(groups: Groups) -> str:
     title = "Times as fast as cuDNN's best. A dot is a shape, and a bar their geometric mean."
-    lines = {
-        name: [(f"batch {row['batch']}", speed_up(row)) for row in rows]
-        for name, rows in groups.items()
-    }
-    return Chart(title, with_means=True).draw(["batch 1", "batch 32", "batch 128"], lines)
+
+    def kind(row: Row) -> str:
+        return next(name for name, most in BATCHES.items() if int(row["batch"]) <= most)
+
+    lines = {name: [(kind(row), speed_up(row)) for row in rows] for name, rows in groups.items()}
+    ticks = (0.5, 1, 2, 4, 8, 16)
+    return Chart(title, 0.4, ticks=ticks, with_means=True, left=260).draw(list(BATCHES), lines)
 
 
 def main() -> None:
@@ -100,7 +106,8 @@ def main() -> None:
     paths = parser.parse_args()
     groups: Groups = defaultdict(list)
     for row in csv.DictReader(paths.csv.read_text().splitlines()):
-        groups[f"{row['cell'].upper()} {row['pass']} {row['dtype']}"].append(row)
+        length = "one step" if row["steps"] == "1" else f"{row['steps']} steps"
+        groups[f"{row['cell'].upper()} {row['pass']} {row['dtype']}, {length}"].append(row)
     paths.svg.write_text(chart(groups))
     print(tables(groups))
 

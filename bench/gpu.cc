@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <future>
 #include <print>
+#include <random>
 #include <ranges>
 #include <utility>
 
+#include "base/format.h"
 #include "bench/peers.h"
+#include "kernels/accuracy.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/cuda/planner.h"
 
 namespace rondo::bench {
 namespace {
@@ -48,6 +52,32 @@ std::vector<std::future<Solved>> StartSolving(const auto& groups) {
     }));
   }
   return pending;
+}
+
+// cuBLAS's best in f16 and bf16, in multiply-adds a microsecond, on square matrices of random data.
+Result<double> BestProductRate(cuda::Context& context, int repeats) {
+  constexpr int64_t kLargest = 8192;
+  std::minstd_rand random(kLargest);
+  std::vector<float> values(kLargest * kLargest / 16);
+  std::ranges::generate(values,
+                        [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+  const Buffer some = context.Upload(values, {kLargest / 16, kLargest});
+  double best = 0;
+  for (const auto [type, size] : std::views::cartesian_product(
+           std::array{DType::kF16, DType::kBF16}, std::array{kLargest / 2, kLargest})) {
+    const Buffer factor = context.Allocate(type, {size, size});
+    const Buffer product = context.Allocate(type, {size, size});
+    for (int64_t row = 0; row < size; row += some.rows)
+      context.Copy(some.Columns(0, size), factor.Rows(row, some.rows));
+    std::vector<double> times(repeats);
+    for (double& time : times) {
+      RONDO_ASSIGN(time, context.Time([&] {
+        context.Multiply(factor, factor, product, {.transpose_b = true});
+      }));
+    }
+    best = std::max(best, static_cast<double>(size * size * size) / Median(times));
+  }
+  return best;
 }
 
 Result<Row> Measure(cuda::Context& context, const cudnn::Handle& handle, const Shape& shape,
@@ -123,7 +153,7 @@ Status ComparePlans(std::span<const Shape> shapes, const Settings& settings) {
       }
       if (described.empty()) break;
       std::println("{} {} {} {} {}: {:.0f} us, {}", Name(shape.spec.cell),
-                   Name(shape.spec.precision), Name(shape.pass), shape.spec.hidden_size,
+                   NameOfPrecision(shape.spec.precision), Name(shape.pass), shape.spec.hidden_size,
                    shape.batch, Median({times.begin() + kWarmUps, times.end()}), described);
     }
   }
@@ -140,17 +170,22 @@ Result<std::vector<Row>> MeasureOnGpu(std::span<const Shape> shapes, const Setti
   auto& context = static_cast<cuda::Context&>(*backend);
   RONDO_ASSIGN(const cudnn::Handle handle, cudnn::Handle::Create(context.stream()));
   RONDO_ASSIGN(const std::string version, cudnn::Version());
-  std::print("{}, cuDNN {}, medians of {}\n{}", context.traits().description, version,
-             settings.repeats, Heading());
   const std::vector<std::span<const Shape>> groups = GroupByProblem(shapes);
   std::vector<std::future<Solved>> pending = StartSolving(groups);
   // Busy processors would delay launches, which count.
   std::ranges::for_each(pending, &std::future<Solved>::wait);
+  RONDO_ASSIGN(const double best_rate, BestProductRate(context, settings.repeats));
+  std::print("{}, cuDNN {}, medians of {}; a share is of cuBLAS's best, {:.0f} TFLOP/s\n{}",
+             context.traits().description, version, settings.repeats, 2e-6 * best_rate, Heading());
   for (auto [group, future] : std::views::zip(groups, pending)) {
     Solved solved = future.get();
     for (const Shape& shape : group) {
-      RONDO_ASSIGN(const Row row, Measure(context, handle, shape, solved, settings.repeats));
-      std::print("{}", Line(row));
+      RONDO_ASSIGN(Row row, Measure(context, handle, shape, solved, settings.repeats));
+      const double share = MultiplyAdds(shape, solved.problem.MakePacking().tokens()) /
+                           row.rondo.microseconds / best_rate;
+      row.extras = {{"cublas_tflops", Format("{:.0f}", 2e-6 * best_rate)},
+                    {"share_of_cublas", Format("{:.3f}", share)}};
+      std::print("{}", Line(row, share));
       std::fflush(stdout);
       if (!row.rondo.misses.empty()) {
         return Fail(Code::kInternal, "Rondo misses the bounds on that shape: {}", row.rondo.misses);

@@ -20,6 +20,24 @@ std::vector<Shape> Table() {
        .types = {DType::kF16, DType::kF32},
        .batches = {1, 32}}
       .AddTo(shapes);
+  Grid{.hidden_sizes = {384, 512, 1024},
+       .steps = {64},
+       .types = {DType::kF16, DType::kI8},
+       .batches = {512, 2048}}
+      .AddTo(shapes);
+  Grid{.hidden_sizes = {256},
+       .steps = {1},
+       .passes = {Pass::kForward},
+       .types = {DType::kF16},
+       .batches = {1, 256, 4096}}
+      .AddTo(shapes);
+  Grid{.cells = {Cell::kLstm, Cell::kGru, Cell::kRnnTanh},
+       .hidden_sizes = {2560},
+       .steps = {50},
+       .passes = {Pass::kForward},
+       .types = {DType::kF16},
+       .batches = {4, 32}}
+      .AddTo(shapes);
   return shapes;
 }
 

@@ -13,6 +13,7 @@ using cudnn::Rnn;
 
 // Each with the ending of its name.
 std::vector<std::pair<Rnn::Options, std::string_view>> Arithmetics(DType type) {
+  if (type == DType::kI8) type = DType::kF16;  // cuDNN's recurrences have no int8.
   const Rnn::Options plain{.type = type, .tensor_cores = type != DType::kF32};
   if (type == DType::kF32) return {{plain, ""}, {{.type = type, .tensor_cores = true}, "+tf32"}};
   if (type == DType::kBF16) return {{plain, ""}};

@@ -13,7 +13,7 @@ namespace rondo::bench {
 namespace {
 
 constexpr std::string_view kColumns =
-    "{:<17}{:<6}{:<8}{:>7}{:>6}{:>6}{:>10}{:>10}{:>7}  {:<10}{}\n";
+    "{:<17}{:<6}{:<8}{:>7}{:>6}{:>6}{:>10}{:>10}{:>7}{:>7}  {:<10}{}\n";
 
 }  // namespace
 
@@ -36,16 +36,16 @@ std::string_view Name(Pass pass) { return pass == Pass::kForward ? "forward" : "
 
 std::string Heading() {
   return Format(kColumns, "cell", "dtype", "pass", "hidden", "batch", "steps", "rondo us",
-                "peer us", "ratio", "kernel", "peer");
+                "peer us", "ratio", "share", "kernel", "peer");
 }
 
-std::string Line(const Row& row) {
+std::string Line(const Row& row, double share) {
   const auto& [spec, batch, steps, ragged, pass, threads] = row.shape;
   const auto& [peer, best] = Fastest(row, true);
-  std::string line =
-      Format(kColumns, Name(spec.cell), NameOfPrecision(spec.precision), Name(pass),
-             spec.hidden_size, batch, steps, std::lround(row.rondo.microseconds),
-             std::lround(best.microseconds), Format("{:.2f}", SpeedUp(row)), row.kernel, peer);
+  std::string line = Format(kColumns, Name(spec.cell), NameOfPrecision(spec.precision), Name(pass),
+                            spec.hidden_size, batch, steps, std::lround(row.rondo.microseconds),
+                            std::lround(best.microseconds), Format("{:.2f}", SpeedUp(row)),
+                            Format("{:.0f}%", 100 * share), row.kernel, peer);
   if (const auto& [name, fastest] = Fastest(row, false); name != peer) {
     line += Format("  {} takes {:.0f} us, but misses the bounds: {}\n", name, fastest.microseconds,
                    fastest.misses.substr(0, 40));
@@ -57,8 +57,8 @@ std::string Summary(std::span<const Row> rows) {
   std::map<std::string, std::vector<double>> groups;
   for (const Row& row : rows) {
     const StackSpec& spec = row.shape.spec;
-    groups[Format("{} {} {}", Name(spec.cell), NameOfPrecision(spec.precision),
-                  Name(row.shape.pass))]
+    groups[Format("{} {} {} of length {}", Name(spec.cell), NameOfPrecision(spec.precision),
+                  Name(row.shape.pass), row.shape.steps)]
         .push_back(SpeedUp(row));
   }
   return Summary(groups);

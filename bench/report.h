@@ -37,8 +37,8 @@ double SpeedUp(const Row& row);
 std::string_view Name(Pass pass);
 
 std::string Heading();
-std::string Line(const Row& row);
-// For each cell, type and pass, the geometric mean and the least of the speed-ups.
+std::string Line(const Row& row, double share);  // Of cuBLAS's best rate.
+// For each cell, type, pass and length, the geometric mean and the least of the speed-ups.
 std::string Summary(std::span<const Row> rows);
 // The same for named groups of speed-ups.
 std::string Summary(const std::map<std::string, std::vector<double>>& groups);

@@ -8,9 +8,19 @@ namespace rondo::bench {
 void Grid::AddTo(std::vector<Shape>& shapes) const {
   for (const auto [cell, size, count, pass, type, batch] :
        std::views::cartesian_product(cells, hidden_sizes, steps, passes, types, batches)) {
+    if (type == DType::kI8 && pass == Pass::kBackward) continue;
     shapes.push_back(
         {{{cell, type, size, size}, layers, directions}, batch, count, ragged, pass, threads});
   }
+}
+
+double MultiplyAdds(const Shape& shape, int64_t tokens) {
+  int64_t weights = 0;
+  for (int64_t index = 0; index < shape.spec.count(); ++index) {
+    const LayerSpec layer = shape.spec.at(index);
+    weights += layer.gates_size() * (layer.input_size + layer.hidden_size);
+  }
+  return static_cast<double>(weights * tokens) * (shape.pass == Pass::kForward ? 1 : 3);
 }
 
 std::vector<std::span<const Shape>> GroupByProblem(std::span<const Shape> shapes) {

@@ -35,6 +35,9 @@ struct Grid {
   void AddTo(std::vector<Shape>& shapes) const;
 };
 
+// Of the products alone. Training has two more for each of the forward pass.
+double MultiplyAdds(const Shape& shape, int64_t tokens);
+
 // The runs of shapes that one problem serves, in every type, batch and pass.
 std::vector<std::span<const Shape>> GroupByProblem(std::span<const Shape> shapes);
 

@@ -150,9 +150,9 @@ bool HasFaults(const Compiled& compiled) { return !compiled.faults.empty(); }
 
 Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const Backend& backend,
                                                 const CompileOptions& options) {
-  // Only the CPU's recurrent kernels have int8.
   const bool int8 = options.precision == DType::kI8;
-  if (int8 && !IsOnHost(backend)) return Fail(Code::kUnimplemented, "int8 runs on the CPU");
+  CompileOptions of_programs = options;  // Only the recurrent kernels have int8.
+  if (int8) of_programs.precision = DType::kF32;
   const graph::WideLayers wide = int8 ? graph::WideLayers::kAll : graph::WideLayers::kLong;
   RONDO_TRY(CheckFits(LargestSize(graph) * SizeOf(DType::kI64), backend));
   auto compiled = std::make_shared<Compiled>();
@@ -162,9 +162,9 @@ Result<std::shared_ptr<const Compiled>> Compile(const graph::Graph& graph, const
   const int64_t work = Work(graph);
   const graph::Graph lifted = LiftLoops(graph, LiftedElements(backend));
   RONDO_ASSIGN(const Schedule step, ScheduleStep(lifted, wide));
-  RONDO_ASSIGN(compiled->step, Compiler(backend, options, work, *compiled).Run(step));
+  RONDO_ASSIGN(compiled->step, Compiler(backend, of_programs, work, *compiled).Run(step));
   RONDO_ASSIGN(const std::optional<Schedule> steps, ScheduleSteps(lifted, wide));
-  if (steps) AddSteps(*steps, backend, options, work, *compiled);
+  if (steps) AddSteps(*steps, backend, of_programs, work, *compiled);
   compiled->listing = List(step);
   return compiled;
 }

@@ -65,8 +65,10 @@ class Backend {
   const Traits& traits() const { return traits_; }
   Pool& pool() { return pool_; }
   const Pool& pool() const { return pool_; }
+  // Between int8 layers, values need the range of f32 and few of its digits.
   DType ActivationType(DType precision) const {
-    return traits_.narrow_activations ? precision : DType::kF32;
+    if (!traits_.narrow_activations) return DType::kF32;
+    return precision == DType::kI8 ? DType::kBF16 : precision;
   }
 
   // Fails with kUnimplemented where no kernel here serves such a layer.

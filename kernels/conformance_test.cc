@@ -33,6 +33,7 @@ Lengths Ragged(int64_t batch, int64_t longest) {
 class Conformance : public BackendTest, public ::testing::WithParamInterface<Case> {
  protected:
   void SetUp() override {
+    if (name() == "cuda_tiled" && precision() == DType::kF32) GTEST_SKIP() << "f32 has no tiles";
     Open(name());
     if (IsSkipped() || HasFailure()) return;
     const Result<Stack> stack = Stack::Create(backend(), Spec(), RandomWeights(Spec()));

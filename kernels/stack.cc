@@ -76,10 +76,6 @@ Result<Stack> Stack::Create(Backend& backend, const StackSpec& spec, const Stack
 Resumable Stack::AddLayer(const LayerWeights& weights) {
   const int64_t index = std::ssize(layers_);
   if (!backend_->Record(CheckLayer(spec_, index, weights))) co_return;
-  if (spec_.precision == DType::kI8 && backend_->traits().name != "cpu") {
-    backend_->Record(Fail(Code::kUnimplemented, "int8 layers run on the CPU alone"));
-    co_return;
-  }
   std::unique_ptr<Layer> layer;
   if (auto* packer = dynamic_cast<LayerPacker*>(backend_)) {
     co_yield elements_of(packer->PackLayer(spec_.at(index), weights, layer));

@@ -65,6 +65,10 @@ def test_a_first_state_may_be_large(client, lstm):
     assert_close({"y": client.forward("lstm", x, h0=h0).y}, {"y": lstm(x, (h0, 0 * h0))[0]}, "int8")
 
 
+def test_it_runs_on_the_chosen_device(served, device):
+    assert served.models()["lstm"]["placements"][0]["device"].startswith(device)
+
+
 def test_gradients_are_refused(served, client):
     x, models = torch.randn(2, 1, 30), served.models()
     assert models["lstm"]["precision"] == "int8"
@@ -107,7 +111,7 @@ def test_a_graphs_wide_layer_is_in_int8_in_any_chunks(device, tmp_path, width, p
         assert ((got - torch.cat(want)).abs().max() > 1e-4) == (precision == "int8")
 
 
-def test_a_denoiser_cleans_as_well(data, tmp_path):
+def test_a_denoiser_cleans_as_well(data, device, tmp_path):
     for name in ("dtln_1.onnx", "dtln_2.onnx"):
         (tmp_path / name).symlink_to(data / "corpus" / name)
     save_pipeline(tmp_path, "exact", DTLN)
@@ -115,7 +119,7 @@ def test_a_denoiser_cleans_as_well(data, tmp_path):
     with wave.open(str(data / "jfk.wav")) as file:
         speech = np.frombuffer(file.readframes(file.getnframes()), np.int16) / 32768
     noisy = {"audio": np.float32(noisy_speech(data) / 32768)}
-    with Server(tmp_path, "--devices=cpu") as server, rondo.Client(server.address) as client:
+    with Server(tmp_path, f"--devices={device}") as server, rondo.Client(server.address) as client:
         exact, rounded = (client.infer(name, noisy)["clean"] for name in ("exact", "rounded"))
 
     def si_sdr(got):
@@ -129,7 +133,7 @@ def test_a_denoiser_cleans_as_well(data, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def real(data, tmp_path_factory):
+def real(data, device, tmp_path_factory):
     """Clients of the real native models, in f32 and in int8."""
     folder = tmp_path_factory.mktemp("real")
     for weights in (data / "models").glob("*.safetensors"):
@@ -139,7 +143,7 @@ def real(data, tmp_path_factory):
         (folder / given.name).write_text(json.dumps(config | INT8))
     with (
         Server(data / "models", "--devices=cpu") as first,
-        Server(folder, "--devices=cpu") as second,
+        Server(folder, f"--devices={device}") as second,
         rondo.Client(first.address) as exact,
         rondo.Client(second.address) as rounded,
     ):

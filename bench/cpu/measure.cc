@@ -83,13 +83,6 @@ std::vector<double> Race(const std::vector<std::function<void()>>& works, int th
          std::ranges::to<std::vector>();
 }
 
-// Of the products alone. Training has two more for each of the forward pass.
-double MultiplyAdds(const Shape& shape) {
-  const LayerSpec& spec = shape.spec;
-  return static_cast<double>(shape.steps * shape.batch * (shape.pass == Pass::kForward ? 1 : 3)) *
-         static_cast<double>(spec.gates_size() * (spec.input_size + spec.hidden_size));
-}
-
 // The fastest valid time of a library, or nothing.
 std::string TimeOf(const Row& row, std::string_view library) {
   double best = INFINITY;
@@ -163,7 +156,8 @@ Result<Row> Measure(const Shape& shape, const Problem& problem, const testing::R
     return Fail(Code::kUnimplemented, "no peer meets the bounds; {} has {}", name, timing.misses);
   }
   const double peak = static_cast<double>(shape.threads * spun) / times.back();
-  const double share = MultiplyAdds(shape) / row.rondo.microseconds / peak;
+  const double share =
+      MultiplyAdds(shape, shape.steps * shape.batch) / row.rondo.microseconds / peak;
   row.extras = {{"input", std::to_string(shape.spec.input_size)},
                 {"peak_gflops", Format("{:.1f}", 2e-3 * peak)},
                 {"share_of_peak", Format("{:.3f}", share)}};

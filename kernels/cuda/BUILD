@@ -5,13 +5,14 @@ cc_library(
     name = "cuda",
     srcs = ["backend.cc" if HAS_CUDA else "absent.cc"],
     hdrs = ["backend.h"],
-    visibility = ["//visibility:public"],
-    deps = [":options"] + ([
+    implementation_deps = [
         ":layer",
-        "//kernels:projected_layer",
         "//base:driver",
+        "//kernels:projected_layer",
         "//kernels/cudnn:layer",
-    ] if HAS_CUDA else []),
+    ] if HAS_CUDA else [],
+    visibility = ["//visibility:public"],
+    deps = [":options"],
 )
 
 cc_library(
@@ -48,43 +49,58 @@ cc_library(
     name = "layer",
     srcs = [
         "fused_step.cc",
+        "int8_layer.cc",
         "launcher.cc",
         "layer.cc",
+        "tiled_launch.cc",
         "weights.cc",
         "weights.h",
     ],
     hdrs = [
         "fused_step.h",
+        "int8_layer.h",
         "launcher.h",
         "layer.h",
+        "tiled_launch.h",
     ],
     deps = [
         ":context",
         ":options",
+        ":planner",
         ":recurrence",
         ":stages",
+        ":tiled",
+        "//base:library",
     ],
 )
 
 cc_library(
     name = "options",
     hdrs = ["backend.h"],
-    deps = [
-        ":planner",
-        "//kernels:backend",
-    ],
+    deps = ["//kernels:backend"],
 )
 
 cc_library(
     name = "geometry",
-    hdrs = ["geometry.h"],
+    hdrs = [
+        "geometry.h",
+        "tiling.h",
+    ],
     deps = ["//kernels:spec"],
 )
 
 cc_library(
     name = "planner",
-    srcs = ["planner.cc"],
+    srcs = [
+        "planner.cc",
+        "tiled_plans.cc",
+        "tiled_plans.h",
+    ],
     hdrs = ["planner.h"],
+    visibility = [
+        "//bench:__pkg__",
+        "//kernels/testing:__pkg__",
+    ],
     deps = [
         ":geometry",
         "//base:result",
@@ -113,6 +129,31 @@ cuda_library(
 )
 
 cuda_library(
+    name = "tiled",
+    srcs = [
+        "quantize.cu",
+        "tiled.cu",
+    ],
+    hdrs = ["tiled.h"],
+    device_hdrs = [
+        "backward_tile.cuh",
+        "cells.cuh",
+        "forward_tile.cuh",
+        "groups.cuh",
+        "passes.cuh",
+        "ptx.cuh",
+        "ring.cuh",
+        "rows.cuh",
+        "tile_sums.cuh",
+        "wgmma.cuh",
+    ],
+    deps = [
+        ":recurrence",
+        "//kernels:matrix",
+    ],
+)
+
+cuda_library(
     name = "stages",
     srcs = ["stages.cu"],
     hdrs = ["stages.h"],
@@ -135,7 +176,10 @@ cuda_library(
         "operations.cu",
     ],
     hdrs = ["operations.h"],
-    device_hdrs = ["rows.cuh"],
+    device_hdrs = [
+        "groups.cuh",
+        "rows.cuh",
+    ],
     deps = ["//kernels:matrix"],
 )
 
@@ -148,6 +192,7 @@ cc_test(
     visibility = ["//:__pkg__"],
     deps = [
         ":cuda",
+        ":planner",
         "//kernels:accuracy",
         "//kernels/testing:backends",
         "//kernels/testing:runner",

@@ -6,6 +6,7 @@
 
 #include "base/driver.h"
 #include "kernels/cuda/fused_step.h"
+#include "kernels/cuda/int8_layer.h"
 #include "kernels/cuda/layer.h"
 #include "kernels/cudnn/layer.h"
 #include "kernels/projected_layer.h"
@@ -28,6 +29,10 @@ class Gpu final : public Context {
 
   Result<std::unique_ptr<Layer>> MakeLayer(const LayerSpec& spec,
                                            const LayerWeights& weights) override {
+    if (spec.precision == DType::kI8) {
+      if (cudnn_only_) return Fail(Code::kUnimplemented, "cuDNN has no int8 layers");
+      return MakeInt8Layer(launcher_, spec, weights);
+    }
     const bool projected = spec.projection_size > 0;
     if (cudnn_only_ ||
         (projected && spec.hidden_size > std::max(kLargestFolded, spec.projection_size))) {
@@ -42,7 +47,8 @@ class Gpu final : public Context {
   }
 
   std::unique_ptr<FusedStep> MakeFusedStep(const FusedStep::Layers& layers) override {
-    return cudnn_only_ ? nullptr : cuda::MakeFusedStep(*this, layers, multiprocessors_);
+    if (cudnn_only_ || layers.spec.precision == DType::kI8) return nullptr;
+    return cuda::MakeFusedStep(*this, layers, multiprocessors_);
   }
 
  private:

@@ -9,9 +9,10 @@
 
 #include "base/result.h"
 #include "kernels/backend.h"
-#include "kernels/cuda/planner.h"
 
 namespace rondo::cuda {
+
+struct Plan;
 
 enum class Kernels : uint8_t {
   kAuto,

@@ -62,34 +62,40 @@ Plan Launcher::PlanFor(Workload work) {
   const auto [cell, precision, pass, padded] = work.problem;
   if (plans_.size() == kMaxCachedPlans) plans_.clear();
   std::vector<Plan>& ranked =
-      plans_[{cell, precision, pass, padded, work.batch, work.steps, work.directions}];
+      plans_[{cell, precision, pass, padded, work.batch, work.steps, work.directions, work.inputs}];
   if (ranked.empty()) ranked = RankPlans(work, capacity_);
   return ranked[choose_ ? choose_(pass, ranked) : 0];
 }
 
-Launch::Launch(Launcher& launcher, const Problem& problem, int hidden, const Window& window,
-               int directions)
+Launch::Launch(Launcher& launcher, const Problem& problem, const LayerSpec& spec,
+               const Window& window, int directions)
     : context_(launcher.context()),
       window_(window),
-      plan_(launcher.PlanFor({problem, window.batch(), window.steps(), directions})),
-      recurrence_{problem, hidden, static_cast<int>(window.batch()),
+      plan_(launcher.PlanFor({problem, window.batch(), window.steps(), directions,
+                              static_cast<int>(spec.input_size)})),
+      recurrence_{problem, static_cast<int>(spec.hidden_size), static_cast<int>(window.batch()),
                   static_cast<int>(window.steps())} {
-  if (!plan_.geometry && !plan_.solo) {
+  if (std::holds_alternative<Stepwise>(plan_.way)) {
     sums_ = context_.Allocate(DType::kF32, {window.batch(), problem.filled_rows()});
     operand_ = context_.Allocate(problem.operand_type(), {window.batch(), problem.depth()});
     states_ = context_.Allocate(DType::kF32, {window.batch(), int64_t{4} * problem.padded});
     return;
   }
   if (window.ragged()) offsets_ = context_.Upload(window.offsets());
-  if (plan_.geometry && plan_.geometry->exchange == Exchange::kGrid) {
-    mailbox_ = context_.AllocateBytes(MailboxBytes(*plan_.geometry) * plan_.teams * directions +
-                                      int64_t{kWidestPoll} * kPacketBytes);
+  if (const auto* tiling = std::get_if<Tiling>(&plan_.way))
+    tiled_.emplace(context_, *tiling, recurrence_, window);
+  const auto* persistent = std::get_if<Persistent>(&plan_.way);
+  if (persistent != nullptr && persistent->geometry.exchange == Exchange::kGrid) {
+    mailbox_ =
+        context_.AllocateBytes(MailboxBytes(persistent->geometry) * persistent->teams * directions +
+                               int64_t{kWidestPoll} * kPacketBytes);
   }
 }
 
-void Launch::Add(Direction memory, const Matrix& weights, const Matrix& fragments) {
-  memory.weights = fragments.empty() ? weights.data : fragments.data;
-  weights_[recurrence_.direction_count] = weights;
+void Launch::Add(Direction memory, const Factors& factors) {
+  if (tiled_) return tiled_->Add(memory, factors);
+  memory.weights = factors.fragments.empty() ? factors.recurrent.data : factors.fragments.data;
+  weights_[recurrence_.direction_count] = factors.recurrent;
   recurrence_.directions[recurrence_.direction_count++] = memory;
 }
 
@@ -98,29 +104,37 @@ void Launch::Run(GraphCache& graphs, std::vector<const void*> addresses,
   if (!context_.ok()) return;
   const auto work = [&] {
     before();
-    if (plan_.geometry) {
-      RunPersistent(*plan_.geometry);
-    } else if (!plan_.solo) {
-      for (int at = 0; at < recurrence_.direction_count; ++at) RunStepwise(at);
-    } else if (context_.ok()) {
-      const SoloArguments arguments{recurrence_, offsets_.row<int32_t>()};
-      context_.Record(RONDO_CUDA(LaunchSolo, arguments, context_.stream()));
-    }
+    if (context_.ok()) RunRecurrence();
     after();
   };
   if (window_.ragged()) return work();  // Such shapes seldom recur.
   addresses.insert(addresses.end(), {mailbox_.data, sums_.data, operand_.data, states_.data});
+  if (tiled_) tiled_->ListAddresses(addresses);
   graphs.Run(context_, {std::move(addresses), {recurrence_.batch, recurrence_.steps, plan_.rank}},
              work);
 }
 
-void Launch::RunPersistent(const Geometry& at) {
-  const Configuration launch(dim3(plan_.teams * at.blocks, recurrence_.direction_count),
+void Launch::RunRecurrence() {
+  if (tiled_) {
+    tiled_->Run(offsets_.row<int32_t>());
+  } else if (const auto* persistent = std::get_if<Persistent>(&plan_.way)) {
+    RunPersistent(*persistent);
+  } else if (std::holds_alternative<Solo>(plan_.way)) {
+    const SoloArguments arguments{recurrence_, offsets_.row<int32_t>()};
+    context_.Record(RONDO_CUDA(LaunchSolo, arguments, context_.stream()));
+  } else {
+    for (int at = 0; at < recurrence_.direction_count; ++at) RunStepwise(at);
+  }
+}
+
+void Launch::RunPersistent(const Persistent& plan) {
+  const Geometry& at = plan.geometry;
+  const Configuration launch(dim3(plan.teams * at.blocks, recurrence_.direction_count),
                              SharedLayout(at).end, at.exchange, at.blocks, context_.stream());
   PersistentArguments arguments{recurrence_, at, offsets_.row<int32_t>(), 0, mailbox_.data};
   void* parameter = &arguments;
   for (; arguments.first_rank < recurrence_.batch && context_.ok();
-       arguments.first_rank += plan_.teams * at.sequences()) {
+       arguments.first_rank += plan.teams * at.sequences()) {
     if (!mailbox_.empty()) {
       context_.Record(
           RONDO_CUDA(cudaMemsetAsync, mailbox_.data, 0xff, mailbox_.bytes(), context_.stream()));

@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "kernels/cuda/graph.h"
 #include "kernels/cuda/planner.h"
 #include "kernels/cuda/recurrence.h"
+#include "kernels/cuda/tiled_launch.h"
 #include "kernels/packing.h"
 
 namespace rondo::cuda {
@@ -26,23 +28,30 @@ class Launcher {
       : context_(context), capacity_(capacity), choose_(options.choose_plan) {}
 
   Context& context() const { return context_; }
+  const Capacity& capacity() const { return capacity_; }
   Plan PlanFor(Workload work);
 
  private:
   Context& context_;
   Capacity capacity_;
   decltype(Options::choose_plan) choose_;
-  std::map<std::tuple<Cell, DType, Pass, int, int64_t, int64_t, int>, std::vector<Plan>> plans_;
+  std::map<std::tuple<Cell, DType, Pass, int, int64_t, int64_t, int, int>, std::vector<Plan>>
+      plans_;
 };
 
 // One window's recurrence in one or both directions, with the scratch memory that its plan needs.
 class Launch {
  public:
-  Launch(Launcher& launcher, const Problem& problem, int hidden, const Window& window,
+  Launch(Launcher& launcher, const Problem& problem, const LayerSpec& spec, const Window& window,
          int directions);
 
-  // Adds a direction. Its weights are as FilledRows and Fragments return them.
-  void Add(Direction memory, const Matrix& weights, const Matrix& fragments);
+  // Otherwise the caller puts the input product into the slots, before the recurrence.
+  bool fuses_input() const { return plan_.fuses_input(); }
+  // The rows that Direction::dbias needs.
+  int64_t bias_rows() const { return tiled_ ? tiled_->bias_rows() : recurrence_.batch; }
+
+  // Adds a direction.
+  void Add(Direction memory, const Factors& factors);
 
   // Issues `before`, the recurrence and `after`, which allocate nothing. `addresses` are all that
   // they use, so that a call which recurs can be replayed from `graphs`.
@@ -50,7 +59,8 @@ class Launch {
            const std::function<void()>& before, const std::function<void()>& after);
 
  private:
-  void RunPersistent(const Geometry& at);
+  void RunRecurrence();
+  void RunPersistent(const Persistent& plan);
   void RunStepwise(int direction);
 
   Context& context_;
@@ -60,6 +70,7 @@ class Launch {
   std::array<Matrix, 2> weights_;
   Buffer offsets_, mailbox_;        // For the kernels that run all turns.
   Buffer sums_, operand_, states_;  // For the stepwise one.
+  std::optional<TiledLaunch> tiled_;
 };
 
 }  // namespace rondo::cuda

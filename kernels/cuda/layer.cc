@@ -57,7 +57,8 @@ class GpuLayer : public Layer {
 
   std::string_view kernel(const Load& load) const override {
     return launcher_
-        .PlanFor({ProblemOf(load.pass), load.batch, load.steps, static_cast<int>(load.directions)})
+        .PlanFor({ProblemOf(load.pass), load.batch, load.steps, static_cast<int>(load.directions),
+                  static_cast<int>(spec_.input_size)})
         .kernel();
   }
 
@@ -98,13 +99,16 @@ class GpuLayer : public Layer {
     static constexpr Pass kPass = Pass::kForward;
     using Arguments = ForwardArguments;
 
-    ForwardWork(GpuLayer& layer, const Arguments& in)
-        : layer(layer), in(in), tape(layer.TapeAt(in.tape, in.x.rows)) {
-      if (in.tape == nullptr)
+    ForwardWork(GpuLayer& layer, const Arguments& in, const Launch& launch)
+        : layer(layer),
+          in(in),
+          tape(layer.TapeAt(in.tape, in.x.rows)),
+          fused(launch.fuses_input()) {
+      if (in.tape == nullptr && !fused)
         tape.slots = scratch = layer.context_.Allocate(tape.slots.type, {in.x.rows, layer.slots_});
     }
 
-    const Window& window() const { return in.window; }
+    static const ForwardArguments& ForwardOf(const Arguments& in) { return in; }
     std::vector<const void*> Addresses() const {
       return {in.x.data, in.y.data, in.state.h.data, in.state.c.data, in.tape, scratch.data};
     }
@@ -120,6 +124,7 @@ class GpuLayer : public Layer {
     }
 
     void Before() const {
+      if (fused) return;
       layer.context_.Multiply(in.x, layer.WeightsOf(kPass).input, tape.slots,
                               {.transpose_b = true});
     }
@@ -128,6 +133,7 @@ class GpuLayer : public Layer {
     GpuLayer& layer;
     const Arguments& in;
     Tape tape;
+    bool fused;
     Buffer scratch;
   };
 
@@ -135,7 +141,7 @@ class GpuLayer : public Layer {
     static constexpr Pass kPass = Pass::kBackward;
     using Arguments = BackwardArguments;
 
-    BackwardWork(GpuLayer& layer, const Arguments& in)
+    BackwardWork(GpuLayer& layer, const Arguments& in, const Launch& launch)
         : layer(layer), in(in), tape(layer.TapeAt(in.forward.tape, in.dy.rows)) {
       Context& context = layer.context_;
       const DType type = layer.gradient_type_;
@@ -147,10 +153,10 @@ class GpuLayer : public Layer {
       dweights =
           context.Allocate(DType::kF32, {layer.slots_, std::max(x.columns, tape.operands.columns)});
       if (layer.spec_.bias)
-        dbias = context.Allocate(DType::kF32, {window().batch() + 1, layer.slots_});
+        dbias = context.Allocate(DType::kF32, {launch.bias_rows() + 1, layer.slots_});
     }
 
-    const Window& window() const { return in.forward.window; }
+    static const ForwardArguments& ForwardOf(const Arguments& in) { return in.forward; }
     std::vector<const void*> Addresses() const {
       std::vector<const void*> all = {
           in.forward.x.data, in.forward.tape,   in.dy.data,    in.dx.data,    in.dstate.h.data,
@@ -210,22 +216,23 @@ class GpuLayer : public Layer {
     Tape tape;
     Buffer narrow_slots, narrow_x;
     Buffer dweights;  // Slotted: of the input weights, then of the recurrent ones.
-    Buffer dbias;     // A row for each sequence, and one for their sum.
+    Buffer dbias;     // The kernel's rows, and one for their sum.
   };
 
   template <typename Work>
   void Run(
       std::initializer_list<std::pair<GpuLayer*, const typename Work::Arguments*>> directions) {
+    Launch launch(launcher_, ProblemOf(Work::kPass), spec_,
+                  Work::ForwardOf(*directions.begin()->second).window,
+                  static_cast<int>(directions.size()));
     std::vector<Work> works;
     works.reserve(directions.size());
-    for (const auto& [layer, arguments] : directions) works.emplace_back(*layer, *arguments);
-    const Window& window = works[0].window();
-    Launch launch(launcher_, ProblemOf(Work::kPass), static_cast<int>(spec_.hidden_size), window,
-                  static_cast<int>(works.size()));
     std::vector<const void*> addresses;
-    for (const Work& work : works) {
-      const PassWeights& weights = work.layer.WeightsOf(Work::kPass);
-      launch.Add(work.Memory(), weights.recurrent, weights.fragments);
+    for (const auto& [layer, arguments] : directions) {
+      const Work& work = works.emplace_back(*layer, *arguments, launch);
+      const PassWeights& weights = layer->WeightsOf(Work::kPass);
+      launch.Add(work.Memory(), {Work::ForwardOf(*arguments).x, weights.input, weights.recurrent,
+                                 weights.fragments});
       std::ranges::copy(work.Addresses(), std::back_inserter(addresses));
     }
     launch.Run(

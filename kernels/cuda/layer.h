@@ -1,5 +1,6 @@
 // A layer that our own kernels serve: one product for all of a window's inputs, then the
-// recurrence. Backward runs the recurrence first, and then large products for dx and the weights.
+// recurrence, or both in one kernel. Backward runs the recurrence first, and then large products
+// for dx and the weights.
 #pragma once
 
 #include <memory>

@@ -2,11 +2,15 @@
 // alone.
 #include <gtest/gtest.h>
 
+#include <cmath>
+#include <ranges>
 #include <set>
 #include <thread>
 
 #include "base/format.h"
+#include "kernels/accuracy.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/cuda/planner.h"
 #include "kernels/testing/backends.h"
 #include "kernels/testing/runner.h"
 
@@ -23,6 +27,15 @@ Problem Batch(const StackSpec& spec, int64_t batch, int64_t steps) {
   return problem;
 }
 
+// Tells apart those plans of one kernel that synchronise in different ways.
+int KindOf(const cuda::Plan& plan) {
+  if (const auto* persistent = std::get_if<cuda::Persistent>(&plan.way))
+    return (persistent->geometry.tiles > 1) + persistent->geometry.fetches_ahead;
+  const auto* tiling = std::get_if<cuda::Tiling>(&plan.way);
+  if (tiling == nullptr) return 0;
+  return (tiling->sharers > 1) + 2 * (tiling->resident > 0) + 4 * plan.fuses_input();
+}
+
 class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case> {
  protected:
   void SetUp() override { Open("cuda"); }
@@ -32,7 +45,7 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
   }
 
   // Calls `check` under each plan that either pass has for the problem, or with `each_kind` under
-  // the first of each kernel with one tile, with a few, and with enough to fetch ahead.
+  // the first of each kind.
   static void ForPlans(const Problem& problem, bool each_kind, const auto& check) {
     size_t turn = 0;
     size_t turns = 1;
@@ -41,8 +54,7 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
       std::set<std::pair<std::string_view, int>> kinds;
       std::vector<size_t> ranks;
       for (const cuda::Plan& plan : plans) {
-        const cuda::Geometry at = plan.geometry.value_or(cuda::Geometry());
-        const bool fresh = kinds.emplace(plan.kernel(), (at.tiles > 1) + at.fetches_ahead).second;
+        const bool fresh = kinds.emplace(plan.kernel(), KindOf(plan)).second;
         if (fresh || !each_kind) ranks.push_back(plan.rank);
       }
       turns = std::max(turns, ranks.size());
@@ -59,14 +71,18 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
     }
   }
 
-  static Results Train(Runner& runner) {
+  static Pass LastPass() {
+    return std::get<1>(GetParam()) == DType::kI8 ? Pass::kForward : Pass::kBackward;
+  }
+
+  static Results Run(Runner& runner) {
     runner.Reset();
-    runner.Run({.pass = Pass::kBackward});
+    runner.Run({.pass = LastPass()});
     return ValueOf(runner.Download());
   }
 
   static Results Expected(const Problem& problem) {
-    return problem.Assemble(Pass::kBackward, problem.Solve(Pass::kBackward));
+    return problem.Assemble(LastPass(), problem.Solve(LastPass()));
   }
 };
 
@@ -81,7 +97,7 @@ TEST_P(CudaLayer, EveryPlanMeetsTheBounds) {
     const Problem problem = Batch(Spec(size, directions), batch, 7);
     const Results want = Expected(problem);
     ForPlans(problem, false,
-             [&](Runner& runner) { return Misses(Train(runner), want, problem.spec.precision); });
+             [&](Runner& runner) { return Misses(Run(runner), want, problem.spec.precision); });
   }
 }
 
@@ -91,15 +107,26 @@ TEST_P(CudaLayer, LargeLayersMeetTheBounds) {
     const Problem problem = Batch(Spec(size), 9, 3);
     const Results want = Expected(problem);
     ForPlans(problem, true,
-             [&](Runner& runner) { return Misses(Train(runner), want, problem.spec.precision); });
+             [&](Runner& runner) { return Misses(Run(runner), want, problem.spec.precision); });
   }
 }
 
 TEST_P(CudaLayer, AThousandRepeatsGiveTheSameBits) {
   ForPlans(Batch(Spec(40), 40, 12), true, [&](Runner& runner) -> std::string {
-    const Results first = Train(runner);
+    const Results first = Run(runner);
     for (int repeat = 0; repeat < 1000; ++repeat) {
-      if (Train(runner) != first) return Format("repeat {} differs", repeat);
+      if (Run(runner) != first) return Format("repeat {} differs", repeat);
+    }
+    return "";
+  });
+}
+
+// Several bands, whose blocks drift apart as sequences end.
+TEST_P(CudaLayer, RepeatsOfALargeBatchGiveTheSameBits) {
+  ForPlans(Batch(Spec(136), 900, 9), true, [&](Runner& runner) -> std::string {
+    const Results first = Run(runner);
+    for (int repeat = 0; repeat < 10; ++repeat) {
+      if (Run(runner) != first) return Format("repeat {} differs", repeat);
     }
     return "";
   });
@@ -109,11 +136,12 @@ TEST_P(CudaLayer, APartOfAGpuMeetsTheBounds) {
   const Problem problem = Batch(Spec(256, 2), 70, 6);
   const Results want = Expected(problem);
   for (const int multiprocessors : {1, 7, 16, 42}) {
+    if (multiprocessors == 1 && problem.spec.precision == DType::kI8) continue;  // It is refused.
     const std::unique_ptr<Backend> part =
         ValueOf(cuda::Open({.max_multiprocessors = multiprocessors}));
     const Stack stack = ValueOf(Stack::Create(*part, problem.spec, problem.weights));
     Runner runner(stack, problem);
-    EXPECT_EQ(Misses(Train(runner), want, problem.spec.precision), "") << multiprocessors;
+    EXPECT_EQ(Misses(Run(runner), want, problem.spec.precision), "") << multiprocessors;
   }
 }
 
@@ -127,20 +155,76 @@ TEST_P(CudaLayer, GridsOnTwoStreamsBothFinish) {
     const Stack stack = ValueOf(Stack::Create(*gpu, problem.spec, problem.weights));
     Runner runner(stack, problem);
     for (int repeat = 0; repeat < 300; ++repeat) runner.Run({.pass = Pass::kForward});
-    EXPECT_EQ(Misses(Train(runner), want, problem.spec.precision), "");
+    EXPECT_EQ(Misses(Run(runner), want, problem.spec.precision), "");
   };
   const std::jthread other(run);
   run();
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , CudaLayer,
-    ::testing::Combine(::testing::Values(Cell::kLstm, Cell::kGru, Cell::kGruResetBefore,
-                                         Cell::kRnnTanh),
-                       ::testing::Values(DType::kF32, DType::kF16, DType::kBF16)),
-    [](const auto& info) {
-      return Format("cuda_{}_{}", Name(std::get<0>(info.param)), Name(std::get<1>(info.param)));
-    });
+class CudaInt8 : public CudaLayer {
+ protected:
+  Results RunOnce(const Problem& problem) const {
+    const Stack stack = ValueOf(Stack::Create(backend(), problem.spec, problem.weights));
+    Runner runner(stack, problem);
+    return Run(runner);
+  }
+
+  void Check(const Problem& problem) const {
+    EXPECT_EQ(Misses(RunOnce(problem), Expected(problem), DType::kI8), "");
+  }
+};
+
+TEST_P(CudaInt8, StacksOfOddSizesMeetTheBound) {
+  StackSpec spec = Spec(67, 2);
+  spec.layers = 2;
+  for (const int64_t inputs : {1, 47, 2101}) {
+    spec.input_size = inputs;
+    Check(Batch(spec, 5, 30));
+  }
+}
+
+TEST_P(CudaInt8, InputsAndStatesBeyondOneMeetTheBound) {
+  Problem problem = Batch(Spec(72), 3, 8);
+  for (double& value : problem.sequences[0].h0 | std::views::join) value *= 4;
+  for (double& value : problem.sequences[1].x | std::views::join) value *= 1e6;
+  for (float& weight : problem.weights[0][kWeightIh]) weight *= 2e-6F;
+  Check(problem);
+}
+
+TEST_P(CudaInt8, NeighboursChangeNoBit) {
+  Problem problem = Batch(Spec(72), 1, 8);
+  const std::vector<float> alone = RunOnce(problem).at("hn");
+  for (double& value : problem.sequences[1].x | std::views::join) value *= 1000;
+  problem.rows.resize(300, 1);
+  std::vector<float> together = RunOnce(problem).at("hn");
+  together.resize(alone.size());
+  EXPECT_EQ(together, alone);
+}
+
+TEST_P(CudaInt8, AnInputThatIsNotFiniteSpoilsItsOwnSequenceForGood) {
+  for (const double bad : {NAN, INFINITY}) {
+    Problem problem = Batch(Spec(72), 2, 8);
+    problem.sequences[1].x[2][5] = bad;
+    const std::vector<float> hn = RunOnce(problem).at("hn");
+    for (const auto [at, value] : std::views::enumerate(hn))
+      ASSERT_EQ(std::isnan(value), at >= 72) << at;
+  }
+}
+
+std::string CaseName(const ::testing::TestParamInfo<Case>& info) {
+  const auto [cell, precision] = info.param;
+  return Format("cuda_{}_{}", Name(cell), NameOfPrecision(precision));
+}
+
+auto Cases(const auto&... precisions) {
+  return ::testing::Combine(
+      ::testing::Values(Cell::kLstm, Cell::kGru, Cell::kGruResetBefore, Cell::kRnnTanh),
+      ::testing::Values(precisions...));
+}
+
+INSTANTIATE_TEST_SUITE_P(, CudaLayer, Cases(DType::kF32, DType::kF16, DType::kBF16, DType::kI8),
+                         CaseName);
+INSTANTIATE_TEST_SUITE_P(, CudaInt8, Cases(DType::kI8), CaseName);
 
 }  // namespace
 }  // namespace rondo::testing

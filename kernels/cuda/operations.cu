@@ -1,5 +1,6 @@
 // A warp takes a row in all of these kernels but Split and SumRows. Sums are taken in a fixed
 // order.
+#include "kernels/cuda/groups.cuh"
 #include "kernels/cuda/operations.h"
 #include "kernels/cuda/rows.cuh"
 
@@ -15,8 +16,17 @@ __global__ void Copy(Matrix from, Matrix to, CopyOptions options) {
   const auto index = [&](const Matrix& rows) { return rows.data ? *rows.row<int32_t>(row) : row; };
   const From* __restrict__ source = from.row<From>(index(options.from_rows));
   To* __restrict__ target = to.row<To>(index(options.to_rows));
+  constexpr int kGroup = Group<From>::kSize;
+  const size_t bits = reinterpret_cast<size_t>(source) | reinterpret_cast<size_t>(target);
+  const int64_t wide = options.add || bits % sizeof(uint4) != 0 ? 0 : to.columns / kGroup * kGroup;
+#pragma unroll 2
+  for (int64_t j = threadIdx.x * kGroup; j < wide; j += kWarp * kGroup) {
+    Group<From> values;
+    values.Load(source, j);
+    values.template As<To>().Store(target, j);
+  }
 #pragma unroll 4
-  for (int64_t j = threadIdx.x; j < to.columns; j += kWarp) {
+  for (int64_t j = wide + threadIdx.x; j < to.columns; j += kWarp) {
     const float value = source[j];
     target[j] = To(options.add ? value + float(target[j]) : value);
   }

@@ -25,9 +25,9 @@ struct alignas(8) StepRow {
 };
 
 // Empty outside the window. `offsets` are as in PersistentArguments.
-__device__ inline StepRow RowOfStep(const Recurrence& all, const int32_t* offsets, int step) {
-  if (step < 0 || step >= all.steps) return {};
-  if (offsets == nullptr) return {step * all.batch, all.batch};
+__device__ inline StepRow RowOfStep(int batch, int steps, const int32_t* offsets, int step) {
+  if (step < 0 || step >= steps) return {};
+  if (offsets == nullptr) return {step * batch, batch};
   return {offsets[step] - offsets[0], offsets[step + 1] - offsets[step]};
 }
 
@@ -37,6 +37,9 @@ using GradientOf = std::conditional_t<sizeof(Element) == 4, float, __nv_bfloat16
 // Gates lie within 1, and near it bf16 is too coarse for a long memory's gradients.
 template <typename Element>
 using TapedAs = std::conditional_t<sizeof(Element) == 4, float, __half>;
+
+// For the product in a GRU's last slot. Beyond that range, its gate has no slope.
+__device__ inline float WithinF16(float value) { return fminf(fmaxf(value, -65504), 65504); }
 
 template <typename Equations, typename Element, Pass kPass>
 class PassBase {
@@ -143,9 +146,7 @@ class ForwardPass : public PassBase<Equations, Element, Pass::kForward> {
     const uint32_t at = this->Padded(work.token);
     using Taped = typename Base::template Stored<TapedAs<Element>>;
     Slots gates = work.sums;
-    // A GRU's last slot is a product. Beyond f16's range, its gate has no slope.
-    if constexpr (sizeof(Element) == 2 && IsGru(Equations::kCell))
-      gates[3] = fminf(fmaxf(gates[3], -65504), 65504);
+    if constexpr (sizeof(Element) == 2 && IsGru(Equations::kCell)) gates[3] = WithinF16(gates[3]);
     static_cast<Taped*>(memory_.slots)[at] = gates.template As<typename Taped::Element>();
     if (Base::kSlots > 1) memory_.carried[at] = Equations::Carried(work.before);
   }

@@ -45,7 +45,7 @@ __device__ int SetUp(const PersistentArguments& in) {
   const int end = all.steps + SharedLayout::kStepMargin;
   for (int first = -SharedLayout::kStepMargin; first < end; first += kBlockThreads) {
     const int step = first + threadIdx.x;
-    const StepRow row = RowOfStep(all, in.offsets, step);
+    const StepRow row = RowOfStep(all.batch, all.steps, in.offsets, step);
     if (step < end) StepAt(ptx::SharedMemory(), step) = row;
     steps += __syncthreads_count(row.running > FirstRank(in));
   }

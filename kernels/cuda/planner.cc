@@ -5,13 +5,10 @@
 #include <utility>
 
 #include "base/format.h"
+#include "kernels/cuda/tiled_plans.h"
 
 namespace rondo::cuda {
 namespace {
-
-constexpr int Ceil(int64_t count, int64_t size) {
-  return static_cast<int>((count + size - 1) / size);
-}
 
 // All costs are in cycles of an H100, fitted to `bench gpu --plans`.
 constexpr double kLaunchCycles = 12'000;  // With loading the weights.
@@ -127,38 +124,30 @@ void AddPlans(const Workload& work, const Capacity& capacity, Geometry at,
       const int needed = Ceil(work.batch, at.sequences());
       for (const Geometry& whole : fitting) {
         // Only the blocks of a grid wait for others that the hardware does not start together.
-        plans.push_back({whole, at.exchange == Exchange::kGrid ? std::min(needed, teams) : needed,
-                         0,
-                         waves * (PersistentCycles(work.problem, whole) +
-                                  (kLaunchCycles + whole.weights_bytes / 16.0) / work.steps)});
+        plans.push_back(
+            {Persistent{whole, at.exchange == Exchange::kGrid ? std::min(needed, teams) : needed},
+             waves * (PersistentCycles(work.problem, whole) +
+                      (kLaunchCycles + whole.weights_bytes / 16.0) / work.steps)});
       }
       if (!fitting.empty()) break;
     }
   }
 }
 
-}  // namespace
-
-std::string_view Plan::kernel() const {
-  constexpr std::array kNames = {"block", "cluster", "grid"};
-  if (!geometry) return solo ? "solo" : "stepwise";
-  return kNames[std::to_underlying(geometry->exchange)];
+// With the passage of its results through memory.
+double InputCycles(const Workload& work, const Capacity& capacity) {
+  if (work.problem.pass == Pass::kBackward) return 0;
+  const double results = static_cast<double>(work.batch) * work.problem.rows();
+  const double weights = static_cast<double>(work.problem.rows()) * work.inputs;
+  const double product = results * work.inputs / (1450.0 * std::max(capacity.multiprocessors, 1));
+  return work.directions * (std::max(product, results / 600) +
+                            (5000 + weights / 800) / static_cast<double>(work.steps));
 }
 
-std::string Plan::Describe() const {
-  if (!geometry) return Format("{}: {:.0f} cycles", kernel(), cycles);
-  const Geometry& at = *geometry;
-  return Format(
-      "{} of {} x {} units, {} x {} columns, {} teams, patch {} on {} x {}: {:.0f} cycles",
-      kernel(), at.blocks, at.units, at.tiles, at.columns, teams, at.patch, at.row_warps, at.splits,
-      cycles);
-}
-
-std::vector<Plan> RankPlans(const Workload& work, const Capacity& capacity) {
-  std::vector<Plan> plans = {{.cycles = StepwiseCycles(work, capacity)}};
-  if (RunsSolo(work.problem) && capacity.multiprocessors > 0) {
-    plans.push_back({.cycles = SoloCycles(work, capacity), .solo = true});
-  }
+std::vector<Plan> UntiledPlans(const Workload& work, const Capacity& capacity) {
+  std::vector<Plan> plans = {{Stepwise(), StepwiseCycles(work, capacity)}};
+  if (RunsSolo(work.problem) && capacity.multiprocessors > 0)
+    plans.push_back({Solo(), SoloCycles(work, capacity)});
   const int padded = work.problem.padded;
   for (const int units : {8, 16, 24, 32, 48, 64, 96, 128, 192, 256}) {
     const int blocks = Ceil(padded, units);
@@ -170,6 +159,44 @@ std::vector<Plan> RankPlans(const Workload& work, const Capacity& capacity) {
       AddPlans(work, capacity, {Exchange::kCluster, blocks, units}, plans);
     AddPlans(work, capacity, {Exchange::kGrid, blocks, units}, plans);
   }
+  return plans;
+}
+
+}  // namespace
+
+bool Plan::fuses_input() const {
+  const auto* tiling = std::get_if<Tiling>(&way);
+  return tiling != nullptr && tiling->input_slices > 0;
+}
+
+std::string_view Plan::kernel() const {
+  constexpr std::array kWays = {"stepwise", "solo", "", "tiled"};
+  constexpr std::array kExchanges = {"block", "cluster", "grid"};
+  const auto* persistent = std::get_if<Persistent>(&way);
+  return persistent == nullptr ? kWays[way.index()]
+                               : kExchanges[std::to_underlying(persistent->geometry.exchange)];
+}
+
+std::string Plan::Describe() const {
+  std::string sizes;
+  if (const auto* persistent = std::get_if<Persistent>(&way)) {
+    const Geometry& at = persistent->geometry;
+    sizes = Format(" of {} x {} units, {} x {} columns, {} teams, patch {} on {} x {}", at.blocks,
+                   at.units, at.tiles, at.columns, persistent->teams, at.patch, at.row_warps,
+                   at.splits);
+  } else if (const auto* at = std::get_if<Tiling>(&way)) {
+    sizes = Format(" as tile {}, {} blocks by {}, {} + {} slices, {} resident, rings of {} and {}",
+                   at->tile, at->blocks, at->sharers, at->input_slices, at->state_slices,
+                   at->resident, at->row_stages, at->weight_stages);
+  }
+  return Format("{}{}: {:.0f} cycles", kernel(), sizes, cycles);
+}
+
+std::vector<Plan> RankPlans(const Workload& work, const Capacity& capacity) {
+  std::vector<Plan> plans;
+  if (work.problem.precision != DType::kI8) plans = UntiledPlans(work, capacity);
+  std::ranges::copy(TiledPlans(work, capacity), std::back_inserter(plans));
+  for (Plan& plan : plans) plan.cycles += plan.fuses_input() ? 0 : InputCycles(work, capacity);
   std::ranges::stable_sort(plans, {}, &Plan::cycles);
   for (auto [rank, plan] : std::views::enumerate(plans)) plan.rank = static_cast<int>(rank);
   return plans;

@@ -4,18 +4,19 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "kernels/cuda/geometry.h"
+#include "kernels/cuda/tiling.h"
 
 namespace rondo::cuda {
 
 inline constexpr int kMaxClusterBlocks = 16;
 
-// What the persistent kernel may use of a GPU. It fits one block on a multiprocessor.
+// What a kernel may use of a GPU. Those that take all turns fit one block on a multiprocessor.
 struct Capacity {
   int multiprocessors = 0;
   int shared_bytes = 0;  // For a block.
@@ -23,16 +24,25 @@ struct Capacity {
   std::array<int, kMaxClusterBlocks + 1> clusters{};  // By their blocks, how many run at once.
 };
 
-struct Plan {
-  // Of the persistent kernel. Without one, and unless `solo`, each turn is a cuBLAS product and a
-  // small kernel.
-  std::optional<Geometry> geometry;
-  int teams = 0;      // For each direction, in one launch. A larger batch takes more launches.
-  int rank = 0;       // Among the plans for its workload.
-  double cycles = 0;  // For a step, with its share of the start.
-  bool solo = false;  // A block for each sequence.
+// Each turn is a cuBLAS product and a small kernel.
+struct Stepwise {};
 
-  // "solo", "block", "cluster", "grid" or "stepwise".
+// A block for each sequence.
+struct Solo {};
+
+struct Persistent {
+  Geometry geometry;
+  int teams;  // For each direction, in one launch. A larger batch takes more launches.
+};
+
+struct Plan {
+  std::variant<Stepwise, Solo, Persistent, Tiling> way;
+  double cycles = 0;  // For a step, with its share of the start and of the input product.
+  int rank = 0;       // Among the plans for its workload.
+
+  // Whether the recurrence's kernel takes the input product too.
+  bool fuses_input() const;
+  // "solo", "block", "cluster", "grid", "tiled" or "stepwise".
   std::string_view kernel() const;
   std::string Describe() const;
 };
@@ -42,9 +52,15 @@ struct Workload {
   int64_t batch = 1;
   int64_t steps = 1;
   int directions = 1;  // That run side by side.
+  int inputs = 0;      // The width of x.
 };
 
-// Every sensible way to run it, the fastest first. There is one at least.
+constexpr int Ceil(int64_t count, int64_t size) {
+  return static_cast<int>((count + size - 1) / size);
+}
+
+// Every sensible way to run it, the fastest first. There is one at least, but int8 has only those
+// of the tiled kernel.
 std::vector<Plan> RankPlans(const Workload& work, const Capacity& capacity);
 
 }  // namespace rondo::cuda

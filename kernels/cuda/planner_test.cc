@@ -12,10 +12,13 @@ constexpr Capacity kHopper = {
 constexpr Capacity kAmpere = {108, 163 << 10};
 constexpr Capacity kSlice = {14, 99 << 10};
 
-// What the kernel takes for granted. A plan that breaks one of these hangs or reads astray.
-void ExpectSound(const Workload& work, const Capacity& capacity, const Plan& plan) {
-  if (!plan.geometry) return;
-  const Geometry& at = *plan.geometry;
+// What the kernels take for granted. A plan that breaks one of these hangs or reads astray.
+bool IsSound(const Workload& /*work*/, const Capacity& /*capacity*/, const auto& /*way*/) {
+  return true;
+}
+
+bool IsSound(const Workload& work, const Capacity& capacity, const Persistent& plan) {
+  const Geometry& at = plan.geometry;
   const Problem& problem = work.problem;
   const Patch patch = PatchesOf(problem.operand_type())[at.patch];
   const bool resident = at.exchange == Exchange::kGrid
@@ -29,18 +32,53 @@ void ExpectSound(const Workload& work, const Capacity& capacity, const Plan& pla
                     SharedLayout(at).end <= capacity.shared_bytes &&
                     CanHold(patch, problem.operand_type(), capacity.hopper);
   const bool aligned = (at.slice_bytes | at.operand_bytes | at.sums_bytes) % kPacketBytes == 0;
-  ASSERT_TRUE(resident && covers && fits && aligned && plan.teams > 0) << plan.Describe();
+  return resident && covers && fits && aligned && plan.teams > 0;
+}
+
+bool IsSound(const Workload& work, const Capacity& capacity, const Tiling& at) {
+  const Tile tile = TilesOf(work.problem)[at.tile];
+  const int room =
+      at.sharers == 1 ? capacity.multiprocessors : capacity.clusters[at.sharers] * at.sharers;
+  const bool resident = capacity.hopper && at.blocks > 0 && at.blocks * work.directions <= room;
+  const bool covers = at.across * tile.units >= work.problem.padded && at.rows <= tile.rows &&
+                      at.rows >= std::min<int64_t>(tile.rows, work.batch);
+  const bool divides = at.blocks % at.sharers == 0 && at.across % at.sharers == 0 &&
+                       at.rows % (kSwizzledRows * at.sharers) == 0 &&
+                       (at.resident == 0 || at.blocks % at.across == 0);
+  // A slot is released once the next has been issued.
+  const bool streams = at.input_slices > 0 || at.resident < at.state_slices;
+  const bool flows = at.row_stages > 1 && at.weight_stages > (streams ? 1 : 0) &&
+                     std::max(at.row_stages, at.weight_stages) <= kMaxStages;
+  // A product reads a whole tile's rows, however few were loaded.
+  const int read = at.weight_ring() + (tile.rows - at.rows) * kSliceBytes + Tiling::kAlignment;
+  const bool fits = at.shared_bytes() <= capacity.shared_bytes && read <= at.shared_bytes() &&
+                    at.resident >= 0 && at.resident <= at.state_slices;
+  return resident && covers && divides && flows && fits;
 }
 
 TEST(RankPlans, EveryPlanFitsItsGpu) {
   for (const auto [capacity, cell, precision, pass, padded, batch, directions] :
        std::views::cartesian_product(std::array{kHopper, kAmpere, kSlice}, kCells,
-                                     std::array{DType::kF32, DType::kF16},
+                                     std::array{DType::kF32, DType::kF16, DType::kI8},
                                      std::array{Pass::kForward, Pass::kBackward},
                                      std::array{8, 24, 152, 384, 640, 1024, 1536, 2048, 4096},
-                                     std::array{1, 33, 5000}, std::array{1, 2})) {
-    const Workload work{{cell, precision, pass, padded}, batch, 256, directions};
-    for (const Plan& plan : RankPlans(work, capacity)) ExpectSound(work, capacity, plan);
+                                     std::array{1, 33, 70, 5000}, std::array{1, 2})) {
+    if (precision == DType::kI8 && pass == Pass::kBackward) continue;
+    const Workload work{{cell, precision, pass, padded}, batch, 256, directions, 80};
+    for (const Plan& plan : RankPlans(work, capacity)) {
+      const auto is_sound = [&](const auto& way) { return IsSound(work, capacity, way); };
+      ASSERT_TRUE(std::visit(is_sound, plan.way)) << plan.Describe();
+    }
+  }
+}
+
+TEST(RankPlans, ALargeBatchTakesTilesOnHopperAlone) {
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    const Workload work{{Cell::kLstm, DType::kF16, pass, 1024}, 2048, 64, 1, 1024};
+    const Plan plan = RankPlans(work, kHopper)[0];
+    EXPECT_EQ(plan.kernel(), "tiled");
+    EXPECT_EQ(plan.fuses_input(), pass == Pass::kForward);
+    EXPECT_NE(RankPlans(work, kAmpere)[0].kernel(), "tiled");
   }
 }
 
@@ -53,7 +91,7 @@ TEST(RankPlans, WeightsStayAsCloseTogetherAsTheyFit) {
   EXPECT_EQ(kernel(kHopper, 512), "cluster");
   EXPECT_EQ(kernel(kHopper, 1024), "grid");
   EXPECT_EQ(kernel(kHopper, 2048), "grid");
-  EXPECT_EQ(kernel(kHopper, 4096), "stepwise");
+  EXPECT_EQ(kernel(kHopper, 4096), "tiled");
   EXPECT_EQ(kernel(kAmpere, 512), "grid");
   EXPECT_EQ(kernel(kSlice, 1024), "stepwise");
 }

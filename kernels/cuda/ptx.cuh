@@ -217,6 +217,12 @@ __device__ inline void ArriveAt(Shared barrier) {
   RONDO_ON_HOPPER("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// The same at the barrier's place in the block of the cluster with that rank.
+__device__ inline void ArriveInBlock(Shared barrier, int rank) {
+  RONDO_ON_HOPPER(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(InBlock(barrier, rank)) : "memory");
+}
+
 __device__ inline void ExpectBytes(Shared barrier, int bytes) {
   RONDO_ON_HOPPER("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
                   "r"(bytes) : "memory");
@@ -252,6 +258,36 @@ __device__ inline void BulkLoad(Shared to, const void* from, int bytes, Shared b
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1], %2, [%3];" ::"r"(to),
       "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Brings bytes of global memory into the L2 cache.
+__device__ inline void BulkPrefetch(const void* from, int bytes) {
+  RONDO_ON_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+// A box of the matrix that a tensor map describes, to the same place in the first `blocks` blocks
+// of the cluster. What lies outside the matrix becomes zero.
+__device__ inline void LoadBox(Shared to, const void* map, int column, int row, Shared barrier,
+                               int blocks) {
+#define RONDO_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if (blocks == 1) {
+    RONDO_ON_HOPPER(RONDO_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column),
+                    "r"(row), "r"(barrier) : "memory");
+  } else {
+    RONDO_ON_HOPPER(RONDO_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+                    "l"(map), "r"(column), "r"(row), "r"(barrier),
+                    "h"(uint16_t((1 << blocks) - 1)) : "memory");
+  }
+#undef RONDO_BOX
+}
+
+// The same to this block, from five dimensions. It begins at zero in all but these two.
+__device__ inline void LoadBoxOfFive(Shared to, const void* map, int first, int third,
+                                     Shared barrier) {
+  RONDO_ON_HOPPER(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %5, %3, %5, %5}], [%4];" ::"r"(to),
+      "l"(map), "r"(first), "r"(third), "r"(barrier), "r"(0) : "memory");
 }
 
 #undef RONDO_ON_HOPPER

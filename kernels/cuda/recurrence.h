@@ -28,7 +28,7 @@ struct Direction {
 
   // Backward.
   const float* dy;  // [token][H].
-  float* dbias;     // [sequence][U][S], added to: its rows sum to the gradient. Or null.
+  float* dbias;     // [row][U][S], added to: its rows sum to the gradient. Or null.
 };
 
 struct Recurrence {

@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(Board<Element, kUnits>::kThreads, 1)
   int steps = 0;
   for (int first = 0; first <= all.steps + kAhead + 1; first += board.kThreads) {
     const int step = first + threadIdx.x;
-    const StepRow row = RowOfStep(all, in.offsets, step);
+    const StepRow row = RowOfStep(all.batch, all.steps, in.offsets, step);
     const int rank = blockIdx.x;
     const bool has = rank < row.running;
     if (step <= all.steps + kAhead + 1)

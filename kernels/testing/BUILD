@@ -11,6 +11,7 @@ cc_library(
         ":value_of",
         "//kernels/cpu",
         "//kernels/cuda",
+        "//kernels/cuda:planner",
         "//kernels/reference:backend",
         "@env//:gtest",
     ],

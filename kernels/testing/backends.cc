@@ -1,5 +1,6 @@
 #include "kernels/testing/backends.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/cuda/planner.h"
 #include "kernels/reference/backend.h"
 
 namespace rondo::testing {
@@ -26,6 +28,12 @@ Opened OpenBackend(std::string_view name) {
   if (name == "cudnn") options.kernels = cuda::Kernels::kCudnn;
   if (name == "cuda_portable") options.kernels = cuda::Kernels::kPortable;
   if (name == "cuda_stepwise") options.max_multiprocessors = 0;
+  if (name == "cuda_tiled") {
+    options.choose_plan = [](Pass /*pass*/, std::span<const cuda::Plan> plans) -> size_t {
+      const auto tiled = std::ranges::find(plans, "tiled", &cuda::Plan::kernel);
+      return tiled == plans.end() ? 0 : tiled->rank;
+    };
+  }
   return cuda::Open(options);
 }
 

@@ -14,8 +14,8 @@
 namespace rondo::testing {
 
 // "cuda" is the GPU as it serves. The others whose names begin like that force one path on it.
-inline constexpr std::array<std::string_view, 6> kBackends = {
-    "reference", "cpu", "cudnn", "cuda", "cuda_portable", "cuda_stepwise"};
+inline constexpr std::array<std::string_view, 7> kBackends = {
+    "reference", "cpu", "cudnn", "cuda", "cuda_portable", "cuda_stepwise", "cuda_tiled"};
 
 // "cpu" has the best of this processor's instruction sets. These have the others: "cpu_sse2".
 std::span<const std::string> LesserCpuBackends();

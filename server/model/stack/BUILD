@@ -21,6 +21,7 @@ cc_library(
     ],
     deps = [
         "//engine:interface",
+        "//kernels:accuracy",
         "//kernels:resumable",
         "//kernels:stack",
         "//server/model:call",

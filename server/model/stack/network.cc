@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "kernels/accuracy.h"
 
 namespace rondo {
 namespace {
@@ -80,7 +81,7 @@ std::string Network::Explain(int64_t streams, bool fused) const {
   text += Describe(model_.before);
   text +=
       Format("  {} {} -> {} in {}: {} layers, {} directions\n", Name(spec.cell), spec.input_size,
-             spec.output_size(), Name(spec.precision), spec.layers, spec.directions);
+             spec.output_size(), NameOfPrecision(spec.precision), spec.layers, spec.directions);
   text += Describe(model_.after);
   return text + Format("kernels for {} streams:\n  one step: {}\n  forward: {}\n  backward: {}\n",
                        streams, fused ? "fused" : kernel(Pass::kForward, streams, 1),

@@ -20,6 +20,8 @@ struct Product {
   Matrix addend;  // Nothing, `to` itself, or a repeated row. Nothing else overlaps `to`.
   Matrix to;
   bool transpose_a = false;  // For f32 panels only.
+  // Panels like `b`, whose same columns come next. They are fetched into the cache meanwhile.
+  const Panels* next = nullptr;
 };
 
 // What a step keeps of each unit. Slots hold the gates in order, and then:

@@ -35,6 +35,8 @@ inline constexpr int kRegisters = HWY_REGISTERS;
 inline constexpr int kTileVectors = kRegisters * 3 / 4;
 inline constexpr int kStripPanels = 4;
 inline constexpr int64_t kStripDepth = 512;
+// With fewer rows, a strip takes no longer to multiply than to fetch.
+inline constexpr int64_t kLeastRowsToFetch = 20;
 
 // What a word of `b` holds, and how it meets `a`.
 enum class Arithmetic : uint8_t {
@@ -60,6 +62,9 @@ struct Strip {
   int64_t addend_stride;
   float* to;
   int64_t to_stride;
+  // Each row of tiles fetches its part of the next strip, by so many bytes for each word of depth.
+  const float* ahead;
+  int64_t ahead_bytes;
 };
 
 // Calls `body` with each index below Count, as straight-line code.
@@ -172,8 +177,13 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyTiles(const Strip& given, int64_t first) {
       if (strip.depth % 2 == 1) Accumulate<Kind>(sums, strip, a, b, 0);
     } else {
       const float* end = b + strip.depth * kPanelWidth;
+      auto* ahead =
+          reinterpret_cast<const char*>(strip.ahead + first / kPanelWidth * strip.panel_stride);
       HWY_UNROLL(2)
-      for (; b != end; a += strip.a_depth_stride, b += kPanelWidth) {
+      for (; b != end; a += strip.a_depth_stride, b += kPanelWidth, ahead += strip.ahead_bytes) {
+        Unrolled<Rows >= kTileRows - 1 ? Count : 0>([&](int panel) HWY_ATTR {
+          __builtin_prefetch(ahead + panel * strip.panel_stride * sizeof(float), 0, 2);
+        });
         Accumulate<Kind>(sums, strip, a, b);
       }
     }
@@ -206,17 +216,26 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyTiles(const Strip& given, int64_t first) {
   }
 }
 
+// Whether so many rows are better left to tiles below that height: a last tile of few rows would
+// wait for its weights.
+constexpr bool SuitLowerTiles(int64_t rows, int height, int vectors) {
+  if (vectors < 16 && height <= 5) return height == 3 && rows == 4;
+  const int64_t tiles = DivideUp(rows, height);
+  return rows <= tiles * (height - 1) && (vectors >= 16 || rows % (height - 1) == 0);
+}
+
 // Moves the strip past `rows` rows, in tiles of `Rows` and then in lower ones.
 template <Arithmetic Kind, int Rows = kTileRows>
 HWY_INLINE void MultiplyRows(Strip& strip, int64_t rows) {
   constexpr int kCount = std::min<int>(std::bit_floor(0u + kTileVectors / 2 / Rows), kStripPanels);
   // Four rows of one panel are too few sums to keep the multipliers busy; two of two are enough.
   if constexpr (Rows != 4 || kCount > 1) {
-    for (; rows >= Rows && (Rows != 3 || rows != 4); rows -= Rows) {
+    for (; rows >= Rows && !SuitLowerTiles(rows, Rows, kTileVectors); rows -= Rows) {
       MultiplyTiles<Kind, Rows, kCount>(strip, 0);
       strip.a += Rows * strip.a_row_stride;
       strip.addend += Rows * strip.addend_stride;
       strip.to += Rows * strip.to_stride;
+      strip.ahead += strip.ahead_bytes * strip.depth / 4;
     }
   }
   if constexpr (Rows > 1) MultiplyRows<Kind, Rows - 1>(strip, rows);
@@ -231,6 +250,21 @@ inline void Narrow(const Matrix& from, const Matrix& to) {
   });
 }
 
+// Where the strip at that depth and column of the product begins in `b`, or in panels like it.
+inline const float* StripAt(const Product& product, const Panels& b, int64_t k, int64_t column) {
+  return b.words + k * SizeOf(b.type) / 4 * kPanelWidth +
+         (product.first_column + column) / kPanelWidth * b.stride;
+}
+
+// The strip after the one that ends at that depth and column, if there is one to fetch.
+inline const float* StripAfter(const Product& product, int64_t k, int64_t end, int64_t column) {
+  if (product.to.rows < kLeastRowsToFetch) return nullptr;
+  if (column < product.to.columns) return StripAt(product, product.b, k, column);
+  if (end < product.b.depth) return StripAt(product, product.b, end, 0);
+  const bool alike = product.next != nullptr && product.next->stride == product.b.stride;
+  return alike ? StripAt(product, *product.next, 0, 0) : nullptr;
+}
+
 // The part of a product at `depth` rows of `b`, from `k` on. `a` holds just that part.
 template <Arithmetic Kind>
 HWY_INLINE void MultiplySlice(const Product& product, const Matrix& a, int64_t k) {
@@ -238,19 +272,24 @@ HWY_INLINE void MultiplySlice(const Product& product, const Matrix& a, int64_t k
   const Matrix& to = product.to;
   const Matrix& addend = k == 0 ? product.addend : to;
   const bool transposed = product.transpose_a;
-  const float* b = product.b.words + (Kind == Arithmetic::kF32 ? k : k / 2) * kPanelWidth;
+  const int64_t end = Kind == Arithmetic::kBytes ? product.b.depth : k + kStripDepth;
   for (int64_t first = 0; first < to.columns; first += kStripWidth) {
+    const float* b = StripAt(product, product.b, k, first);
+    const float* next = StripAfter(product, k, end, first + kStripWidth);
     Strip strip{.a = a.row(),
                 .a_row_stride = transposed ? 1 : a.stride,
                 .a_depth_stride = transposed ? a.stride : 1,
                 .depth = transposed ? a.rows : a.columns,
-                .b = b + (product.first_column + first) / kPanelWidth * product.b.stride,
+                .b = b,
                 .panel_stride = product.b.stride,
                 .columns = std::min(kStripWidth, to.columns - first),
                 .addend = addend.data == nullptr ? nullptr : addend.row() + first,
                 .addend_stride = addend.data == nullptr ? 0 : addend.stride,
                 .to = to.row() + first,
-                .to_stride = to.stride};
+                .to_stride = to.stride,
+                .ahead = next == nullptr ? b : next,
+                .ahead_bytes =
+                    next == nullptr ? 0 : DivideUp(4 * kPanelWidth, DivideUp(to.rows, kTileRows))};
     MultiplyRows<Kind>(strip, to.rows);
   }
 }
@@ -273,7 +312,9 @@ HWY_NOINLINE void MultiplyAs(const Product& product) {
                              product.b,
                              product.first_column,
                              product.addend.Rows(first, rows),
-                             product.to.Rows(first, rows)},
+                             product.to.Rows(first, rows),
+                             false,
+                             product.next},
                             narrow, k);
       }
     } else {

@@ -40,7 +40,7 @@ Block Team::Share(Extent result, Extent parts, int worker) const {
 }
 
 void Team::Multiply(const Product& product) const {
-  const auto& [a, b, first_column, addend, to, transpose_a] = product;
+  const auto& [a, b, first_column, addend, to, transpose_a, next] = product;
   ForShares({to.rows, to.columns}, b.depth, [&](int /*worker*/, Block block) {
     for (const int64_t end = block.row + block.rows; block.row < end; block.row += kBlockRows) {
       block.rows = std::min(kBlockRows, end - block.row);

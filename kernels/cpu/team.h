@@ -40,9 +40,18 @@ class Team {
   // Takes as many workers as repay waking them, for an operation of that cost.
   Team(Workers& workers, const InstructionSet& kernels, int64_t cost);
 
+  // A team of one, for any thread.
+  Team Alone() const { return {workers_, kernels_, 0}; }
+
   int size() const { return size_; }
   const InstructionSet& kernels() const { return kernels_; }
   int64_t block_columns() const { return 4 * kernels_.panel_width; }
+
+  // Calls `body(worker)` side by side.
+  template <typename Body>
+  void ForWorkers(const Body& body) const {
+    workers_.Run(size_, body);
+  }
 
   // Calls `body(worker, share)` side by side, on shares that cover `result` and begin at panels.
   // Each element costs `depth` multiply-adds.

@@ -14,8 +14,8 @@ CHARTS = {
         "cpu-kernels.md",
         "Each shape",
         Chart(
-            "Times as fast as oneDNN or ONNX Runtime on one Zen 3 core, by pass and hidden size.",
-            least=0.9,
+            "Times as fast as oneDNN or ONNX Runtime on one Zen 5 core, by pass and hidden size.",
+            least=0.8,
             most=3,
             ticks=(1, 1.25, 1.5, 2, 2.5),
         ),

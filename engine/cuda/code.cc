@@ -13,8 +13,8 @@ namespace {
 
 using graph::Layout;
 
-// NVRTC takes about half a minute over this much.
-constexpr size_t kMostSourceBytes = 768 << 10;
+// NVRTC takes about a minute over this much.
+constexpr size_t kMostSourceBytes = 1536 << 10;
 
 bool AllMultiplesOfFour(std::span<const Layout::Mode> modes) {
   return std::ranges::all_of(modes, [](const Layout::Mode& mode) { return mode.stride % 4 == 0; });

@@ -33,7 +33,8 @@ namespace rondo::engine::cuda {
 namespace {
 
 constexpr size_t kMostKept = 64;
-constexpr int64_t kCompilerBytes = int64_t{256} << 20;
+// The memory that NVRTC takes at least, and for each byte of a long text.
+constexpr int64_t kCompilerBytes = int64_t{256} << 20, kBytesPerLetter = 320;
 
 Status Check(const Result<int>& status, std::string_view what) {
   if (!status)
@@ -58,7 +59,8 @@ Result<std::string> MachineCode(void* program, int capability) {
 }
 
 Result<std::string> Compile(const std::string& text, int capability) {
-  RONDO_ASSIGN(const Reservation room, Reservation::Take(kCompilerBytes));
+  RONDO_ASSIGN(const Reservation room,
+               Reservation::Take(std::max(kCompilerBytes, kBytesPerLetter * std::ssize(text))));
   void* program = nullptr;
   RONDO_TRY(
       RONDO_NVRTC(nvrtcCreateProgram, &program, text.c_str(), "graph.cu", 0, nullptr, nullptr));

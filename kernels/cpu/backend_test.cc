@@ -64,10 +64,11 @@ TEST_P(Cpu, AnyCountOfWorkersGivesABatchTheSameBits) {
                                 StackSpec{{Cell::kGru, DType::kBF16, 33, 150}},
                                 StackSpec{{Cell::kGruResetBefore, DType::kF32, 33, 150}},
                                 StackSpec{{Cell::kRnnTanh, DType::kF32, 33, 530}}}) {
-    // Workers share the units of a few rows, the rows of one step of many streams, and both. Those of
-    // a small layer or a large batch each take some rows through all steps.
-    for (const Problem& problem : {Repeating(spec, {20, 19}, 2), Repeating(spec, {1, 1, 1}, 700),
-                                   Repeating(spec, {3, 1, 2}, 200), Repeating(spec, {4, 1, 3}, 25)}) {
+    // Workers share the units of a few rows, the rows of one step of many streams, and both. Those
+    // of a small layer or a large batch each take some rows through all steps.
+    for (const Problem& problem :
+         {Repeating(spec, {20, 19}, 2), Repeating(spec, {1, 1, 1}, 700),
+          Repeating(spec, {3, 1, 2}, 200), Repeating(spec, {4, 1, 3}, 25)}) {
       for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
         SCOPED_TRACE(Format("{}, batch {}", Name(spec.cell), problem.rows.size()));
         const Results alone = Run(problem, pass, 1);

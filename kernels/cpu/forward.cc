@@ -212,7 +212,7 @@ class ForwardPass {
 // Apart, each worker reads all the weights in each step. That takes many rows to hide, unless they
 // fit a core's own cache.
 bool SuitsWorkersApart(const Team& team, const PackedLayer& layer, const Window& window) {
-  constexpr int64_t kCachedBytes = 768 << 10, kManyRows = 16;
+  constexpr int64_t kCachedBytes = 768 << 10, kManyRows = 32;
   const bool cached = layer.spec.parameters() * SizeOf(layer.input[0].type) <= kCachedBytes;
   return team.size() > 1 && window.steps() > 1 &&
          window.batch(window.steps() - 1) >= team.size() * (cached ? 2 : kManyRows);

@@ -1,4 +1,5 @@
-// The backward pass of one tile, with the steps that forward_tile.cuh names.
+// The backward pass of one tile, with the steps that forward_tile.cuh names. It moves much memory,
+// so its runs are short: four neighbouring lanes then fill whole sectors in each access.
 #pragma once
 
 #include "kernels/cuda/tile_sums.cuh"
@@ -7,16 +8,17 @@ namespace rondo::cuda {
 
 template <typename Equations, int kRows, int kUnits>
 class BackwardTile
-    : public TileBase<Equations, Pass::kBackward, TileSums<float, kRows, kUnits, 1>> {
-  using Sums = TileSums<float, kRows, kUnits, 1>;
+    : public TileBase<Equations, Pass::kBackward, TileSums<float, kRows, kUnits, 1, 2>> {
+  using Sums = TileSums<float, kRows, kUnits, 1, 2>;
   using Base = TileBase<Equations, Pass::kBackward, Sums>;
   using Base::all_, Base::job_, Base::memory_, Base::own_, Base::phase_;
   using Base::kGru, Base::kLstm, Base::kSlots;
   using Slots = typename Equations::Slots;
-  using Gradients = Group<float, kUnitGroup * kSlots>;
-  static constexpr int kPieces = Sums::kPieces, kOwnRows = Sums::kOwnRows;
+  static constexpr int kRun = Sums::kRun, kPieces = Sums::kPieces, kOwnRows = Sums::kOwnRows;
+  using Values = Group<float, kRun>;
+  using Gradients = Group<float, kRun * kSlots>;
   static constexpr int kSends = Gates(Equations::kCell);
-  static constexpr int kFetched = 2;  // The pieces whose loads are under way.
+  static constexpr int kFetched = std::min(kPieces, 12);  // The pieces whose loads are under way.
 
  public:
   using Operand = __nv_bfloat16;
@@ -26,14 +28,19 @@ class BackwardTile
 
   __device__ Products& products() { return sums_; }
 
-  __device__ __forceinline__ void Begin() {
+  __device__ __forceinline__ void Begin(ptx::Shared /*memory*/) {
     started_ = StepRowOfTurn<Pass::kBackward, Base::kPhases>(all_, job_.turn - 1).running;
     const bool has_dy = phase_ == 0 && !IsLast();
     if (has_dy) PrefetchTape();
-    Unrolled<kPieces>([&](int piece) {
-      Group<float> dy = {};
-      if (has_dy && this->Runs(piece)) dy.Load(memory_.dy, this->TokenPlace(piece));
-      Unrolled<kUnitGroup>([&](int unit) { sums_.At(piece, unit) = dy[unit]; });
+    Unrolled<kOwnRows>([&](int own) {
+      FindRow(own);
+      const float* from = ptx::Now(memory_.dy + this->TokenPlace(own));
+      Unrolled<Sums::kOwnRuns>([&](int run) {
+        const int piece = run * kOwnRows + own;
+        Values dy = {};
+        if (has_dy && Runs(piece)) dy.LoadOnce(from, Offset(piece));
+        Unrolled<kRun>([&](int unit) { sums_.At(piece, unit) = dy[unit]; });
+      });
     });
   }
 
@@ -43,24 +50,44 @@ class BackwardTile
 
   __device__ __forceinline__ void Finish() {
     if (IsLast()) return Unrolled<kPieces>([&](int piece) { StoreFirstGradient(piece); });
-    Unrolled<Sums::kOwnGroups>([&](int group) {
+    if (job_.step.running > started_) Unrolled<kPieces>([&](int piece) { StartSequence(piece); });
+    Unrolled<Sums::kOwnRuns>([&](int run) {
       Gradients total = {};
       Unrolled<kOwnRows>([&](int row) {
-        const int piece = group * kOwnRows + row;
-        if (this->Runs(piece)) FinishPiece(piece, total);
+        const int piece = run * kOwnRows + row;
+        FinishPiece(piece, total);
         if (piece + kFetched < kPieces) FetchPiece(piece + kFetched);
       });
-      if (memory_.dbias != nullptr && phase_ == Base::kPhases - 1)
-        AddToBias(group * kOwnRows, total);
+      AddToBias(run * kOwnRows, total);
     });
   }
 
  private:
   struct Fetched {
     typename Base::template Stored<__half> gates;
-    Group<float> carried;
-    Group<float> dstate;  // Of an LSTM's c, or of a GRU's h.
+    Values carried;
+    Values dstate;  // Of an LSTM's c, or of a GRU's h.
   };
+
+  static constexpr int kUnitBytes = sizeof(Fetched::gates) / kRun;
+
+  // From the thread's first unit on. With these, a piece's addresses take no instruction.
+  struct Row {
+    void* slots;
+    const float* carried;
+    float* dstate;
+    int units;  // Zero where the row does not run.
+  };
+
+  __device__ void FindRow(int own) {
+    rows_[own] = {
+        ptx::Now(static_cast<char*>(memory_.slots) + this->TokenPlace(own) * kUnitBytes),
+        ptx::Now(memory_.carried + this->TokenPlace(own)),
+        ptx::Now((kLstm ? memory_.c : memory_.h) + this->Place(own)),
+        this->RowOf(own) < job_.step.running ? all_.problem.padded - this->UnitOf(own) : 0};
+  }
+  __device__ static int Offset(int piece) { return piece / kOwnRows * 4 * kRun; }
+  __device__ bool Runs(int piece) const { return Offset(piece) < rows_[piece % kOwnRows].units; }
 
   __device__ bool IsLast() const { return job_.turn == all_.steps * Base::kPhases; }
 
@@ -71,88 +98,102 @@ class BackwardTile
     if (row >= min(job_.first_row + kRows, job_.step.running) || units <= 0) return;
     const int64_t place =
         int64_t{job_.step.first_token + row} * all_.problem.padded + job_.first_unit;
-    constexpr int kUnitBytes = sizeof(Fetched::gates) / kUnitGroup;
-    ptx::BulkPrefetch(static_cast<char*>(memory_.slots) + place * kUnitBytes, units * kUnitBytes);
-    if (kSlots > 1) ptx::BulkPrefetch(memory_.carried + place, units * sizeof(float));
+    const auto prefetch = [](const void* from, int bytes) {
+      for (int at = 0; at < bytes; at += 128) ptx::Prefetch(static_cast<const char*>(from) + at);
+    };
+    prefetch(static_cast<char*>(memory_.slots) + place * kUnitBytes, units * kUnitBytes);
+    if (kSlots > 1) prefetch(memory_.carried + place, units * sizeof(float));
   }
 
   __device__ __forceinline__ void FetchPiece(int piece) {
-    if (!this->Runs(piece)) return;
     Fetched& to = fetched_[piece % kFetched];
-    to.gates.Load(memory_.slots, this->TokenPlace(piece) * kSlots);
+    const Row& row = rows_[piece % kOwnRows];
+    to = {};
+    if (!Runs(piece)) return;
+    to.gates.Load(row.slots, Offset(piece) * kSlots);
     if (kSlots == 1) return;
-    to.carried.Load(memory_.carried, this->TokenPlace(piece));
-    to.dstate.Load(kLstm ? memory_.c : memory_.h, this->Place(piece));
+    to.carried.LoadOnce(row.carried, Offset(piece));
+    to.dstate.Load(row.dstate, Offset(piece));
   }
 
-  // Only a GRU's h has a gradient beside the product, once its sequence has taken a turn.
+  // In a sequence's first turn, its product is of other rows. The gradient of h takes its place.
+  __device__ __forceinline__ void StartSequence(int piece) {
+    if (!Runs(piece) || this->RowOf(piece) < started_) return;
+    Values dy, dh = {};
+    dy.Load(memory_.dy, this->TokenPlace(piece));
+    if (!kGru) dh.Load(memory_.h, this->Place(piece));
+    Unrolled<kRun>([&](int unit) { sums_.At(piece, unit) = dy[unit] + dh[unit]; });
+  }
+
+  // From then on, only a GRU's h has a gradient beside the product.
   __device__ __forceinline__ void StoreFirstGradient(int piece) {
-    if (!this->Runs(piece)) return;
-    Group<float> dh = {};
+    if (!Runs(piece)) return;
+    Values dh = {};
     if (kGru) dh.Load(memory_.h, this->Place(piece));
-    Unrolled<kUnitGroup>([&](int unit) { dh[unit] += sums_.At(piece, unit); });
+    Unrolled<kRun>([&](int unit) { dh[unit] += sums_.At(piece, unit); });
     dh.Store(memory_.h, this->Place(piece));
   }
 
+  // A piece that does not run computes too, so that no branch keeps pieces from overlapping.
   __device__ __forceinline__ void FinishPiece(int piece, Gradients& total) {
     const Fetched& in = fetched_[piece % kFetched];
+    const Row& row = rows_[piece % kOwnRows];
+    const bool runs = Runs(piece), last_phase = phase_ == Base::kPhases - 1;
     typename Base::Between between = {};
-    this->LoadBetween(piece, between);
-    Group<float> dh = {}, dstate;
-    if (kGru) dh = in.dstate;
-    if (!kGru && this->RowOf(piece) >= started_) dh.Load(memory_.h, this->Place(piece));
+    if (runs) this->LoadBetween(piece, between);
+    Values dstate;
     Gradients gradients;
-    Group<float, kUnitGroup * kSends> sent;
-    Unrolled<kUnitGroup>([&](int unit) {
+    Group<float, kRun * kSends> sent;
+    Unrolled<kRun>([&](int unit) {
       Slots gates;
       Unrolled<kSlots>([&](int slot) { gates[slot] = in.gates[unit * kSlots + slot]; });
-      UnitState state = {dh[unit], kLstm ? in.dstate[unit] : 0, between.first[unit],
+      UnitState state = {in.dstate[unit], in.dstate[unit], between.first[unit],
                          between.second[unit]};
-      const Slots d = this->equations_.Retreat(
-          phase_, sums_.At(piece, unit) + (phase_ == 0 ? state.h : 0),
-          this->equations_.Differentiate(gates, kSlots == 1 ? 0 : in.carried[unit]), state);
+      const float product = runs ? sums_.At(piece, unit) : 0;
+      const Slots d =
+          this->equations_.Retreat(phase_, kGru && phase_ == 0 ? product + state.h : product,
+                                   this->equations_.Differentiate(gates, in.carried[unit]), state);
       dstate[unit] = kLstm ? state.c : state.h;
       between.first[unit] = state.first, between.second[unit] = state.second;
       const auto sends = RecurrentGradients<Equations::kCell>(phase_, d);
-      Unrolled<kSends>([&](int nth) { sent[OperandIndex(unit, kSends, nth)] = sends[nth]; });
+      Unrolled<kSends>([&](int nth) { sent[unit * kSends + nth] = sends[nth]; });
       Unrolled<kSlots>([&](int slot) {
         total[unit * kSlots + slot] += gradients[unit * kSlots + slot] = d[slot];
       });
     });
-    sent.template As<Operand>().Store(own_.operands,
-                                      this->NextOperandRow(piece) + this->UnitOf(piece) * kSends);
-    if (kSlots > 1) dstate.Store(kLstm ? memory_.c : memory_.h, this->Place(piece));
-    if (phase_ < Base::kPhases - 1) return this->StoreBetween(piece, between);
-    using Written = std::conditional_t<kSlots == 1, float, Operand>;
-    gradients.template As<Written>().Store(memory_.slots, this->TokenPlace(piece) * kSlots);
+    if (runs && !OperandIsOnTape(Equations::kCell, Pass::kBackward)) {
+      sent.template As<Operand>().Store(own_.operands,
+                                        this->NextOperandRow(piece) + this->UnitOf(piece) * kSends);
+    }
+    if (runs && kSlots > 1) dstate.Store(row.dstate, Offset(piece));
+    if (runs && !last_phase) this->StoreBetween(piece, between);
+    const auto written = gradients.template As<std::conditional_t<kSlots == 1, float, Operand>>();
+    if (runs && last_phase) written.Store(row.slots, Offset(piece) * kSlots);
   }
 
-  // Sums over the warp's rows. Each exchange halves a lane's units, until it has one of the group.
-  // The sum goes to a row that only this tile's turns add to, and they do so in order.
+  // Sums over the warp's rows. Each exchange halves a lane's values, until it has one. That goes to
+  // a row which only this tile's turns add to, and they do so in order.
   __device__ __forceinline__ void AddToBias(int piece, Gradients& total) const {
+    constexpr int kCount = Gradients::kSize, kSharing = 8 / kCount;
     const int lane = threadIdx.x % kWarp;
     Unrolled<3>([&](int round) {
-      const int units = 4 >> round, count = units * kSlots;
-      const bool upper = (lane & units * 4) != 0;
-      Unrolled<4 * kSlots>([&](int at) {
-        if (at >= count) return;
-        const float low = total[at], high = total[at + count];
-        total[at] = (upper ? high : low) + __shfl_xor_sync(~0U, upper ? low : high, units * 4);
+      const int gap = 16 >> round, half = kCount / 2 >> round;
+      const bool upper = (lane & gap) != 0;
+      Unrolled<kCount / 2>([&](int at) {
+        if (at >= max(half, 1)) return;
+        const float low = total[at], high = total[at + half];
+        total[at] = (upper ? high : low) + __shfl_xor_sync(~0U, upper ? low : high, gap);
       });
     });
-    const int first_row = this->RowOf(piece) - lane / 4;
-    if (first_row >= job_.step.running || !this->HasUnits(piece)) return;
     const int row = job_.band * 4 + threadIdx.x / kWarp % 4;
-    float* to = memory_.dbias +
-                (int64_t{row} * all_.problem.padded + this->UnitOf(piece) + lane / 4) * kSlots;
-    if constexpr (kSlots == 1) {
-      atomicAdd(to, total[0]);
-    } else {
-      atomicAdd(reinterpret_cast<float4*>(to), {total[0], total[1], total[2], total[3]});
-    }
+    const int64_t unit = int64_t{row} * all_.problem.padded + this->UnitOf(piece);
+    const bool wanted = memory_.dbias != nullptr && phase_ == Base::kPhases - 1;
+    if (wanted && this->HasUnits(piece) && lane / 4 % kSharing == 0)
+      atomicAdd(memory_.dbias + unit * kSlots + lane / 4 / kSharing, total[0]);
   }
 
   Sums sums_;
+  Row rows_[kOwnRows];
   Fetched fetched_[kFetched];
   int started_;  // The sequences that have taken a turn.
 };

@@ -1,8 +1,8 @@
 // The forward pass of one tile. The tiled kernel drives either pass through these:
 //
-//   Begin     starts the sums with all that needs no earlier turn
+//   Begin     starts the sums with all that needs no earlier turn; it has some shared memory
 //   Separate  comes between the input product and the recurrent one, where the pass asks for it
-//   Fetch     loads the state, while the last products run
+//   Fetch     loads the state, while the recurrent product runs
 //   Finish    applies the cell, and stores its results and the next operand
 #pragma once
 
@@ -11,21 +11,25 @@
 namespace rondo::cuda {
 
 template <typename Equations, typename Element, int kRows, int kUnits>
-class ForwardTile : public TileBase<Equations, Pass::kForward,
-                                    TileSums<float, kRows, kUnits, Gates(Equations::kCell)>> {
+class ForwardTile
+    : public TileBase<Equations, Pass::kForward,
+                      TileSums<float, kRows, kUnits, Gates(Equations::kCell), kUnitGroup>> {
   static constexpr int kGates = Gates(Equations::kCell);
   static constexpr bool kBytes = sizeof(Element) == 1;
-  using Sums = TileSums<float, kRows, kUnits, kGates>;
+  using Sums = TileSums<float, kRows, kUnits, kGates, kUnitGroup>;
   using Base = TileBase<Equations, Pass::kForward, Sums>;
   using Base::all_, Base::job_, Base::memory_, Base::own_, Base::phase_;
   using Base::kGru, Base::kLstm, Base::kSlots;
   using Slots = typename Equations::Slots;
   static constexpr int kPieces = Sums::kPieces, kOwnRows = Sums::kOwnRows;
   static constexpr int kCandidate = 2;  // A GRU's gate n.
+  // Until these sums have been scaled, no registers are left for the state.
+  static constexpr bool kFetchesLate = kBytes && kRows > kProductRows;
 
  public:
   using Operand = Element;
-  using Products = TileSums<std::conditional_t<kBytes, int, float>, kRows, kUnits, kGates>;
+  using Products =
+      TileSums<std::conditional_t<kBytes, int, float>, kRows, kUnits, kGates, kUnitGroup>;
   static constexpr bool kSeparates = kGru || kBytes;
   using Base::Base;
 
@@ -36,12 +40,13 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
       return sums_;
   }
 
-  __device__ __forceinline__ void Begin() {
+  __device__ __forceinline__ void Begin(ptx::Shared memory) {
     next_ = StepRowOfTurn<Pass::kForward, Base::kPhases>(all_, job_.turn + 1);
     if constexpr (kBytes) {
       ForSums([&](int piece, int unit, int gate) { integers_.At(piece, unit, gate) = 0; });
+      LoadScales(memory);
     } else {
-      Unrolled<Sums::kOwnGroups>([&](int group) { BeginWithBias(group * kOwnRows); });
+      Unrolled<Sums::kOwnRuns>([&](int group) { BeginWithBias(group * kOwnRows); });
       if (all_.tiling.input_slices == 0) Unrolled<kPieces>([&](int piece) { AddInput(piece); });
     }
   }
@@ -49,7 +54,7 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
   // Bytes have a scale for each product, so the first one's sums wait in f16.
   __device__ __forceinline__ void Separate() {
     if constexpr (kBytes) {
-      const float factor = 1 / ParkedUnit();
+      const float factor = ptx::Reciprocal(ParkedUnit());
       ForSums([&](int piece, int unit, int gate) {
         if (unit % 2 == 0) return;
         int &even = integers_.At(piece, unit - 1, gate), &odd = integers_.At(piece, unit, gate);
@@ -67,19 +72,17 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
     }
   }
 
-  // With bytes, there are no registers for this until Finish has scaled the sums.
   __device__ __forceinline__ void Fetch() {
-    if constexpr (kBytes)
-      FetchPeaks();
-    else
-      FetchStates();
+    if constexpr (kBytes) FetchPeaks();
+    if constexpr (!kFetchesLate) FetchStates();
   }
 
   __device__ __forceinline__ void Finish() {
     if constexpr (kBytes) {
-      Unrolled<Sums::kOwnGroups>([&](int group) { Scale(group * kOwnRows); });
-      FetchStates();
+      FindFactors();
+      Unrolled<Sums::kOwnRuns>([&](int run) { Scale(run * kOwnRows); });
     }
+    if constexpr (kFetchesLate) FetchStates();
     Unrolled<kPieces>([&](int piece) {
       if (this->Runs(piece)) FinishPiece(piece);
     });
@@ -92,14 +95,14 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
         [&](int at) { visit(at / kGates / kUnitGroup, at / kGates % kUnitGroup, at % kGates); });
   }
 
-  __device__ Slots SlotsAt(const float* values, int piece, int unit) const {
-    const int first = min(this->UnitOf(piece), all_.problem.padded - kUnitGroup);
-    return reinterpret_cast<const Slots*>(values)[first + unit];
+  __device__ Slots SlotsAt(const float* values, int unit) const {
+    return reinterpret_cast<const Slots*>(values)[unit];
   }
 
   __device__ __forceinline__ void BeginWithBias(int first_piece) {
+    const int first = min(this->UnitOf(first_piece), all_.problem.padded - kUnitGroup);
     Unrolled<kUnitGroup>([&](int unit) {
-      const Slots bias = SlotsAt(memory_.bias, first_piece, unit);
+      const Slots bias = SlotsAt(memory_.bias, first + unit);
       Unrolled<kOwnRows>([&](int row) {
         Unrolled<kGates>([&](int gate) { sums_.At(first_piece + row, unit, gate) = bias[gate]; });
         if constexpr (kGru) apart_[first_piece + row][unit] = bias[3];
@@ -119,32 +122,59 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
   // What one stands for in a parked sum, so that the largest fits.
   __device__ float ParkedUnit() const { return all_.inputs * (kTopLevel * kTopLevel / 32768); }
 
-  // A GRU's new state is within the larger of one and the old state. Any other is within one.
+  // What turns a unit's two sums into its slots.
+  struct Scales {
+    Slots bias, input, recurrent;
+  };
+  static_assert(kUnits * sizeof(Scales) <= Tiling::kScalesBytes);
+
+  // A quad's lanes read neighbours, and so different banks.
+  __device__ Scales& ScalesOf(int unit) const {
+    const int place =
+        unit / kQuadUnits * kQuadUnits + unit % kUnitGroup * 4 + unit / kUnitGroup % 4;
+    return ptx::At<Scales>(scales_ + place * sizeof(Scales));
+  }
+
+  __device__ int RunningRow(int own) const { return min(this->RowOf(own), job_.step.running - 1); }
+
+  __device__ __forceinline__ void LoadScales(ptx::Shared memory) {
+    scales_ = memory;
+    Unrolled<kOwnRows>(
+        [&](int own) { factors_[own].x = own_.x_peaks[job_.step.first_token + RunningRow(own)]; });
+    if (const int own = threadIdx.x % kWarpgroup; own < kUnits) {
+      const int unit = min(job_.first_unit + own, all_.problem.padded - 1);
+      ScalesOf(own) = {SlotsAt(memory_.bias, unit), SlotsAt(own_.input_peaks, unit),
+                       SlotsAt(own_.recurrent_peaks, unit)};
+    }
+  }
+
   __device__ __forceinline__ void FetchPeaks() {
     const int earlier = max(job_.turn - Base::kPhases, 0);
-    const int earlier_token =
-        StepRowOfTurn<Pass::kForward, Base::kPhases>(all_, earlier).first_token;
+    const int first = StepRowOfTurn<Pass::kForward, Base::kPhases>(all_, earlier).first_token;
     Unrolled<kOwnRows>([&](int own) {
-      const int row = min(this->RowOf(own), job_.step.running - 1);
-      const auto h_peak = [&](int first_token) {
-        const float peak = own_.h_peaks[first_token + row];
-        return peak < 1 ? 1 : peak;
-      };
-      const float peak = h_peak(job_.step.first_token);
-      const float bound = kGru ? h_peak(earlier_token) : job_.turn == 0 ? peak : 1;
+      peaks_[own].now = own_.h_peaks[job_.step.first_token + RunningRow(own)];
+      if (kGru) peaks_[own].earlier = own_.h_peaks[first + RunningRow(own)];
+    });
+  }
+
+  // A GRU's new state is within the larger of one and the old state. Any other is within one.
+  __device__ __forceinline__ void FindFactors() {
+    constexpr float kSquare = 1 / (kTopLevel * kTopLevel);
+    const auto at_least_one = [](float peak) { return peak < 1 ? 1 : peak; };
+    Unrolled<kOwnRows>([&](int own) {
+      const float peak = at_least_one(peaks_[own].now);
+      const float bound = kGru ? at_least_one(peaks_[own].earlier) : job_.turn == 0 ? peak : 1;
       const float next_bound = !kGru ? 1 : phase_ == Base::kPhases - 1 ? peak : bound;
-      constexpr float kLevels = kTopLevel * kTopLevel;
       // A byte cannot hold a NaN, so the peak passes it on.
-      factors_[own] = {own_.x_peaks[job_.step.first_token + row] * (ParkedUnit() / kLevels),
-                       fmaf(0, peak, bound / kLevels), kTopLevel / next_bound};
+      factors_[own] = {factors_[own].x * (ParkedUnit() * kSquare), fmaf(0, peak, bound * kSquare),
+                       kGru ? kTopLevel * ptx::Reciprocal(next_bound) : kTopLevel};
     });
   }
 
   __device__ __forceinline__ void Scale(int first_piece) {
     Unrolled<kUnitGroup>([&](int unit) {
-      const Slots bias = SlotsAt(memory_.bias, first_piece, unit);
-      const Slots input = SlotsAt(own_.input_peaks, first_piece, unit);
-      const Slots recurrent = SlotsAt(own_.recurrent_peaks, first_piece, unit);
+      const Scales scales = ScalesOf(this->UnitOf(first_piece) - job_.first_unit + unit);
+      const Slots &bias = scales.bias, &input = scales.input, &recurrent = scales.recurrent;
       Unrolled<kOwnRows * kGates>([&](int at) {
         const int row = at / kGates, gate = at % kGates, piece = first_piece + row;
         const __half2 pair = parked_[piece][unit / 2][gate];
@@ -233,6 +263,10 @@ class ForwardTile : public TileBase<Equations, Pass::kForward,
   struct {
     float x, h, sent;
   } factors_[kOwnRows];
+  struct {
+    float now, earlier;
+  } peaks_[kOwnRows];
+  ptx::Shared scales_;
 };
 
 }  // namespace rondo::cuda

@@ -59,6 +59,11 @@ constexpr int OperandIndex(int unit, int sends, int nth = 0) {
   return (unit / kUnitGroup * sends + nth) * kUnitGroup + unit % kUnitGroup;
 }
 
+// The same for a product in global memory. In 16 bits, a unit's values lie side by side.
+constexpr int FilledIndex(bool narrow, int unit, int sends, int nth) {
+  return narrow ? unit * sends + nth : OperandIndex(unit, sends, nth);
+}
+
 // The solo kernel has a size for each multiple of the grain.
 inline constexpr int kSoloGrain = 32;
 inline constexpr int kMaxSoloUnits = 128;

@@ -1,4 +1,4 @@
-// A group of eight neighbouring values, which a thread loads and stores in wide accesses.
+// A group of neighbouring values, which a thread loads and stores in wide accesses.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,12 +10,14 @@
 
 namespace rondo::cuda {
 
-// It lies at a multiple of 16 bytes, or of its size where that is less.
+// It lies at a multiple of its Word, which is the widest that divides it.
 template <typename T, int kCount = 8>
 struct Group {
   static constexpr int kSize = kCount;
-  using Word = std::conditional_t<sizeof(T) * kCount == 8, uint2, uint4>;
-  static constexpr int kWords = sizeof(T) * kCount / sizeof(Word);
+  static constexpr int kBytes = sizeof(T) * kCount;
+  using Word = std::conditional_t<kBytes % 16 == 0, uint4,
+                                  std::conditional_t<kBytes % 8 == 0, uint2, uint32_t>>;
+  static constexpr int kWords = kBytes / sizeof(Word);
 
   __device__ T& operator[](int index) { return at[index]; }
   __device__ const T& operator[](int index) const { return at[index]; }
@@ -26,6 +28,13 @@ struct Group {
     for (int i = 0; i < kWords; ++i)
       words[i] = reinterpret_cast<const Word*>(static_cast<const T*>(from) + element)[i];
     memcpy(at, words, sizeof(at));
+  }
+
+  // The same for what is read once, and so may soon leave the cache.
+  __device__ void LoadOnce(const void* from, int64_t element) {
+    static_assert(kWords == 1);
+    const Word word = __ldcs(reinterpret_cast<const Word*>(static_cast<const T*>(from) + element));
+    memcpy(at, &word, sizeof(at));
   }
 
   __device__ void Store(void* to, int64_t element) const {

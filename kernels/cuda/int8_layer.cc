@@ -106,9 +106,10 @@ class Int8Layer : public Layer {
 
 Result<std::unique_ptr<Layer>> MakeInt8Layer(Launcher& launcher, const LayerSpec& spec,
                                              const LayerWeights& weights) {
-  if (spec.cell == Cell::kRnnRelu || spec.projection_size > 0) {
+  // States have a fixed scale. Those of the others are unbounded, or lose too much by it.
+  if (Gates(spec.cell) == 1 || spec.projection_size > 0) {
     return Fail(Code::kUnimplemented,
-                "on a GPU, int8 needs a state within one, which a ReLU or a projection lacks");
+                "on a GPU, int8 is for GRUs and for LSTMs with no projection");
   }
   if (RankPlans(WorkloadOf(spec, {.directions = 2}), launcher.capacity()).empty())
     return Fail(Code::kUnimplemented, "int8 layers need a Hopper GPU or the CPU");

@@ -211,20 +211,34 @@ TEST_P(CudaInt8, AnInputThatIsNotFiniteSpoilsItsOwnSequenceForGood) {
   }
 }
 
+TEST_P(CudaInt8, OtherCellsAndOtherGpusAreLeftToTheCpu) {
+  const auto refusal = [](Backend& gpu, const StackSpec& spec) {
+    return Stack::Create(gpu, spec, RandomWeights(spec)).error_or(Error()).code;
+  };
+  EXPECT_EQ(refusal(*ValueOf(cuda::Open({.kernels = cuda::Kernels::kPortable})), Spec(8)),
+            Code::kUnimplemented);
+  EXPECT_EQ(refusal(backend(), {{Cell::kRnnTanh, DType::kI8, 8, 8}}), Code::kUnimplemented);
+  EXPECT_EQ(refusal(backend(), {{Cell::kLstm, DType::kI8, 8, 8, 4}}), Code::kUnimplemented);
+}
+
 std::string CaseName(const ::testing::TestParamInfo<Case>& info) {
   const auto [cell, precision] = info.param;
   return Format("cuda_{}_{}", Name(cell), NameOfPrecision(precision));
 }
 
-auto Cases(const auto&... precisions) {
-  return ::testing::Combine(
-      ::testing::Values(Cell::kLstm, Cell::kGru, Cell::kGruResetBefore, Cell::kRnnTanh),
-      ::testing::Values(precisions...));
+auto Int8Cases() {
+  return ::testing::Combine(::testing::Values(Cell::kLstm, Cell::kGru, Cell::kGruResetBefore),
+                            ::testing::Values(DType::kI8));
 }
 
-INSTANTIATE_TEST_SUITE_P(, CudaLayer, Cases(DType::kF32, DType::kF16, DType::kBF16, DType::kI8),
-                         CaseName);
-INSTANTIATE_TEST_SUITE_P(, CudaInt8, Cases(DType::kI8), CaseName);
+INSTANTIATE_TEST_SUITE_P(
+    , CudaLayer,
+    ::testing::Combine(::testing::Values(Cell::kLstm, Cell::kGru, Cell::kGruResetBefore,
+                                         Cell::kRnnTanh),
+                       ::testing::Values(DType::kF32, DType::kF16, DType::kBF16)),
+    CaseName);
+INSTANTIATE_TEST_SUITE_P(Int8, CudaLayer, Int8Cases(), CaseName);
+INSTANTIATE_TEST_SUITE_P(, CudaInt8, Int8Cases(), CaseName);
 
 }  // namespace
 }  // namespace rondo::testing

@@ -44,7 +44,8 @@ double PersistentCycles(const Problem& problem, const Geometry& at) {
         (problem.pass == Pass::kForward ? 480 : 630) + 2.3 * at.units * at.columns + 10 * at.blocks;
   } else if (at.exchange == Exchange::kGrid) {
     trip = 1200 + bytes / 35;
-    cell_job = cell + (at.fetches_ahead ? 850 : 1400) + bytes / 35;
+    cell_job =
+        at.fetches_ahead ? std::max(cell + 850 + bytes / 35, 2200.0) : cell + 1400 + bytes / 35;
   }
   // The f32 product takes the issue slots that the cell needs too.
   const double job = std::max(
@@ -66,7 +67,9 @@ double StepwiseCycles(const Workload& work, const Capacity& capacity) {
   const double weights = static_cast<double>(problem.filled_rows()) * problem.depth();
   const double rate =
       std::max(capacity.multiprocessors, 1) * (problem.precision == DType::kF32 ? 80 : 1200);
-  const double product = weights * work.batch / rate + weights * SizeOf(problem.precision) / 3000;
+  const double bytes = weights * SizeOf(problem.precision);
+  const double product =
+      weights * work.batch / rate + bytes / (bytes > kCachedWeightBytes ? kMemoryRate : 3000);
   const double cell = static_cast<double>(work.batch) * problem.padded * 64 / 1500;
   return work.directions * problem.phases() * (8000 + product + cell);
 }

@@ -47,6 +47,13 @@ __device__ inline Shared Now(Shared value) {
   return value;
 }
 
+template <typename T>
+__device__ inline T* Now(T* global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
 // Without Now, nvcc 13.0 may never finish working out where such a reference points.
 template <typename T>
 __device__ inline T& At(Shared address) {
@@ -142,6 +149,11 @@ __device__ inline void AwaitCopies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// Brings a line of global memory into the L2 cache.
+__device__ inline void Prefetch(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 // A packet in global memory, which every block sees whole or not at all.
@@ -260,9 +272,13 @@ __device__ inline void BulkLoad(Shared to, const void* from, int bytes, Shared b
       "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// Brings bytes of global memory into the L2 cache.
-__device__ inline void BulkPrefetch(const void* from, int bytes) {
-  RONDO_ON_HOPPER("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+// Waits for a count, and then sees what was released with it, in later bulk loads too.
+__device__ inline void AwaitCount(const int* counter, int least) {
+  int count;
+  do {
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  } while (count < least);
+  RONDO_ON_HOPPER("fence.acquire.gpu; fence.proxy.async.global;" :: : "memory");
 }
 
 // A box of the matrix that a tensor map describes, to the same place in the first `blocks` blocks

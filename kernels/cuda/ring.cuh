@@ -15,6 +15,7 @@ class Ring {
       : slots_(slots), barriers_(barriers), slot_bytes_(slot_bytes), stages_(stages) {}
 
   __device__ void Initialize(int readers) const {
+#pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) {
       ptx::InitBarrier(barriers_ + stage * kBarrierBytes);
       ptx::InitBarrier(barriers_ + stage * kBarrierBytes + 8, readers);

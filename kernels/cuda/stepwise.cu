@@ -40,7 +40,8 @@ __device__ void TakeTurn(const TurnArguments& in, ThePass pass, int rank, int un
   }
   auto* operand =
       static_cast<typename ThePass::Operand*>(in.operand) + int64_t{rank} * problem.depth();
-  for (int nth = 0; nth < kSends; ++nth) operand[OperandIndex(unit, kSends, nth)] = sends[nth];
+  for (int nth = 0; nth < kSends; ++nth)
+    operand[FilledIndex(sizeof(*operand) == 2, unit, kSends, nth)] = sends[nth];
 }
 
 template <typename Element, Pass kPass>

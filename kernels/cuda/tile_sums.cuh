@@ -26,13 +26,15 @@ __device__ StepRow StepRowOfTurn(const TiledArguments& all, int turn) {
   return RowOfStep(all.batch, all.steps, all.offsets, step);
 }
 
-// A thread has two rows of each product of 64, and one group of each 32 units. The weights' rows
-// are loaded in the order that makes it so. One such row and group is a piece.
-template <typename T, int kRows, int kUnits, int kGates>
+// A thread has two rows of each product of 64, and a quarter of the units, in runs of kRun. A run
+// of one row is a piece. The tensor cores make runs of two, and longer ones take weights in another
+// order.
+template <typename T, int kRows, int kUnits, int kGates, int kRunUnits>
 struct TileSums {
+  static constexpr int kRun = kRunUnits;
   static constexpr int kProducts = kRows / kProductRows, kColumns = kUnits * kGates;
-  static constexpr int kOwnRows = 2 * kProducts, kOwnGroups = kUnits / kQuadUnits;
-  static constexpr int kPieces = kOwnRows * kOwnGroups;  // Those of a group are neighbours.
+  static constexpr int kOwnRows = 2 * kProducts, kOwnRuns = kUnits / 4 / kRun;
+  static constexpr int kPieces = kOwnRows * kOwnRuns;  // Those of the same units are neighbours.
 
   __device__ static int RowOf(const Job& job, int piece) {
     const int own = piece % kOwnRows;
@@ -40,12 +42,12 @@ struct TileSums {
            own / 2 * kProductRows + own % 2 * 8;
   }
   __device__ static int UnitOf(const Job& job, int piece) {
-    return job.first_unit + piece / kOwnRows * kQuadUnits + threadIdx.x % 4 * kUnitGroup;
+    return job.first_unit + threadIdx.x % 4 * kRun + piece / kOwnRows * 4 * kRun;
   }
 
   __device__ T& At(int piece, int unit, int gate = 0) {
-    const int own = piece % kOwnRows, quad = piece / kOwnRows * kGates + gate;
-    return products[own / 2][quad * 16 + unit / 2 * 4 + own % 2 * 2 + unit % 2];
+    const int own = piece % kOwnRows, run = piece / kOwnRows * kGates + gate;
+    return products[own / 2][run * 2 * kRun + unit / 2 * 4 + own % 2 * 2 + unit % 2];
   }
 
   T products[kProducts][kColumns / 2];
@@ -71,9 +73,9 @@ class TileBase {
   static constexpr int kSlots = SlotsOf(kCell);
   static constexpr bool kLstm = kCell == Cell::kLstm, kGru = IsGru(kCell);
 
-  // A unit's slots in memory, for a whole group.
+  // A unit's slots in memory, for a whole run.
   template <typename T>
-  using Stored = Group<std::conditional_t<kSlots == 1, float, T>, kUnitGroup * kSlots>;
+  using Stored = Group<std::conditional_t<kSlots == 1, float, T>, Sums::kRun * kSlots>;
 
   __device__ int RowOf(int piece) const { return Sums::RowOf(job_, piece); }
   __device__ int UnitOf(int piece) const { return Sums::UnitOf(job_, piece); }
@@ -95,7 +97,7 @@ class TileBase {
 
   // A reset-before GRU's two values.
   struct Between {
-    Group<float> first, second;
+    Group<float, Sums::kRun> first, second;
   };
   __device__ void LoadBetween(int piece, Between& to) const {
     if (kPhases == 1 || phase_ == 0) return;

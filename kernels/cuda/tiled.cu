@@ -29,8 +29,10 @@ constexpr int kWarps = kWarpgroup / kWarp;
 constexpr int kLoaderRegisters = 40, kMultiplierRegisters = 232;
 
 // The block's jobs, one after another.
-template <Pass kPass, int kPhases, Tile kTile>
+template <Pass kPass, Cell kCell, Tile kTile>
 class Jobs {
+  static constexpr int kPhases = Problem{kCell}.phases();
+
  public:
   __device__ explicit Jobs(const TiledArguments& all) : all_(all) {
     Enter(0);
@@ -51,6 +53,10 @@ class Jobs {
   __device__ int state_slices() const {
     return kPass == Pass::kForward || index_ < earlier_count_ ? all_.tiling.state_slices : 0;
   }
+  // That of the first sequence.
+  __device__ int operand_row() const {
+    return OperandIsOnTape(kCell, kPass) ? earlier_token_ : turn_ % 2 * all_.batch;
+  }
   __device__ int* counter(int turn) const {
     return all_.directions[blockIdx.y].counters + job().band * turns() + turn;
   }
@@ -60,6 +66,7 @@ class Jobs {
 
   __device__ void Enter(int turn) {
     turn_ = turn;
+    earlier_token_ = step_.first_token;
     step_ = StepRowOfTurn<kPass, kPhases>(all_, turn);
     earlier_count_ = count_;
     count_ = (step_.running + kTile.rows - 1) / kTile.rows * all_.tiling.across;
@@ -73,8 +80,8 @@ class Jobs {
   }
 
   const TiledArguments& all_;
-  int turn_;
-  StepRow step_;
+  int turn_, earlier_token_;
+  StepRow step_ = {};
   unsigned index_ = blockIdx.x, count_ = 0, earlier_count_;  // Within a turn.
 };
 
@@ -100,6 +107,7 @@ __device__ void LoadRows(const TiledArguments& all, Ring ring) {
   const TiledDirection& own = all.directions[blockIdx.y];
   const int part = blockIdx.x % at.sharers * (at.rows / at.sharers);
   const auto load = [&](const CUtensorMap& from, int first_row, int slices) {
+#pragma unroll 1
     for (int slice = 0; slice < slices; ++slice, ring.Advance()) {
       ring.Reserve();
       ptx::LoadBox(ring.slot() + part * kSliceBytes, &from, slice * kSliceBytes, first_row + part,
@@ -109,12 +117,9 @@ __device__ void LoadRows(const TiledArguments& all, Ring ring) {
   for (Jobs jobs(all); !jobs.done(); jobs.Advance()) {
     const Job job = jobs.job();
     load(own.x, job.step.first_token + job.first_row, at.input_slices);
-    if (job.turn > 0 && jobs.state_slices() > 0) {
-      const int* counter = jobs.counter(job.turn - 1);
-      while (ptx::LoadAndAcquire(counter) < at.across * kWarps) continue;
-      ptx::FenceForBulkLoad();
-    }
-    load(own.operand, job.turn % 2 * all.batch + job.first_row, jobs.state_slices());
+    if (job.turn > 0 && jobs.state_slices() > 0)
+      ptx::AwaitCount(jobs.counter(job.turn - 1), at.across * kWarps);
+    load(own.operand, jobs.operand_row() + job.first_row, jobs.state_slices());
   }
 }
 
@@ -131,6 +136,7 @@ __device__ void LoadWeights(const TiledArguments& all, SharedParts shared) {
     });
   };
   ptx::ExpectBytes(shared.resident_full, at.resident * at.weight_bytes);
+#pragma unroll 1
   for (int slice = 0; slice < at.resident; ++slice) {
     copy(shared.resident + slice * at.weight_bytes, own.recurrent_weights,
          blockIdx.x % at.across * kQuads * kQuadUnits, slice, shared.resident_full);
@@ -138,6 +144,7 @@ __device__ void LoadWeights(const TiledArguments& all, SharedParts shared) {
   for (Ring& ring = shared.weights; !jobs.done(); jobs.Advance()) {
     const int first_unit = jobs.job().first_unit;
     const auto load = [&](const CUtensorMap& from, int slice, int end) {
+#pragma unroll 1
       for (; slice < end; ++slice, ring.Advance()) {
         ring.Reserve();
         copy(ring.slot(), from, first_unit, slice, ring.full());
@@ -161,11 +168,12 @@ class Multiplier {
     shared_.weights.Skip(tiling_.input_slices + max(state_slices - tiling_.resident, 0));
   }
 
-  // Adds that many slices of x, and then of the operand. Calls `meanwhile` before they have ended.
-  template <typename Meanwhile>
+  // Adds that many slices of x, and then of the operand. Calls `first` once the operand has begun
+  // to arrive, and `last` once all has.
+  template <typename First, typename Last>
   __device__ __forceinline__ void Multiply(Products& sums, int input_slices, int state_slices,
-                                           const Meanwhile& meanwhile) {
-    if (input_slices + state_slices == 0) return meanwhile();
+                                           const First& first, const Last& last) {
+    if (input_slices + state_slices == 0) return last(), first();
     for (auto& product : sums.products) ptx::Pin(product);
     Held earlier;
     int slice = -input_slices;
@@ -181,11 +189,12 @@ class Multiplier {
       shared_.rows.Await();
       Issue(sums, ptx::DescribeSwizzled(shared_.rows.slot()), ptx::DescribeSwizzled(weights));
       shared_.rows.Advance();
+      if (slice == 0) first();
       ptx::AwaitProductsBut<1>();
       Release(earlier);
       earlier = held;
     } while (++slice < state_slices);
-    meanwhile();
+    last();
     ptx::AwaitProductsBut<0>();
     for (auto& product : sums.products) ptx::Pin(product);
     Release(earlier);
@@ -235,25 +244,26 @@ __device__ __forceinline__ void TakeJobs(const TiledArguments& all, const Shared
     skip();
   }
   ptx::WaitForPhase(shared.resident_full, 0);
-  for (; !jobs.done(); skip()) {
+  for (int room = own; !jobs.done(); skip(), room ^= 2) {
     const Job job = jobs.job();
     int* const counter = jobs.counter(job.turn);
     const int state_slices = jobs.state_slices();
     jobs.Advance();
     Work work(equations, all, job);
-    work.Begin();
+    work.Begin(shared.base + Tiling::kBarrierBytes + room * Tiling::kScalesBytes);
     ptx::Sync(own_barrier, 2 * kWarpgroup);
     int input_slices = all.tiling.input_slices;
     if constexpr (Work::kSeparates) {
-      multiplier.Multiply(work.products(), input_slices, 0, [] {});
+      multiplier.Multiply(work.products(), input_slices, 0, [] {}, [] {});
       work.Separate();
       input_slices = 0;
     }
     if (Work::kPass == Pass::kForward) __builtin_assume(input_slices + state_slices > 0);
-    multiplier.Multiply(work.products(), input_slices, state_slices, [&] {
-      if (!jobs.done()) ptx::Arrive(other_barrier, 2 * kWarpgroup);
-      work.Fetch();
-    });
+    multiplier.Multiply(
+        work.products(), input_slices, state_slices, [&] { work.Fetch(); },
+        [&] {
+          if (!jobs.done()) ptx::Arrive(other_barrier, 2 * kWarpgroup);
+        });
     work.Finish();
     __syncwarp();
     if (threadIdx.x % kWarp == 0) ptx::CountAndRelease(counter);
@@ -265,7 +275,7 @@ __device__ __forceinline__ void Run(const TiledArguments& all, const Equations& 
   using Work = std::conditional_t<kPass == Pass::kForward,
                                   ForwardTile<Equations, Element, kTile.rows, kTile.units>,
                                   BackwardTile<Equations, kTile.rows, kTile.units>>;
-  using Own = Jobs<kPass, Work::kPhases, kTile>;
+  using Own = Jobs<kPass, Equations::kCell, kTile>;
   const SharedParts shared(all.tiling);
   if (threadIdx.x == 0) {
     shared.rows.Initialize(kWarps * all.tiling.sharers);
@@ -274,10 +284,10 @@ __device__ __forceinline__ void Run(const TiledArguments& all, const Equations& 
     ptx::FenceForBulkCopy();
   }
   ptx::SyncCluster();
-  if (threadIdx.x < kWarpgroup) {
+  if (const int warp = ptx::Kept(threadIdx.x / kWarp); warp < kWarps) {
     ptx::GiveUpRegisters<kLoaderRegisters>();
-    if (threadIdx.x == 0) LoadRows<Own>(all, shared.rows);
-    if (threadIdx.x == kWarp) LoadWeights<Own, kTile.units / kQuadUnits>(all, shared);
+    if (warp == 0 && ptx::IsElected()) LoadRows<Own>(all, shared.rows);
+    if (warp == 1 && ptx::IsElected()) LoadWeights<Own, kTile.units / kQuadUnits>(all, shared);
   } else {
     ptx::TakeRegisters<kMultiplierRegisters>();
     TakeJobs<Own, Work>(all, shared, equations);
@@ -310,7 +320,9 @@ const void* KernelOf(int tile) {
 template <typename Equations>
 const void* KernelOf(const Problem& problem, int tile) {
   if (problem.pass == Pass::kBackward) return KernelOf<Equations, __half, Pass::kBackward>(tile);
-  if (problem.precision == DType::kI8) return KernelOf<Equations, int8_t, Pass::kForward>(tile);
+  if constexpr (Gates(Equations::kCell) > 1) {
+    if (problem.precision == DType::kI8) return KernelOf<Equations, int8_t, Pass::kForward>(tile);
+  }
   return problem.precision == DType::kF16
              ? KernelOf<Equations, __half, Pass::kForward>(tile)
              : KernelOf<Equations, __nv_bfloat16, Pass::kForward>(tile);

@@ -18,7 +18,7 @@ struct TiledDirection {
 
   Direction memory;  // With rows of the padded size, which begin at multiples of 16 bytes.
   // [2][sequence][operand_stride]. A turn reads one copy and writes the other. Forward, the first
-  // holds the initial state. Backward, a sequence's rows are zero until it has taken a turn.
+  // holds the initial state. Or the tape's slots, where those are the operand.
   void* operands;
   float* between;  // [sequence][2][U]: what a reset-before GRU keeps between its phases.
   int* counters;   // [band][turn]: the warps that have finished a tile of it. Zero at first.

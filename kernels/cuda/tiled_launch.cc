@@ -77,7 +77,9 @@ void TiledLaunch::Add(Direction memory, const Factors& factors) {
         Padded({const_cast<float*>(memory.dy), DType::kF32, tokens, hidden_}, Use::kRead).row();
   }
   if (arguments_.tiling.input_slices > 0) own.factors.x = Padded(factors.x, Use::kRead);
-  own.operands = Allocate(problem.operand_type(), {2 * batch, arguments_.operand_stride});
+  own.operands = OperandIsOnTape(problem.cell, problem.pass)
+                     ? Matrix{memory.slots, problem.operand_type(), tokens, problem.depth()}
+                     : Allocate(problem.operand_type(), {2 * batch, arguments_.operand_stride});
   own.counters =
       Allocate(DType::kI32, {Ceil(batch, kProductRows), problem.turns(arguments_.steps)});
   to = {.memory = memory, .operands = own.operands.data, .counters = own.counters.row<int>()};
@@ -149,9 +151,7 @@ void TiledLaunch::Prepare(const Prepared& from, TiledDirection& to) {
   const Matrix first = operands.Rows(0, from.h.rows);
   Matrix x = from.factors.x;
   if (from.counters.columns > 1) context_.Zero(from.counters);
-  if (problem.pass == Pass::kBackward) {
-    if (window_.ragged()) context_.Zero(from.operands);
-  } else if (problem.precision == DType::kI8) {
+  if (problem.precision == DType::kI8) {
     context_.Zero(from.h_peaks);
     const auto quantize = [&](const Matrix& values, float least, const Matrix& bytes,
                               float* peaks) {
@@ -160,7 +160,7 @@ void TiledLaunch::Prepare(const Prepared& from, TiledDirection& to) {
     };
     quantize(from.h, 1, first, from.h_peaks.row());
     quantize(std::exchange(x, from.x_bytes), kLeastPeak, from.x_bytes, from.x_peaks.row());
-  } else {
+  } else if (problem.pass == Pass::kForward) {
     context_.Copy(from.h, first);
     if (to.memory.operands != nullptr) {
       context_.Copy(from.h, {to.memory.operands, DType::kBF16, first.rows, first.columns,
@@ -182,16 +182,22 @@ CUtensorMap TiledLaunch::DescribeRows(const Matrix& rows) {
                        {rows.rows, rows.stride * size, at.rows / at.sharers}}});
 }
 
-// The tensor cores give a lane two of every eight columns. So a box has its rows by gate, then by
-// pair of a group, then by group, and each lane gets all gates of one whole group.
+// The tensor cores give a lane two of every eight columns. So forward a box has its rows by gate,
+// then by pair of a group, then by group, and each lane gets all gates of one whole group.
 CUtensorMap TiledLaunch::DescribeWeights(const Matrix& weights) {
   const Problem& problem = arguments_.problem;
   const int64_t size = SizeOf(weights.type), row = weights.stride * size;
   const int64_t unit = weights.rows / problem.padded * row, gates = ColumnsPerUnit(problem);
+  const Dimension bytes{weights.columns * size, 1, kSliceBytes};
+  const Dimension groups{problem.padded / kUnitGroup, kUnitGroup * unit, kQuadUnits / kUnitGroup};
+  if (problem.pass == Pass::kBackward) {
+    return Describe<5>(context_, weights.data,
+                       {{bytes, {kUnitGroup, unit, kUnitGroup}, groups, {1, row, 1}, {1, row, 1}}});
+  }
   return Describe<5>(context_, weights.data,
-                     {{{weights.columns * size, 1, kSliceBytes},
+                     {{bytes,
                        {2, unit, 2},
-                       {problem.padded / kUnitGroup, kUnitGroup * unit, kQuadUnits / kUnitGroup},
+                       groups,
                        {kUnitGroup / 2, 2 * unit, kUnitGroup / 2},
                        {gates, row, gates}}});
 }

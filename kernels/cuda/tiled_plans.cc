@@ -1,6 +1,7 @@
 #include "kernels/cuda/tiled_plans.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <set>
 
@@ -12,13 +13,13 @@ constexpr int kRowRingBytes = 48 << 10, kWeightRingBytes = 48 << 10, kLeastStage
 
 constexpr int RoundUp(int64_t count, int size) { return Ceil(count, size) * size; }
 
-int RingRoom(const Capacity& capacity) {
-  return capacity.shared_bytes - Tiling::kAlignment - Tiling::kBarrierBytes;
+int RingRoom(const Tiling& at, const Capacity& capacity) {
+  return capacity.shared_bytes - Tiling::kAlignment - at.row_ring();
 }
 
 Tiling Streaming(Tiling at, const Capacity& capacity) {
   at.row_stages = at.weight_stages =
-      std::min(RingRoom(capacity) / (at.row_bytes() + at.weight_bytes), kMaxStages);
+      std::min(RingRoom(at, capacity) / (at.row_bytes() + at.weight_bytes), kMaxStages);
   return at;
 }
 
@@ -26,29 +27,47 @@ Tiling WithResidentWeights(Tiling at, const Capacity& capacity) {
   const auto stages = [](int bytes, int slot) {
     return std::clamp(bytes / slot, kLeastStages, kMaxStages);
   };
-  const int room = RingRoom(capacity) - stages(kRowRingBytes, at.row_bytes()) * at.row_bytes();
+  const int room = RingRoom(at, capacity) - stages(kRowRingBytes, at.row_bytes()) * at.row_bytes();
   const int slots = room / at.weight_bytes;
   const bool streams = at.input_slices > 0 || at.state_slices >= slots;
   at.weight_stages = streams ? stages(kWeightRingBytes, at.weight_bytes) : 1;
   at.resident = std::min(slots - at.weight_stages, at.state_slices);
-  const int left = RingRoom(capacity) - (at.weight_stages + at.resident) * at.weight_bytes;
+  const int left = RingRoom(at, capacity) - (at.weight_stages + at.resident) * at.weight_bytes;
   at.row_stages = stages(left, at.row_bytes());
   return at;
 }
 
-// All costs are in cycles of an H100, fitted to `bench gpu --plans`.
+// All costs are in cycles of an H100, fitted to `bench gpu --plans`. These rates are in bytes a
+// cycle.
+constexpr double kSharedRate = 143, kBlockRate = 64, kCacheRate = 7260;
+constexpr double kLeastSliceCycles = 150, kLoadCycles = 765;
+constexpr double kDriftCost =
+    1.28;  // Blocks that change their tile seldom read the same bytes at once.
+constexpr double kJobCycles = 1850, kBeginCycles = 3960, kExchangeCycles = 3400;
+constexpr double kCellCycles = 154;
+// For each unit of each row.
+constexpr double kForwardCycles = 0.912, kInt8Cycles = 1.81, kBackwardCycles = 1.68;
+
 double SliceCycles(const Tiling& at, const Tile& tile, int busy, bool resident) {
   const double weights = resident ? 0 : at.weight_bytes;
   const double products = static_cast<double>(tile.rows) / kProductRows;
   const double tensor = products * at.weight_bytes / 64;
   const double shared =
-      (products * (kProductRows * kSliceBytes + at.weight_bytes) + at.row_bytes() + weights) / 128;
-  const double cache =
-      (static_cast<double>(at.row_bytes()) / at.sharers + weights) / std::min(60.0, 5700.0 / busy);
-  return std::max({tensor, shared, cache, 130.0});
+      products * (kProductRows * kSliceBytes + at.weight_bytes) + at.row_bytes() + weights;
+  const double loaded = (static_cast<double>(at.row_bytes()) / at.sharers + weights) *
+                        (at.blocks % at.across == 0 ? 1 : kDriftCost);
+  const int stages = resident ? at.row_stages : std::min(at.row_stages, at.weight_stages);
+  return std::max({tensor, shared / kSharedRate, loaded / std::min(kBlockRate, kCacheRate / busy),
+                   kLoadCycles / std::max(stages - 1, 1), kLeastSliceCycles});
 }
 
-// A turn takes the longer of a band's way to the next turn, and all tiles' use of the blocks.
+// Near the largest of some costs, and more where others come close to it.
+double Overlapped(std::initializer_list<double> costs) {
+  double sum = 0;
+  for (const double cost : costs) sum += cost * cost * cost * cost;
+  return std::sqrt(std::sqrt(sum));
+}
+
 double TiledCycles(const Workload& work, const Tiling& at) {
   const Problem& problem = work.problem;
   const Tile tile = TilesOf(problem)[at.tile];
@@ -58,13 +77,19 @@ double TiledCycles(const Workload& work, const Tiling& at) {
   const double state =
       at.resident * SliceCycles(at, tile, busy, true) + (at.state_slices - at.resident) * streamed;
   const double product = at.input_slices * streamed + state;
-  const double per_unit =
-      (problem.pass == Pass::kForward ? 0.1 : 0.2) * (1 + SlotsOf(problem.cell));
-  const double cell = 500 + per_unit * tile.rows * tile.units;
+  const double per_unit = problem.pass == Pass::kBackward   ? kBackwardCycles
+                          : problem.precision == DType::kI8 ? kInt8Cycles
+                                                            : kForwardCycles;
+  const double cell =
+      kCellCycles + per_unit * tile.rows * tile.units * (1 + SlotsOf(problem.cell)) / 5;
   const double share = static_cast<double>(jobs) / at.blocks;
-  const double turn =
-      std::max({state + cell + 2500, share * product, share * (product + cell + 1000) / 2});
-  return problem.phases() * turn + (12'000 + product) / static_cast<double>(work.steps);
+  const double weights = static_cast<double>(at.input_slices + at.state_slices - at.resident) *
+                         at.weight_bytes * at.across * work.directions;
+  // A band's way to its next turn, the tensor cores, the two warpgroups, and the GPU's memory.
+  const double turn = Overlapped({state + cell + kExchangeCycles, share * (product + kJobCycles),
+                                  share * (product + cell + kBeginCycles) / 2,
+                                  weights > kCachedWeightBytes ? weights / kMemoryRate : 0});
+  return problem.phases() * turn + (10500 + product) / static_cast<double>(work.steps);
 }
 
 // Tries all blocks that there are, and fewer that each keep to one part of the weights.
@@ -110,7 +135,8 @@ std::vector<Plan> TiledPlans(const Workload& work, const Capacity& capacity) {
                 .rows = std::min(tile.rows, RoundUp(work.batch, kSwizzledRows * sharers)),
                 .input_slices = inputs,
                 .state_slices = SlicesOf(problem.depth(), type),
-                .weight_bytes = tile.units * ColumnsPerUnit(problem) * kSliceBytes},
+                .weight_bytes = tile.units * ColumnsPerUnit(problem) * kSliceBytes,
+                .has_scales = type == DType::kI8},
                plans);
     }
   }

@@ -36,6 +36,11 @@ constexpr std::span<const Tile> TilesOf(const Problem& problem) {
   return kPlainTiles;
 }
 
+// An LSTM's recurrent weights multiply the gradients of all its slots.
+constexpr bool OperandIsOnTape(Cell cell, Pass pass) {
+  return cell == Cell::kLstm && pass == Pass::kBackward;
+}
+
 constexpr int SlicesOf(int depth, DType type) {
   return (depth * static_cast<int>(SizeOf(type)) + kSliceBytes - 1) / kSliceBytes;
 }
@@ -54,12 +59,14 @@ struct Tiling {
   int resident;  // Slices of the recurrent weights that stay in shared memory.
   int row_stages, weight_stages;
   int weight_bytes;  // Of a slice.
+  bool has_scales;   // As int8 does. Each warpgroup has room for two jobs'.
 
   // Shared memory has these in a row, from an address that it first rounds up.
   static constexpr int kAlignment = kSwizzledRows * kSliceBytes;
   static constexpr int kBarrierBytes = 1024;
+  static constexpr int kScalesBytes = 1536;
   constexpr int row_bytes() const { return rows * kSliceBytes; }
-  constexpr int row_ring() const { return kBarrierBytes; }
+  constexpr int row_ring() const { return kBarrierBytes + (has_scales ? 4 * kScalesBytes : 0); }
   constexpr int weight_ring() const { return row_ring() + row_stages * row_bytes(); }
   constexpr int resident_weights() const { return weight_ring() + weight_stages * weight_bytes; }
   constexpr int shared_bytes() const {

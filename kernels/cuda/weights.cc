@@ -59,6 +59,18 @@ std::vector<T> RecurrentWeights(const LayerSpec& spec, const std::vector<T>& wei
 
 template <typename T>
 std::vector<T> FilledRows(const std::vector<T>& matrix, const Problem& problem) {
+  if (const int sends = problem.sends_per_unit(); sends > 1) {
+    const bool narrow = problem.precision != DType::kF32;
+    std::vector<T> ordered(matrix.size());
+    for (size_t row = 0; row < matrix.size(); row += problem.depth()) {
+      for (int at = 0; at < problem.depth(); ++at) {
+        const int unit = at / sends, nth = at % sends;
+        ordered[row + FilledIndex(narrow, unit, sends, nth)] =
+            matrix[row + OperandIndex(unit, sends, nth)];
+      }
+    }
+    return ordered;
+  }
   if (!problem.has_gaps()) return matrix;
   std::vector<T> filled;
   for (const auto [index, row] : enumerate(matrix | std::views::chunk(problem.depth()))) {

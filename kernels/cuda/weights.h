@@ -31,7 +31,8 @@ template <typename T>
 std::vector<T> RecurrentWeights(const LayerSpec& spec, const std::vector<T>& weights,
                                 const Problem& problem);
 
-// That matrix as cuBLAS takes it, with only its problem.filled_rows().
+// That matrix as cuBLAS and the tiled kernel take it: only its problem.filled_rows(), with
+// columns by FilledIndex.
 template <typename T>
 std::vector<T> FilledRows(const std::vector<T>& matrix, const Problem& problem);
 

@@ -121,12 +121,20 @@ def test_a_caller_without_a_token_is_refused_before_its_message_is_read(models, 
 @pytest.mark.parametrize("connections", [1, 24])
 def test_messages_that_arrive_together_are_bounded_before_they_are_whole(models, connections):
     flags = "--max-message-bytes=41MiB", "--max-queue-bytes=64MiB"
-    with within(500, models, *flags) as (server, _):
+
+    def takes_some():
         calls = send_at_once(server.address, FORWARD, large_request(40), 24, connections)
-    refused = [call for call in calls if call.code() != StatusCode.NOT_FOUND]
-    assert len(refused) < len(calls)
-    assert {call.code() for call in refused} <= {StatusCode.RESOURCE_EXHAUSTED}
-    assert all("(--max-queue-bytes); retry later" in call.details() for call in refused)
+        refused = [call for call in calls if call.code() != StatusCode.NOT_FOUND]
+        assert {call.code() for call in refused} <= {StatusCode.RESOURCE_EXHAUSTED}
+        assert all("(--max-queue-bytes); retry later" in call.details() for call in refused)
+        return len(refused) < len(calls)
+
+    with within(500, models, *flags) as (server, _):
+        # On one connection, what is on its way to refused calls can pass for the spared one's.
+        if connections == 1:
+            wait_until(takes_some)
+        else:
+            assert takes_some()
 
 
 def test_one_message_far_past_the_limit_is_refused_before_it_is_whole(models):

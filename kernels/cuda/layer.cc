@@ -108,7 +108,7 @@ class GpuLayer : public Layer {
         tape.slots = scratch = layer.context_.Allocate(tape.slots.type, {in.x.rows, layer.slots_});
     }
 
-    static const ForwardArguments& ForwardOf(const Arguments& in) { return in; }
+    static const ForwardArguments& ForwardOf(const Arguments* in) { return *in; }
     std::vector<const void*> Addresses() const {
       return {in.x.data, in.y.data, in.state.h.data, in.state.c.data, in.tape, scratch.data};
     }
@@ -156,7 +156,7 @@ class GpuLayer : public Layer {
         dbias = context.Allocate(DType::kF32, {launch.bias_rows() + 1, layer.slots_});
     }
 
-    static const ForwardArguments& ForwardOf(const Arguments& in) { return in.forward; }
+    static const ForwardArguments& ForwardOf(const Arguments* in) { return in->forward; }
     std::vector<const void*> Addresses() const {
       std::vector<const void*> all = {
           in.forward.x.data, in.forward.tape,   in.dy.data,    in.dx.data,    in.dstate.h.data,
@@ -223,7 +223,7 @@ class GpuLayer : public Layer {
   void Run(
       std::initializer_list<std::pair<GpuLayer*, const typename Work::Arguments*>> directions) {
     Launch launch(launcher_, ProblemOf(Work::kPass), spec_,
-                  Work::ForwardOf(*directions.begin()->second).window,
+                  Work::ForwardOf(directions.begin()->second).window,
                   static_cast<int>(directions.size()));
     std::vector<Work> works;
     works.reserve(directions.size());
@@ -231,7 +231,7 @@ class GpuLayer : public Layer {
     for (const auto& [layer, arguments] : directions) {
       const Work& work = works.emplace_back(*layer, *arguments, launch);
       const PassWeights& weights = layer->WeightsOf(Work::kPass);
-      launch.Add(work.Memory(), {Work::ForwardOf(*arguments).x, weights.input, weights.recurrent,
+      launch.Add(work.Memory(), {Work::ForwardOf(arguments).x, weights.input, weights.recurrent,
                                  weights.fragments});
       std::ranges::copy(work.Addresses(), std::back_inserter(addresses));
     }

@@ -41,8 +41,8 @@ Tiling WithResidentWeights(Tiling at, const Capacity& capacity) {
 // cycle.
 constexpr double kSharedRate = 143, kBlockRate = 64, kCacheRate = 7260;
 constexpr double kLeastSliceCycles = 150, kLoadCycles = 765;
-constexpr double kDriftCost =
-    1.28;  // Blocks that change their tile seldom read the same bytes at once.
+// Blocks that change their tile seldom read the same bytes at once.
+constexpr double kDriftCost = 1.28;
 constexpr double kJobCycles = 1850, kBeginCycles = 3960, kExchangeCycles = 3400;
 constexpr double kCellCycles = 154;
 // For each unit of each row.

@@ -103,6 +103,7 @@ cc_library(
     ],
     deps = [
         ":geometry",
+        "//base:divide",
         "//base:result",
     ],
 )

@@ -24,7 +24,7 @@ std::vector<float> PeaksOf(const std::vector<float>& matrix, int64_t columns) {
 // Each row is filled up to whole slices.
 Buffer UploadBytes(Context& context, const std::vector<float>& matrix, int64_t columns) {
   const std::vector<float> peaks = PeaksOf(matrix, columns);
-  const Extent extent{std::ssize(peaks), int64_t{Ceil(columns, kSliceBytes)} * kSliceBytes};
+  const Extent extent{std::ssize(peaks), RoundUp(columns, kSliceBytes)};
   std::vector<int8_t> bytes(extent.size());
   for (const auto [row, peak] : std::views::enumerate(peaks)) {
     const double factor = double{kTopLevel} / peak;

@@ -55,7 +55,7 @@ double PersistentCycles(const Problem& problem, const Geometry& at) {
 
 // Blocks on one multiprocessor share its tensor cores, and hide each other's latency.
 double SoloCycles(const Workload& work, const Capacity& capacity) {
-  const int units = Ceil(work.problem.padded, kSoloGrain) * kSoloGrain;
+  const int units = RoundUp(work.problem.padded, kSoloGrain);
   const int blocks = Ceil(work.batch * work.directions, capacity.multiprocessors);
   const int together = std::min(blocks, units <= 64 ? 3 : 1);
   const double step = 210 + together * (20 + Ceil(units, 64) * units * 1.5);
@@ -99,7 +99,7 @@ std::vector<Geometry> Complete(const Problem& problem, const Capacity& capacity,
         std::max(at.blocks * at.slice_bytes, at.splits * patch.depth * size * at.column_stride) +
         8 * kPacketBytes;
     const int at_once = SplitsAtOnce(problem.sums_per_unit());
-    at.sums_bytes = Ceil(at.splits, at_once) * at_once * at.columns * at.row_stride * 4;
+    at.sums_bytes = RoundUp(at.splits, at_once) * at.columns * at.row_stride * 4;
     at.weights_bytes =
         at.row_warps * at.splits * patch.rows * SharedDepth(patch, type, capacity.hopper) * size;
     const bool wasteful = !fitting.empty() && fitting.back().splits == at.splits &&

@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/divide.h"
 #include "kernels/cuda/geometry.h"
 #include "kernels/cuda/tiling.h"
 
@@ -55,9 +56,8 @@ struct Workload {
   int inputs = 0;      // The width of x.
 };
 
-constexpr int Ceil(int64_t count, int64_t size) {
-  return static_cast<int>((count + size - 1) / size);
-}
+constexpr int Ceil(int64_t count, int64_t size) { return static_cast<int>(DivideUp(count, size)); }
+constexpr int RoundUp(int64_t count, int size) { return Ceil(count, size) * size; }
 
 // Every sensible way to run it, the fastest first. There is one at least, but int8 has only those
 // of the tiled kernel.

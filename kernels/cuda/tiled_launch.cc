@@ -136,7 +136,7 @@ Matrix TiledLaunch::Allocate(DType type, Extent extent) {
 }
 
 Matrix TiledLaunch::Padded(const Matrix& matrix, Use use) {
-  const int64_t columns = int64_t{Ceil(matrix.columns, kUnitGroup)} * kUnitGroup;
+  const int64_t columns = RoundUp(matrix.columns, kUnitGroup);
   if (columns == matrix.columns && reinterpret_cast<uintptr_t>(matrix.data) % kPacketBytes == 0)
     return matrix;
   const Matrix ours = Allocate(matrix.type, {matrix.rows, columns});

@@ -11,8 +11,6 @@ namespace {
 // What a ring holds beside resident weights: enough to cover the cache's latency.
 constexpr int kRowRingBytes = 48 << 10, kWeightRingBytes = 48 << 10, kLeastStages = 3;
 
-constexpr int RoundUp(int64_t count, int size) { return Ceil(count, size) * size; }
-
 int RingRoom(const Tiling& at, const Capacity& capacity) {
   return capacity.shared_bytes - Tiling::kAlignment - at.row_ring();
 }

@@ -59,8 +59,8 @@ std::vector<T> RecurrentWeights(const LayerSpec& spec, const std::vector<T>& wei
 
 template <typename T>
 std::vector<T> FilledRows(const std::vector<T>& matrix, const Problem& problem) {
-  if (const int sends = problem.sends_per_unit(); sends > 1) {
-    const bool narrow = problem.precision != DType::kF32;
+  const bool narrow = problem.precision != DType::kF32;
+  if (const int sends = problem.sends_per_unit(); sends > 1 && narrow) {
     std::vector<T> ordered(matrix.size());
     for (size_t row = 0; row < matrix.size(); row += problem.depth()) {
       for (int at = 0; at < problem.depth(); ++at) {

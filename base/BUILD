@@ -103,6 +103,11 @@ cc_library(
 )
 
 cc_library(
+    name = "percent",
+    hdrs = ["percent.h"],
+)
+
+cc_library(
     name = "text",
     srcs = ["text.cc"],
     hdrs = ["text.h"],

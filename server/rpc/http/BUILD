@@ -50,6 +50,7 @@ cc_library(
         "listener.h",
         "origins.h",
     ],
+    implementation_deps = ["//base:percent"],
     linkopts = ["-lz"],
     visibility = ["//server:__pkg__"],
     deps = [

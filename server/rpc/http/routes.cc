@@ -1,11 +1,11 @@
 #include "server/rpc/http/routes.h"
 
 #include <array>
-#include <charconv>
 #include <ranges>
 #include <utility>
 #include <vector>
 
+#include "base/percent.h"
 #include "base/text.h"
 #include "server/rpc/http/descriptions.h"
 #include "server/rpc/http/infer.h"
@@ -77,18 +77,6 @@ constexpr auto kRoutes = std::to_array<Route>({
     {"GET", "", kNoToken, AtOnce<Page>},
     {"GET", "NAME", kNoToken, AtOnce<Page>},
 });
-
-std::string Unescaped(std::string_view part) {
-  std::string text;
-  while (!part.empty()) {
-    unsigned char byte = 0;
-    const bool escape = part[0] == '%' && part.size() >= 3 &&
-                        std::from_chars(&part[1], part.data() + 3, byte, 16).ptr == part.data() + 3;
-    text += escape ? static_cast<char>(byte) : part[0];
-    part.remove_prefix(escape ? 3 : 1);
-  }
-  return text;
-}
 
 std::optional<Match> Fit(const Route& route, std::span<const std::string> parts) {
   Match match{&route};

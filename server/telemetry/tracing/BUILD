@@ -36,6 +36,7 @@ cc_library(
         "otlp_spans.h",
     ],
     hdrs = ["otlp_exporter.h"],
+    implementation_deps = ["//base:percent"],
     deps = [
         ":tracing",
         "//base:version",

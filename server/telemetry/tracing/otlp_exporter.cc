@@ -8,12 +8,12 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <map>
 #include <memory>
 #include <string_view>
 #include <utility>
 
+#include "base/percent.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "files/file.h"
@@ -27,20 +27,6 @@ using Pairs = std::map<std::string, std::string>;
 
 constexpr std::chrono::seconds kExportTimeout(10);
 constexpr int kLongestReconnectMs = 5000;  // gRPC's own pause grows to two minutes.
-
-std::string Unescaped(std::string_view text) {
-  std::string plain;
-  for (size_t at = 0; at < text.size(); ++at) {
-    auto byte = static_cast<uint8_t>(text[at]);
-    if (byte == '%' && at + 2 < text.size() && absl::ascii_isxdigit(text[at + 1]) &&
-        absl::ascii_isxdigit(text[at + 2])) {
-      std::from_chars(text.data() + at + 1, text.data() + at + 3, byte, 16);
-      at += 2;
-    }
-    plain += static_cast<char>(byte);
-  }
-  return plain;
-}
 
 // No error shows the text, which may hold a secret.
 Result<Pairs> ReadPairs(std::string_view text, std::string_view source) {

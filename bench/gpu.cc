@@ -1,6 +1,7 @@
 #include "bench/gpu.h"
 
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <print>
 #include <random>
@@ -81,16 +82,17 @@ Result<double> BestProductRate(cuda::Context& context, int repeats) {
 }
 
 Result<Row> Measure(cuda::Context& context, const cudnn::Handle& handle, const Shape& shape,
-                    Solved& solved, int repeats) {
+                    Solved& solved, const Settings& settings) {
   Problem& problem = solved.problem;
   Fit(problem, shape);
   RONDO_ASSIGN(const Stack stack, Stack::Create(context, problem.spec, problem.weights));
   testing::Runner runner(stack, problem);
-  const std::vector<Peer> peers = MakePeers(context, handle, problem, runner, shape.pass);
+  const std::vector<Peer> peers =
+      MakePeers(context, handle, problem, runner, shape.pass, settings.peer_states);
 
   // Rondo comes last.
   std::vector<std::vector<double>> times(peers.size() + 1);
-  for (int round = -kWarmUps; round < repeats; ++round) {
+  for (int round = -kWarmUps; round < settings.repeats; ++round) {
     runner.Reset();
     for (size_t i = 0; i < times.size(); ++i) {
       RONDO_ASSIGN(const double time, context.Time([&] {
@@ -125,6 +127,19 @@ Result<Row> Measure(cuda::Context& context, const cudnn::Handle& handle, const S
   return row;
 }
 
+// A plan whose last warm-up takes longer than `hopeless` is not repeated.
+Result<double> TimePlan(cuda::Context& context, testing::Runner& runner, Pass pass, int repeats,
+                        double hopeless) {
+  std::vector<double> times;
+  for (int round = -kWarmUps; round < repeats; ++round) {
+    runner.Reset();
+    RONDO_ASSIGN(const double time, context.Time([&] { runner.Run({.pass = pass}); }));
+    if (round == -1 && time > hopeless) return time;
+    if (round >= 0) times.push_back(time);
+  }
+  return Median(times);
+}
+
 // Varies the plan of the shape's last pass, and takes the first for any pass before it.
 Status ComparePlans(std::span<const Shape> shapes, const Settings& settings) {
   size_t rank = 0;
@@ -143,18 +158,16 @@ Status ComparePlans(std::span<const Shape> shapes, const Settings& settings) {
     RONDO_ASSIGN(const Stack stack, Stack::Create(*backend, problem.spec, problem.weights));
     testing::Runner runner(stack, problem);
     varied = shape.pass;
+    double best = INFINITY;
     for (rank = 0; std::cmp_less(rank, settings.plans); ++rank) {
       described.clear();
-      std::vector<double> times(kWarmUps + settings.repeats);
-      for (double& time : times) {
-        runner.Reset();
-        RONDO_ASSIGN(time, static_cast<cuda::Context&>(*backend).Time(
-                               [&] { runner.Run({.pass = shape.pass}); }));
-      }
+      RONDO_ASSIGN(const double time, TimePlan(static_cast<cuda::Context&>(*backend), runner,
+                                               shape.pass, settings.repeats, 1.5 * best));
       if (described.empty()) break;
-      std::println("{} {} {} {} {}: {:.0f} us, {}", Name(shape.spec.cell),
+      best = std::min(best, time);
+      std::println("{} {} {} {} {}: {:.1f} us, {}", Name(shape.spec.cell),
                    NameOfPrecision(shape.spec.precision), Name(shape.pass), shape.spec.hidden_size,
-                   shape.batch, Median({times.begin() + kWarmUps, times.end()}), described);
+                   shape.batch, time, described);
     }
   }
   return {};
@@ -180,7 +193,7 @@ Result<std::vector<Row>> MeasureOnGpu(std::span<const Shape> shapes, const Setti
   for (auto [group, future] : std::views::zip(groups, pending)) {
     Solved solved = future.get();
     for (const Shape& shape : group) {
-      RONDO_ASSIGN(Row row, Measure(context, handle, shape, solved, settings.repeats));
+      RONDO_ASSIGN(Row row, Measure(context, handle, shape, solved, settings));
       const double share = MultiplyAdds(shape, solved.problem.MakePacking().tokens()) /
                            row.rondo.microseconds / best_rate;
       row.extras = {{"cublas_tflops", Format("{:.0f}", 2e-6 * best_rate)},

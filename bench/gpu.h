@@ -12,6 +12,7 @@ namespace rondo::bench {
 struct Settings {
   int repeats = 21;
   bool portable = false;
+  bool peer_states = false;
   int plans = 0;  // Times this many of the planner's best plans for each shape, and no peer.
 };
 

@@ -39,7 +39,7 @@ Result<testing::Results> Peer::Download() const {
 
 std::vector<Peer> MakePeers(cuda::Context& context, const cudnn::Handle& handle,
                             const testing::Problem& problem, const testing::Runner& runner,
-                            Pass pass) {
+                            Pass pass, bool with_states) {
   const Packing packing = problem.MakePacking();
   const std::vector<int32_t> lengths =
       packing.Windows(packing.steps(), packing.tokens())[0].Lengths();
@@ -53,7 +53,7 @@ std::vector<Peer> MakePeers(cuda::Context& context, const cudnn::Handle& handle,
       if (!made) continue;
       auto rnn = std::make_unique<Rnn>(*std::move(made));
       Result<cudnn::Trial> trial =
-          cudnn::Trial::Create(*rnn, lengths, pass, runner.x(), runner.dy());
+          cudnn::Trial::Create(*rnn, lengths, pass, runner.x(), runner.dy(), with_states);
       if (!trial) continue;
       peers.emplace_back(Format("cudnn_{}{}", Name(algorithm), ending), std::move(rnn),
                          *std::move(trial));

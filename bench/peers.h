@@ -23,6 +23,6 @@ struct Peer {
 // the inputs that `runner` holds. The problem's states and their gradients are zero.
 std::vector<Peer> MakePeers(cuda::Context& context, const cudnn::Handle& handle,
                             const testing::Problem& problem, const testing::Runner& runner,
-                            Pass pass);
+                            Pass pass, bool with_states);
 
 }  // namespace rondo::bench

@@ -48,6 +48,7 @@ cc_library(
 cc_library(
     name = "layer",
     srcs = [
+        "configuration.h",
         "fused_step.cc",
         "int8_layer.cc",
         "launcher.cc",
@@ -112,6 +113,7 @@ cuda_library(
     name = "recurrence",
     srcs = [
         "persistent.cu",
+        "single.cu",
         "solo.cu",
         "stepwise.cu",
     ],
@@ -119,6 +121,7 @@ cuda_library(
     device_hdrs = [
         "cells.cuh",
         "exchange.cuh",
+        "mailbox.cuh",
         "passes.cuh",
         "products.cuh",
         "ptx.cuh",

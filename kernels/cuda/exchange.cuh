@@ -5,6 +5,7 @@
 // copies suffice for what other blocks write, and one for what a block writes itself.
 #pragma once
 
+#include "kernels/cuda/mailbox.cuh"
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/recurrence.h"
 
@@ -21,7 +22,8 @@ class Channel {
 
   // Cell threads without a unit and a column still help to exchange, unless there is one block.
   __device__ explicit Channel(const PersistentArguments& in, const Geometry& at)
-      : ahead_(ptx::kHopper && at.fetches_ahead),
+      : ahead_(ptx::kHopper && !kOneTile && at.fetcher == Fetcher::kCopyEngine),
+        idle_fetch_(kKind == Exchange::kGrid && !kOneTile && at.fetcher == Fetcher::kIdleWarps),
         base_(ptx::Kept(ptx::SharedMemory())),
         tiles_(ptx::Kept(at.tiles)),
         operands_(ptx::Kept(base_ + SharedLayout(at).operands)),
@@ -33,8 +35,10 @@ class Channel {
         slice_bytes_(ptx::Kept(at.slice_bytes)),
         working_((at.units * at.columns + kWarp - 1) / kWarp * kWarp),
         at_sums_(ptx::Kept(at.row_warps * at.splits * kWarp + working_)),
-        at_operand_(kKind == Exchange::kBlock ? at_sums_
-                                              : ptx::Kept(at_sums_ - working_ + kCellThreads)),
+        at_operand_(
+            kKind == Exchange::kBlock
+                ? at_sums_
+                : ptx::Kept(at_sums_ - working_ + (idle_fetch_ ? kIdleThreads : kCellThreads))),
         mailbox_(static_cast<uint4*>(in.mailbox) + (blockIdx.y * gridDim.x + blockIdx.x) /
                                                        at.blocks *
                                                        (MailboxBytes(at) / kPacketBytes)) {}
@@ -45,6 +49,8 @@ class Channel {
   __device__ int cell_threads() const {
     return kKind == Exchange::kBlock ? working_ : kCellThreads;
   }
+
+  __device__ bool idle_warps_fetch() const { return idle_fetch_; }
 
   __device__ ptx::Shared Operand(int tile, int turn) const {
     return operands_ + Copy(tile, turn) * operand_bytes_;
@@ -65,6 +71,7 @@ class Channel {
     if (kKind == Exchange::kBlock) return ptx::Arrive(kOperandBarriers + tile, at_operand_);
     const ptx::Shared slice = Operand(tile, turn) + block_ * slice_bytes_;
     if (kKind == Exchange::kCluster) return SendToCluster(slice, tile, turn, working);
+    if (idle_fetch_) return SendForIdleWarps(slice, tile, turn);
     ahead_ ? SendAndCount(slice, tile, turn, working) : SendToMailbox(slice, tile, turn);
   }
 
@@ -72,7 +79,7 @@ class Channel {
   // after the tile that it is busy with, which with more than two tiles was sent long ago. With
   // more still, the copy engine fetches it a job ahead.
   __device__ void Collect(int tile, int turn, int turns) const {
-    if (kKind != Exchange::kGrid) return;
+    if (kKind != Exchange::kGrid || idle_fetch_) return;
     if (ahead_) {
       const int next = tile - (tiles() - 3);
       return FetchAhead(next < 0 ? next + tiles() : next, turn - (next < 0), turns);
@@ -80,15 +87,24 @@ class Channel {
     tile -= max(tiles() - 2, 0);
     if (tile < 0) tile += tiles(), --turn;
     if (turn < 0 || turn >= turns) return;
-    const ptx::Shared to = Operand(tile, turn) + CellIndex() * kPacketBytes;
-    const uint4* from = Mailbox(tile, turn) + CellIndex();
-    const int left = packets() - CellIndex();
-    // Loads that come before the stores only hold those up.
-    while (tiles() <= 2 && uint32_t(clock() - sent_at_) < kFlightCycles) {
+    Fetch<kCellThreads>(tile, turn, CellIndex(), [&] {
+      if (tiles() <= 2) mailbox::AwaitFlight(sent_at_);
+    });
+  }
+
+  // All that Fetcher::kIdleWarps do. Once their block has sent, its product has read the operand.
+  __device__ void FetchAll(int turns) const {
+    const int own = CellIndex() - (kCellThreads - kIdleThreads);
+#pragma unroll 1
+    for (int turn = 0; turn < turns && own >= 0; ++turn) {
+#pragma unroll 1
+      for (int tile = 0; tile < tiles(); ++tile) {
+        Fetch<kIdleThreads>(tile, turn, own, [&] {
+          ptx::Sync(kSentBarriers + tile, working_ + kIdleThreads);
+          mailbox::AwaitFlight(SentAt(tile));
+        });
+      }
     }
-    if (left > 0) PollAll(from, to, left, turn);
-    __syncwarp();
-    ptx::Arrive(kOperandBarriers + tile, at_operand_);
   }
 
   // A block's shared memory must outlive the copies from it.
@@ -97,9 +113,9 @@ class Channel {
   }
 
  private:
-  static constexpr uint32_t kFlightCycles = 280;
   static constexpr int kSliceBarrier = 1;
   static constexpr int kOperandBarriers = 2;
+  static constexpr int kSentBarriers = kOperandBarriers + kIdleTiles;
   static constexpr int kSumsBarriers = kOperandBarriers + kMaxTiles;
 
   __device__ static int Copy(int tile, int turn) {
@@ -143,9 +159,6 @@ class Channel {
     __syncwarp();
   }
 
-  // A packet's lowest bit tells it from the one that it replaces, so that no fence or flag has to
-  // follow it. One value in each packet loses its last bit to that.
-  __device__ static uint32_t Tag(int turn) { return turn >> 1 & 1; }
   __device__ int packets() const { return blocks_ * (slice_bytes_ >> 4); }
   __device__ uint4* Mailbox(int tile, int turn) const {
     return mailbox_ + tiles() * kCounterPackets + (tile * 2 + (turn & 1)) * packets();
@@ -155,18 +168,38 @@ class Channel {
     return reinterpret_cast<int*>(mailbox_ + tile * kCounterPackets);
   }
 
-  __device__ void SendToMailbox(ptx::Shared slice, int tile, int turn) const {
-    const int own = slice_bytes_ >> 4;
-    uint4* to = Mailbox(tile, turn) + block_ * own;
-    ptx::Sync(kSliceBarrier, kCellThreads);
-#pragma unroll 1
-    for (int i = kCellThreads - 1 - CellIndex(); i < own; i += kCellThreads) {
-      uint4 packet = ptx::At<uint4>(slice + i * kPacketBytes);
-      packet.x = (packet.x & ~1U) | Tag(turn);
-      ptx::StorePacket(to + i, packet);
-    }
+  __device__ uint32_t& SentAt(int tile) const {
+    return ptx::At<uint32_t>(base_ + SharedLayout::kClocks + tile * sizeof(uint32_t));
+  }
+
+  __device__ void Post(ptx::Shared slice, int tile, int turn, int own, int threads) const {
+    const int count = slice_bytes_ >> 4;
+    uint4* to = Mailbox(tile, turn) + block_ * count;
+    ptx::Sync(kSliceBarrier, threads);
+    mailbox::Post(slice, to, count, turn, own, threads);
     __syncwarp();
+  }
+
+  __device__ void SendToMailbox(ptx::Shared slice, int tile, int turn) const {
+    Post(slice, tile, turn, kCellThreads - 1 - CellIndex(), kCellThreads);
     sent_at_ = clock();
+  }
+
+  __device__ void SendForIdleWarps(ptx::Shared slice, int tile, int turn) const {
+    Post(slice, tile, turn, CellIndex(), working_);
+    if (CellIndex() == 0) SentAt(tile) = clock();
+    __syncwarp();
+    ptx::Arrive(kSentBarriers + tile, working_ + kIdleThreads);
+  }
+
+  template <int kThreads>
+  __device__ void Fetch(int tile, int turn, int own, const auto& wait) const {
+    const ptx::Shared to = ptx::Now(Operand(tile, turn) + own * kPacketBytes);
+    const uint4* from = ptx::Now(Mailbox(tile, turn) + own);
+    wait();
+    if (own < packets()) mailbox::Poll<kThreads>(from, to, packets(), packets() - own, turn);
+    __syncwarp();
+    ptx::Arrive(kOperandBarriers + tile, at_operand_);
   }
 
   // A bulk copy is a weak read in the async proxy, so by PTX's memory model it may not race with a
@@ -206,41 +239,7 @@ class Channel {
     __syncwarp();
   }
 
-  // This leaves a thread's packets in the operand, without their tags. The packets lie
-  // kCellThreads apart, and `left` counts from the thread's first to the end.
-  //
-  // It loads all again until all have come. Loading only the missing ones would make each wait for
-  // the one before. Those past the end are loaded too, and not looked at.
-  template <int kCount>
-  __device__ static void Poll(const uint4* from, ptx::Shared to, int left, int turn) {
-    uint4 got[kCount];
-    uint32_t stale = 0;
-    do {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) got[i] = ptx::LoadPacket(from + i * kCellThreads);
-      stale = 0;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) stale |= i * kCellThreads < left ? got[i].x ^ Tag(turn) : 0;
-    } while ((stale & 1) != 0);
-    uint4* packets = &ptx::At<uint4>(to);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      got[i].x &= ~1U;
-      if (i * kCellThreads < left) packets[i * kCellThreads] = got[i];
-    }
-  }
-
-  __device__ void PollAll(const uint4* from, ptx::Shared to, int left, int turn) const {
-    if (packets() <= kCellThreads) return Poll<1>(from, to, left, turn);
-    if (packets() <= 2 * kCellThreads) return Poll<2>(from, to, left, turn);
-    if (packets() <= 4 * kCellThreads) return Poll<4>(from, to, left, turn);
-#pragma unroll 1
-    for (; left > 0; left -= kWidestPoll, from += kWidestPoll, to += kWidestPoll * kPacketBytes) {
-      Poll<kWidestPoll / kCellThreads>(from, to, left, turn);
-    }
-  }
-
-  const bool ahead_;
+  const bool ahead_, idle_fetch_;
   const ptx::Shared base_;
   const int tiles_, operands_, operand_bytes_, sums_, sums_bytes_, blocks_, block_, slice_bytes_,
       working_;
@@ -258,8 +257,10 @@ template <typename Visitor>
 __device__ __forceinline__ void VisitChannel(const PersistentArguments& in, const Visitor& visit) {
   const Geometry& at = in.geometry;
   if (at.exchange == Exchange::kBlock) return visit(Channel<Exchange::kBlock, true>(in, at));
-  if (!ptx::kHopper || at.exchange == Exchange::kGrid)
+  if (!ptx::kHopper || at.exchange == Exchange::kGrid) {
+    if (at.tiles == 1) return visit(Channel<Exchange::kGrid, true>(in, at));
     return visit(Channel<Exchange::kGrid, false>(in, at));
+  }
   if (at.tiles == 1) return visit(Channel<Exchange::kCluster, true>(in, at));
   visit(Channel<Exchange::kCluster, false>(in, at));
 }

@@ -64,20 +64,27 @@ constexpr int FilledIndex(bool narrow, int unit, int sends, int nth) {
   return narrow ? unit * sends + nth : OperandIndex(unit, sends, nth);
 }
 
-// The solo kernel has a size for each multiple of the grain.
-inline constexpr int kSoloGrain = 32;
-inline constexpr int kMaxSoloUnits = 128;
-
-constexpr bool RunsSolo(const Problem& problem) {
+// The solo and the single kernel take these. A lane of theirs has all four slots of a unit.
+constexpr bool HasNarrowQuads(const Problem& problem) {
   return problem.pass == Pass::kForward &&
          (problem.cell == Cell::kLstm || problem.cell == Cell::kGru) &&
-         problem.precision != DType::kF32 && problem.padded <= kMaxSoloUnits;
+         problem.precision != DType::kF32;
 }
+
+inline constexpr int kQuadDepth = 32;  // Of ptx::MultiplyQuad.
+
+// The solo kernel has a size for each multiple of that.
+inline constexpr int kMaxSoloUnits = 128;
+
+inline constexpr int kSingleSequences = 16;                        // In a block.
+inline constexpr int kMaxSingleBatch = 65'535 * kSingleSequences;  // By a grid's height.
+inline constexpr int kMaxSingleDepth = 1280;  // Of x and h together, each in whole kQuadDepths.
 
 // The part of the weights that one warp multiplies.
 struct Patch {
   int rows;
   int depth;
+  bool in_tf32 = false;  // An f32 product as three on the tensor cores.
 };
 
 inline constexpr auto kWidePatches = std::to_array<Patch>({{32, 32},
@@ -89,7 +96,13 @@ inline constexpr auto kWidePatches = std::to_array<Patch>({{32, 32},
                                                            {16, 256},
                                                            {8, 256},
                                                            {8, 384},
-                                                           {8, 512}});
+                                                           {8, 512},
+                                                           {32, 64, true},
+                                                           {32, 96, true},
+                                                           {32, 128, true},
+                                                           {16, 128, true},
+                                                           {16, 192, true},
+                                                           {16, 256, true}});
 inline constexpr auto kNarrowPatches = std::to_array<Patch>({{32, 32},
                                                              {32, 64},
                                                              {32, 96},
@@ -117,8 +130,10 @@ constexpr int SharedDepth(Patch patch, DType operand_type, bool hopper) {
   return std::max(patch.depth - room / patch.rows, 0);
 }
 
-// The f32 product would read such weights again for every two columns, so it has none.
+// The f32 products keep no weights in shared memory. The tensor cores of many other GPUs than
+// Hopper are too slow for three products to pay.
 constexpr bool CanHold(Patch patch, DType operand_type, bool hopper) {
+  if (patch.in_tf32 && !hopper) return false;
   return operand_type != DType::kF32 || SharedDepth(patch, operand_type, hopper) == 0;
 }
 
@@ -128,6 +143,16 @@ enum class Exchange : uint8_t {
   kCluster,  // Through distributed shared memory.
   kGrid,     // Through global memory.
 };
+
+// Who brings the operand from global memory.
+enum class Fetcher : uint8_t {
+  kCellWarps,   // All of them, after each job.
+  kIdleWarps,   // The last kIdleThreads of those, which have no unit. For 2 to kIdleTiles tiles.
+  kCopyEngine,  // Hopper's, a job ahead. For more tiles than that.
+};
+
+inline constexpr int kIdleThreads = 128;
+inline constexpr int kIdleTiles = kMaxTiles / 2;  // Each takes a third barrier.
 
 // A team of blocks holds the weights once, and takes `tiles * columns` sequences.
 struct Geometry {
@@ -148,8 +173,7 @@ struct Geometry {
   int sums_bytes;     // A tile's.
   int weights_bytes;  // Those that a block keeps in shared memory.
 
-  // For Exchange::kGrid, by Hopper's copy engine. It takes four tiles at least.
-  bool fetches_ahead;
+  Fetcher fetcher;  // For Exchange::kGrid.
 
   constexpr int sequences() const { return tiles * columns; }
   constexpr int operand_copies() const { return exchange == Exchange::kCluster ? 2 : 1; }
@@ -164,6 +188,7 @@ struct SharedLayout {
   static constexpr int kInputBytes = 32;
 
   static constexpr int kBarriers = 0;
+  static constexpr int kClocks = 2 * kMaxTiles * 8;
   static constexpr int kSteps = 128;
   static constexpr int kInputs = kSteps + (kMaxSteps + 2 * kStepMargin) * 8;
   static constexpr int kStates = kInputs + kAhead * kCellThreads * kInputBytes;

@@ -2,33 +2,15 @@
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
 #include <utility>
+
+#include "kernels/cuda/configuration.h"
 
 namespace rondo::cuda {
 namespace {
 
 constexpr size_t kMaxCachedPlans = 4096;
-
-// A launch's configuration, which points into itself.
-struct Configuration {
-  Configuration(dim3 grid, size_t shared_bytes, Exchange exchange, unsigned blocks,
-                cudaStream_t stream)
-      : config{grid,   dim3(kBlockThreads), shared_bytes,
-               stream, &attribute,          exchange == Exchange::kBlock ? 0U : 1U} {
-    if (exchange == Exchange::kCluster) {
-      attribute.id = cudaLaunchAttributeClusterDimension;
-      attribute.val.clusterDim = {blocks, 1, 1};
-    } else {
-      // All blocks start together, however busy the GPU is, or the launch fails. It cannot hang.
-      attribute.id = cudaLaunchAttributeCooperative;
-      attribute.val.cooperative = 1;
-    }
-  }
-  Configuration(const Configuration&) = delete;
-
-  cudaLaunchAttribute attribute{};
-  cudaLaunchConfig_t config;
-};
 
 }  // namespace
 
@@ -47,11 +29,18 @@ Result<Capacity> Launcher::Measure(const cudaDeviceProp& properties, const Optio
                            cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     }
   }
+  for (const DType precision : {DType::kF16, DType::kBF16}) {
+    for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
+      if (!capacity.hopper) continue;
+      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, SingleKernel({cell, precision}),
+                           cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    }
+  }
   for (int blocks = 2; capacity.hopper && blocks <= kMaxClusterBlocks; ++blocks) {
-    const Configuration launch(dim3(blocks), capacity.shared_bytes, Exchange::kCluster, blocks,
+    const Configuration launch({dim3(blocks), kBlockThreads, capacity.shared_bytes, blocks},
                                nullptr);
     int resident = 0;  // A part of a GPU refuses the largest clusters.
-    if (!RONDO_CUDA(cudaOccupancyMaxActiveClusters, &resident, kernel, &launch.config)) break;
+    if (!RONDO_CUDA(cudaOccupancyMaxActiveClusters, &resident, kernel, launch.get())) break;
     capacity.clusters[blocks] = std::min(resident, capacity.multiprocessors / blocks);
   }
   return capacity;
@@ -94,8 +83,9 @@ Launch::Launch(Launcher& launcher, const Problem& problem, const LayerSpec& spec
 
 void Launch::Add(Direction memory, const Factors& factors) {
   if (tiled_) return tiled_->Add(memory, factors);
-  memory.weights = factors.fragments.empty() ? factors.recurrent.data : factors.fragments.data;
-  weights_[recurrence_.direction_count] = factors.recurrent;
+  const bool plain = factors.fragments.empty() || std::holds_alternative<Single>(plan_.way);
+  memory.weights = plain ? factors.recurrent.data : factors.fragments.data;
+  factors_[recurrence_.direction_count] = factors;
   recurrence_.directions[recurrence_.direction_count++] = memory;
 }
 
@@ -122,6 +112,8 @@ void Launch::RunRecurrence() {
   } else if (std::holds_alternative<Solo>(plan_.way)) {
     const SoloArguments arguments{recurrence_, offsets_.row<int32_t>()};
     context_.Record(RONDO_CUDA(LaunchSolo, arguments, context_.stream()));
+  } else if (const auto* single = std::get_if<Single>(&plan_.way)) {
+    RunSingle(*single);
   } else {
     for (int at = 0; at < recurrence_.direction_count; ++at) RunStepwise(at);
   }
@@ -129,10 +121,13 @@ void Launch::RunRecurrence() {
 
 void Launch::RunPersistent(const Persistent& plan) {
   const Geometry& at = plan.geometry;
-  const Configuration launch(dim3(plan.teams * at.blocks, recurrence_.direction_count),
-                             SharedLayout(at).end, at.exchange, at.blocks, context_.stream());
+  const Configuration launch({.grid = dim3(plan.teams * at.blocks, recurrence_.direction_count),
+                              .threads = kBlockThreads,
+                              .shared_bytes = SharedLayout(at).end,
+                              .cluster_blocks = at.exchange == Exchange::kCluster ? at.blocks : 1,
+                              .cooperative = at.exchange == Exchange::kGrid},
+                             context_.stream());
   PersistentArguments arguments{recurrence_, at, offsets_.row<int32_t>(), 0, mailbox_.data};
-  void* parameter = &arguments;
   for (; arguments.first_rank < recurrence_.batch && context_.ok();
        arguments.first_rank += plan.teams * at.sequences()) {
     if (!mailbox_.empty()) {
@@ -140,9 +135,21 @@ void Launch::RunPersistent(const Persistent& plan) {
           RONDO_CUDA(cudaMemsetAsync, mailbox_.data, 0xff, mailbox_.bytes(), context_.stream()));
     }
     if (!context_.ok()) return;
-    context_.Record(RONDO_CUDA(cudaLaunchKernelExC, &launch.config,
-                               PersistentKernel(recurrence_.problem), &parameter));
+    context_.Record(launch.Launch(PersistentKernel(recurrence_.problem), &arguments));
   }
+}
+
+void Launch::RunSingle(const Single& plan) {
+  SingleArguments arguments{recurrence_, plan.units, static_cast<int>(factors_[0].x.columns)};
+  for (const auto [from, to] : std::views::zip(factors_, arguments.directions))
+    to = {from.x.data, from.x.stride, from.input.data};
+  const int blocks = Ceil(recurrence_.problem.padded, plan.units);
+  const Configuration launch(
+      {.grid = dim3(blocks, Ceil(recurrence_.batch, kSingleSequences), recurrence_.direction_count),
+       .threads = kSingleThreads,
+       .cluster_blocks = blocks},
+      context_.stream());
+  context_.Record(launch.Launch(SingleKernel(recurrence_.problem), &arguments));
 }
 
 void Launch::RunStepwise(int direction) {
@@ -162,7 +169,7 @@ void Launch::RunStepwise(int direction) {
     arguments.turn = turn;
     arguments.first_token = step < 0 ? 0 : static_cast<int>(window_.offset(step));
     arguments.running = running;
-    context_.Multiply(operand_.Rows(0, arguments.summed), weights_[direction],
+    context_.Multiply(operand_.Rows(0, arguments.summed), factors_[direction].recurrent,
                       sums_.Rows(0, arguments.summed), {.transpose_b = true});
     context_.Record(RONDO_CUDA(LaunchTurn, arguments, context_.stream()));
   }

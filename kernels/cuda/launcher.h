@@ -61,13 +61,14 @@ class Launch {
  private:
   void RunRecurrence();
   void RunPersistent(const Persistent& plan);
+  void RunSingle(const Single& plan);
   void RunStepwise(int direction);
 
   Context& context_;
   const Window& window_;
   Plan plan_;
   Recurrence recurrence_;
-  std::array<Matrix, 2> weights_;
+  std::array<Factors, 2> factors_;
   Buffer offsets_, mailbox_;        // For the kernels that run all turns.
   Buffer sums_, operand_, states_;  // For the stepwise one.
   std::optional<TiledLaunch> tiled_;

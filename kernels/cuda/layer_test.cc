@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "base/format.h"
 #include "kernels/accuracy.h"
@@ -21,7 +22,8 @@ using Case = std::tuple<Cell, DType>;
 
 // Ragged, and of many rows that are cheap to solve.
 Problem Batch(const StackSpec& spec, int64_t batch, int64_t steps) {
-  Problem problem = Problem::Random(spec, std::array{steps, steps - 1, steps / 2});
+  Problem problem = Problem::Random(
+      spec, std::array{steps, std::max<int64_t>(steps - 1, 1), std::max<int64_t>(steps / 2, 1)});
   problem.rows.resize(batch);
   for (int64_t row = 0; row < batch; ++row) problem.rows[row] = row % 3;
   return problem;
@@ -30,8 +32,9 @@ Problem Batch(const StackSpec& spec, int64_t batch, int64_t steps) {
 // Tells apart those plans of one kernel that synchronise in different ways.
 int KindOf(const cuda::Plan& plan) {
   if (const auto* persistent = std::get_if<cuda::Persistent>(&plan.way))
-    return (persistent->geometry.tiles > 1) + persistent->geometry.fetches_ahead;
+    return (persistent->geometry.tiles > 1) + 2 * std::to_underlying(persistent->geometry.fetcher);
   const auto* tiling = std::get_if<cuda::Tiling>(&plan.way);
+  if (const auto* single = std::get_if<cuda::Single>(&plan.way)) return single->units;
   if (tiling == nullptr) return 0;
   return (tiling->sharers > 1) + 2 * (tiling->resident > 0) + 4 * plan.fuses_input();
 }
@@ -97,6 +100,25 @@ TEST_P(CudaLayer, EveryPlanMeetsTheBounds) {
     const Problem problem = Batch(Spec(size, directions), batch, 7);
     const Results want = Expected(problem);
     ForPlans(problem, false,
+             [&](Runner& runner) { return Misses(Run(runner), want, problem.spec.precision); });
+  }
+}
+
+// Some kernels take the input product only where x has whole packets, or only for one step.
+TEST_P(CudaLayer, EachKindOfPlanMeetsTheBoundsForAnyInputAndLength) {
+  for (const auto [size, inputs, batch, steps, directions] : {std::array{5, 8, 1, 1, 1},
+                                                              {67, 200, 37, 1, 2},
+                                                              {256, 256, 17, 1, 1},
+                                                              {500, 744, 3, 1, 1},
+                                                              {50, 13, 4, 1, 1},
+                                                              {60, 64, 4, 131, 2},
+                                                              {90, 40, 2, 64, 1},
+                                                              {125, 128, 3, 70, 1}}) {
+    StackSpec spec = Spec(size, directions);
+    spec.input_size = inputs;
+    const Problem problem = Batch(spec, batch, steps);
+    const Results want = Expected(problem);
+    ForPlans(problem, true,
              [&](Runner& runner) { return Misses(Run(runner), want, problem.spec.precision); });
   }
 }

@@ -62,8 +62,10 @@ __device__ __forceinline__ void RunProducts(const PersistentArguments& in, int t
   }
   constexpr Patch kShape = PatchesOf(kType)[kPatch];
   if constexpr (CanHold(kShape, kType, ptx::kHopper)) {
-    using Product = std::conditional_t<sizeof(Operand) == 4, WideProduct<kShape.rows, kShape.depth>,
-                                       NarrowProduct<Operand, kShape.rows, kShape.depth>>;
+    using Product = std::conditional_t<
+        sizeof(Operand) == 2, NarrowProduct<Operand, kShape.rows, kShape.depth>,
+        std::conditional_t<kShape.in_tf32, Tf32Product<kShape.rows, kShape.depth>,
+                           WideProduct<kShape.rows, kShape.depth>>>;
     const Geometry& at = in.geometry;
     const Problem& problem = in.recurrence.problem;
     const int warp = ptx::Kept(threadIdx.x / kWarp);
@@ -275,6 +277,8 @@ __device__ __forceinline__ void RunCells(const PersistentArguments& in, int step
             CellThread<PassOf<kPass, Equations, Element>, TheChannel>(in, channel, equations, steps)
                 .Run(end);
           });
+    } else if (channel.idle_warps_fetch()) {
+      channel.FetchAll(end);
     } else if (first < channel.cell_threads()) {
 #pragma unroll 1
       for (int turn = 0; turn <= end; ++turn) {

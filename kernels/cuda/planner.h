@@ -31,19 +31,24 @@ struct Stepwise {};
 // A block for each sequence.
 struct Solo {};
 
+// One step, by a cluster for each few sequences.
+struct Single {
+  int units;  // In a block.
+};
+
 struct Persistent {
   Geometry geometry;
   int teams;  // For each direction, in one launch. A larger batch takes more launches.
 };
 
 struct Plan {
-  std::variant<Stepwise, Solo, Persistent, Tiling> way;
+  std::variant<Stepwise, Solo, Single, Persistent, Tiling> way;
   double cycles = 0;  // For a step, with its share of the start and of the input product.
   int rank = 0;       // Among the plans for its workload.
 
   // Whether the recurrence's kernel takes the input product too.
   bool fuses_input() const;
-  // "solo", "block", "cluster", "grid", "tiled" or "stepwise".
+  // "solo", "single", "block", "cluster", "grid", "tiled" or "stepwise".
   std::string_view kernel() const;
   std::string Describe() const;
 };

@@ -32,7 +32,20 @@ bool IsSound(const Workload& work, const Capacity& capacity, const Persistent& p
                     SharedLayout(at).end <= capacity.shared_bytes &&
                     CanHold(patch, problem.operand_type(), capacity.hopper);
   const bool aligned = (at.slice_bytes | at.operand_bytes | at.sums_bytes) % kPacketBytes == 0;
-  return resident && covers && fits && aligned && plan.teams > 0;
+  const bool fetches =
+      at.fetcher == Fetcher::kIdleWarps
+          ? at.tiles > 1 && at.tiles <= kIdleTiles &&
+                at.units * at.columns + kIdleThreads <= kCellThreads
+          : at.fetcher == Fetcher::kCellWarps || (capacity.hopper && at.tiles > kIdleTiles);
+  return resident && covers && fits && aligned && fetches && plan.teams > 0;
+}
+
+bool IsSound(const Workload& work, const Capacity& capacity, const Single& plan) {
+  const int blocks = Ceil(work.problem.padded, plan.units);
+  return work.steps == 1 && HasNarrowQuads(work.problem) &&
+         RoundUp(work.inputs, kQuadDepth) + RoundUp(work.problem.padded, kQuadDepth) <=
+             kMaxSingleDepth &&
+         (blocks == 1 || capacity.clusters.at(blocks) > 0);
 }
 
 bool IsSound(const Workload& work, const Capacity& capacity, const Tiling& at) {
@@ -57,14 +70,15 @@ bool IsSound(const Workload& work, const Capacity& capacity, const Tiling& at) {
 }
 
 TEST(RankPlans, EveryPlanFitsItsGpu) {
-  for (const auto [capacity, cell, precision, pass, padded, batch, directions] :
+  for (const auto [capacity, cell, precision, pass, padded, batch, steps, directions] :
        std::views::cartesian_product(std::array{kHopper, kAmpere, kSlice}, kCells,
                                      std::array{DType::kF32, DType::kF16, DType::kI8},
                                      std::array{Pass::kForward, Pass::kBackward},
                                      std::array{8, 24, 152, 384, 640, 1024, 1536, 2048, 4096},
-                                     std::array{1, 33, 70, 5000}, std::array{1, 2})) {
+                                     std::array{1, 33, 70, 5000}, std::array{1, 256},
+                                     std::array{1, 2})) {
     if (precision == DType::kI8 && pass == Pass::kBackward) continue;
-    const Workload work{{cell, precision, pass, padded}, batch, 256, directions, 80};
+    const Workload work{{cell, precision, pass, padded}, batch, steps, directions, 80};
     for (const Plan& plan : RankPlans(work, capacity)) {
       const auto is_sound = [&](const auto& way) { return IsSound(work, capacity, way); };
       ASSERT_TRUE(std::visit(is_sound, plan.way)) << plan.Describe();

@@ -11,17 +11,70 @@
 
 namespace rondo::cuda {
 
-// On the tensor cores, 8 columns at a time.
-template <typename Element, int kRows, int kDepth>
-class NarrowProduct {
+// On the tensor cores, 8 columns at a time. Columns past the last read whatever follows, and are
+// not stored.
+template <typename Derived>
+class TensorProduct {
  public:
   static constexpr int kFew = 8;
 
-  __device__ NarrowProduct(const void* weights, const Problem& problem, int row, int depth,
-                           const Geometry& at)
+  __device__ explicit TensorProduct(const Geometry& at)
       : columns_(ptx::Kept(at.columns)),
         packet_bytes_(ptx::Kept(at.column_stride * kPacketBytes)),
-        column_bytes_(ptx::Kept(at.row_stride * 4)),
+        column_bytes_(ptx::Kept(at.row_stride * 4)) {}
+
+  __device__ int operand_offset() const {
+    return lane() / 8 * packet_bytes_ + lane() % 8 * kPacketBytes;
+  }
+  __device__ int sums_offset() const { return lane() % 4 * 2 * column_bytes_ + lane() / 4 * 8; }
+
+  __device__ void Multiply(ptx::Shared operand, ptx::Shared sums) const {
+    int left = columns_;
+#pragma unroll 1
+    do {
+      static_cast<const Derived*>(this)->MultiplyFew(operand, sums, left);
+      operand += kFew * kPacketBytes;
+      sums += kFew * column_bytes_;
+    } while ((left -= kFew) > 0);
+  }
+
+ protected:
+  __device__ static int lane() { return threadIdx.x % kWarp; }
+
+  __device__ uint4 FourPackets(ptx::Shared operand, int first) const {
+    return ptx::LoadMatrices(operand + first * packet_bytes_);
+  }
+
+  // Adds up the chains. A lane's two rows of a fragment stand for neighbours.
+  template <int kChains, int kDown>
+  __device__ void Store(const float (&d)[kChains][kDown][4], ptx::Shared sums, int count) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        float2 pair = {d[0][m][side], d[0][m][side + 2]};
+#pragma unroll
+        for (int chain = 1; chain < kChains; ++chain)
+          pair.x += d[chain][m][side], pair.y += d[chain][m][side + 2];
+        if (lane() % 4 * 2 + side < count)
+          ptx::At<float2>(sums + side * column_bytes_ + m * 16 * 4) = pair;
+      }
+    }
+  }
+
+ private:
+  const int columns_, packet_bytes_, column_bytes_;
+};
+
+template <typename Element, int kRows, int kDepth>
+class NarrowProduct : public TensorProduct<NarrowProduct<Element, kRows, kDepth>> {
+  using Base = TensorProduct<NarrowProduct>;
+  using Base::lane;
+
+ public:
+  __device__ NarrowProduct(const void* weights, const Problem& problem, int row, int depth,
+                           const Geometry& at)
+      : Base(at),
         shared_(ptx::SharedMemory() + SharedLayout(at).weights +
                 (threadIdx.x / kWarp * kDown * kShared * kWarp + lane()) * sizeof(uint4)) {
     const int across = (problem.depth() + 15) / 16;
@@ -37,17 +90,11 @@ class NarrowProduct {
     }
   }
 
-  __device__ int operand_offset() const {
-    return lane() / 8 * packet_bytes_ + lane() % 8 * kPacketBytes;
-  }
-  __device__ int sums_offset() const { return lane() % 4 * 2 * column_bytes_ + lane() / 4 * 8; }
-
-  // Columns past the last read whatever follows, and are not stored.
   __device__ void MultiplyFew(ptx::Shared operand, ptx::Shared sums, int count) const {
     float d[kChains][kDown][4] = {};
 #pragma unroll
     for (int k = 0; k < kAcross; k += 2) {
-      const uint4 b = ptx::LoadMatrices(operand + 2 * k * packet_bytes_);
+      const uint4 b = this->FourPackets(operand, 2 * k);
 #pragma unroll
       for (int m = 0; m < kDown; ++m)
         ptx::MultiplyAdd<Element>(d[0][m], Weights(*this, m, k), b.x, b.y);
@@ -56,27 +103,7 @@ class NarrowProduct {
         ptx::MultiplyAdd<Element>(d[kChains - 1][m], Weights(*this, m, k + 1), b.z, b.w);
       }
     }
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-#pragma unroll
-      for (int m = 0; m < kDown; ++m) {
-        const auto sum = [&](int i) {
-          return kChains == 1 ? d[0][m][i] : d[0][m][i] + d[kChains - 1][m][i];
-        };
-        if (lane() % 4 * 2 + side >= count) continue;
-        ptx::At<float2>(sums + side * column_bytes_ + m * 16 * 4) = {sum(side), sum(side + 2)};
-      }
-    }
-  }
-
-  __device__ void Multiply(ptx::Shared operand, ptx::Shared sums) const {
-    int left = columns_;
-#pragma unroll 1
-    do {
-      MultiplyFew(operand, sums, left);
-      operand += kFew * kPacketBytes;
-      sums += kFew * column_bytes_;
-    } while ((left -= kFew) > 0);
+    this->Store(d, sums, count);
   }
 
  private:
@@ -86,8 +113,6 @@ class NarrowProduct {
   static constexpr int kChains = 2 / kDown;
   static constexpr int kShared = SharedDepth({kRows, kDepth}, DType::kF16, ptx::kHopper) / 16;
 
-  __device__ static int lane() { return threadIdx.x % kWarp; }
-
   // The fragments in shared memory lie evenly among the others, which hide their loads.
   __device__ static auto& Weights(auto& self, int m, int k) {
     const int before = k * kShared / kAcross;
@@ -96,9 +121,74 @@ class NarrowProduct {
         self.shared_))[(before * kDown + m) * kWarp];
   }
 
-  const int columns_, packet_bytes_, column_bytes_;
   const ptx::Shared shared_;
   uint4 weights_[kDown][kAcross - kShared];
+};
+
+// An f32 is its first 11 bits and a rest. Three products of those parts keep all of f32's range,
+// and about 21 of its 24 bits. The tensor cores round their sums down, so the small ones are kept
+// apart.
+template <int kRows, int kDepth>
+class Tf32Product : public TensorProduct<Tf32Product<kRows, kDepth>> {
+  using Base = TensorProduct<Tf32Product>;
+  using Base::lane;
+
+ public:
+  __device__ Tf32Product(const void* weights, const Problem& problem, int row, int depth,
+                         const Geometry& at)
+      : Base(at) {
+#pragma unroll
+    for (int m = 0; m < kDown; ++m) {
+      const int own_row = row + m * 16 + lane() / 4 * 2;
+#pragma unroll
+      for (int k = 0; k < kAcross; ++k) {
+        const int first = depth + k * 8 + lane() % 4;
+        const auto* upper =
+            static_cast<const uint32_t*>(weights) + own_row * problem.depth() + first;
+        const auto* lower = upper + problem.depth();
+        weights_[m][k] = own_row < problem.rows() && first < problem.depth()
+                             ? uint4{__ldg(upper), __ldg(lower), __ldg(upper + 4), __ldg(lower + 4)}
+                             : uint4{};
+      }
+    }
+  }
+
+  __device__ void MultiplyFew(ptx::Shared operand, ptx::Shared sums, int count) const {
+    // The address is even. With a constant, the compiler would keep all the weights' rests.
+    const uint32_t mask = ptx::kTf32Bits | (operand & 1);
+    const auto rest = [&](uint32_t whole) {
+      return __float_as_uint(__uint_as_float(whole) - __uint_as_float(whole & mask));
+    };
+    float d[kChains][kDown][4] = {};
+    const auto add = [&](int k, uint32_t b0, uint32_t b1) {
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        const uint4& a = weights_[m][k];
+        ptx::MultiplyAddTf32(d[0][m], a, rest(b0), rest(b1));
+        ptx::MultiplyAddTf32(d[kChains - 1][m], a, b0, b1);
+      }
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        const uint4& a = weights_[m][k];
+        ptx::MultiplyAddTf32(d[kChains - 2][m], {rest(a.x), rest(a.y), rest(a.z), rest(a.w)}, b0,
+                             b1);
+      }
+    };
+#pragma unroll
+    for (int k = 0; k < kAcross; k += 2) {
+      const uint4 b = this->FourPackets(operand, 2 * k);
+      add(k, b.x, b.y);
+      add(k + 1, b.z, b.w);
+    }
+    this->Store(d, sums, count);
+  }
+
+ private:
+  static constexpr int kDown = kRows / 16;
+  static constexpr int kAcross = kDepth / 8;
+  static constexpr int kChains = 4 - kDown;
+
+  uint4 weights_[kDown][kAcross];
 };
 
 // In exact f32, two columns at a time. A lane holds 4 rows, and a share of their packets.

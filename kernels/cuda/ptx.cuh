@@ -117,6 +117,18 @@ __device__ inline void MultiplyAdd(float (&d)[4], const uint4& a, uint32_t b0, u
 #undef RONDO_MMA
 }
 
+// The same for four rows in each quad of lanes, over a depth of 32. The order along the depth is
+// free where both factors share it, so a lane has 8 neighbours of each, as they lie in memory.
+template <typename Element>
+__device__ inline void MultiplyQuad(float (&d)[2][4], const uint4 (&rows)[4], const uint4& b) {
+#pragma unroll
+  for (int m = 0; m < 2; ++m) {
+    const uint4 &upper = rows[2 * m], &lower = rows[2 * m + 1];
+    MultiplyAdd<Element>(d[m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
+    MultiplyAdd<Element>(d[m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+  }
+}
+
 // One of a block's barriers, which opens once `threads` have come. Only Sync waits for that.
 __device__ inline void Sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -188,6 +200,17 @@ __device__ inline int LoadAndAcquire(const int* counter) {
 }
 
 // The rest do nothing on other GPUs than Hopper.
+
+// d (16 x 8) += a (16 x 8) b (8 x 8). Of each factor's f32, it takes only the bits of kTf32Bits.
+inline constexpr uint32_t kTf32Bits = 0xffffe000;
+
+__device__ inline void MultiplyAddTf32(float (&d)[4], const uint4& a, uint32_t b0, uint32_t b1) {
+  RONDO_ON_HOPPER(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(d[0]),
+      "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0),
+      "r"(b1));
+}
 
 // Each of four neighbouring warps changes its registers for each thread to this many.
 template <int kRegisters>

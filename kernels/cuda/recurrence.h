@@ -63,13 +63,29 @@ constexpr int64_t MailboxBytes(const Geometry& at) {
 // It takes PersistentArguments, on a grid of (teams * blocks, directions) blocks.
 const void* PersistentKernel(const Problem& problem);
 
-// The same with a block for each sequence, for a problem that RunsSolo.
+// The same with a block for each sequence, for a small problem that HasNarrowQuads.
 struct SoloArguments {
   Recurrence recurrence;
   const int32_t* offsets;
 };
 
 cudaError_t LaunchSolo(const SoloArguments& arguments, cudaStream_t stream);
+
+// One step with its input product, for a problem that HasNarrowQuads.
+struct SingleArguments {
+  Recurrence recurrence;
+  int units;  // In a block: 16 or 32.
+  int inputs;
+  struct Input {
+    const void* x;  // [sequence][stride].
+    int64_t stride;
+    const void* weights;  // [U][S][inputs].
+  } directions[2];
+};
+
+// It takes SingleArguments, on a grid of (units, sequences, directions). All units are one cluster.
+const void* SingleKernel(const Problem& problem);
+inline constexpr int kSingleThreads = 512;
 
 // The cell's part of one turn, after cuBLAS's product. Turn -1 only writes the first operand.
 struct TurnArguments {

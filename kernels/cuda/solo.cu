@@ -155,19 +155,19 @@ __global__ void __launch_bounds__(Board<Element, kUnits>::kThreads, 1)
     steps += __syncthreads_count(has);
   }
   VisitCell<Element>(all.problem.cell, [&]<typename Equations>(const Equations& equations) {
-    if constexpr (RunsSolo({Equations::kCell, DType::kF16, Pass::kForward, kUnits})) {
+    if constexpr (HasNarrowQuads({Equations::kCell, DType::kF16, Pass::kForward})) {
       threadIdx.x < board.kGateThreads ? RunGates(in, equations, board, steps)
                                        : RunTransferWarp(in, equations, board, steps);
     }
   });
 }
 
-template <typename Element, int kUnits = kSoloGrain>
+template <typename Element, int kUnits = kQuadDepth>
 void LaunchSized(const SoloArguments& arguments, cudaStream_t stream) {
   const Recurrence& all = arguments.recurrence;
   if constexpr (kUnits < kMaxSoloUnits) {
     if (all.problem.padded > kUnits)
-      return LaunchSized<Element, kUnits + kSoloGrain>(arguments, stream);
+      return LaunchSized<Element, kUnits + kQuadDepth>(arguments, stream);
   }
   Solo<Element, kUnits>
       <<<dim3(all.batch, all.direction_count), Board<Element, kUnits>::kThreads, 0, stream>>>(

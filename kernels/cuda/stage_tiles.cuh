@@ -68,9 +68,6 @@ __device__ const T* OperandOf(const Stage& stage, const Tile& tile, int sequence
 }
 
 // These two add the products over kGrain of the depth, from `depth` on.
-//
-// The order along the depth is free where both factors share it. So a lane loads 8 neighbours of
-// each row that it needs, and neither factor has a special layout.
 template <typename Element>
 __device__ void AddNarrow(const Stage& stage, const Tile& tile, int depth, Sums& sums) {
   depth += Lane() % 4 * 8;
@@ -86,14 +83,8 @@ __device__ void AddNarrow(const Stage& stage, const Tile& tile, int depth, Sums&
         OperandOf<Element>(stage, tile, group * 8 + Lane() / 4) + depth);
   }
 #pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-#pragma unroll
-    for (int m = 0; m < 2; ++m) {
-      const uint4 &upper = w[2 * m], &lower = w[2 * m + 1], &b = v[group];
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-      ptx::MultiplyAdd<Element>(sums.d[group][m], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
-    }
-  }
+  for (int group = 0; group < kGroups; ++group)
+    ptx::MultiplyQuad<Element>(sums.d[group], w, v[group]);
 }
 
 __device__ inline void AddWide(const Stage& stage, const Tile& tile, int depth, Sums& sums,

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/library.h"
+#include "kernels/cuda/configuration.h"
 #include "kernels/cuda/planner.h"
 
 namespace rondo::cuda {
@@ -109,24 +110,18 @@ void TiledLaunch::Run(const int32_t* offsets) {
 
   const Tiling& at = arguments_.tiling;
   const void* kernel = TiledKernel(arguments_.problem, at.tile);
-  // All blocks start together, however busy the GPU is, or the launch fails. It cannot hang.
-  std::array<cudaLaunchAttribute, 2> attributes{
-      {{cudaLaunchAttributeCooperative}, {cudaLaunchAttributeClusterDimension}}};
-  attributes[0].val.cooperative = 1;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(at.sharers), 1, 1};
-  const cudaLaunchConfig_t config{dim3(at.blocks, directions_.size()),
-                                  dim3(kTiledThreads),
-                                  static_cast<size_t>(at.shared_bytes()),
-                                  context_.stream(),
-                                  attributes.data(),
-                                  at.sharers > 1 ? 2U : 1U};
-  void* parameter = &arguments_;
+  const Configuration launch({.grid = dim3(at.blocks, directions_.size()),
+                              .threads = kTiledThreads,
+                              .shared_bytes = at.shared_bytes(),
+                              .cluster_blocks = at.sharers,
+                              .cooperative = true},
+                             context_.stream());
   if (!context_.Record(
           RONDO_CUDA(cudaFuncSetAttribute, kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                      static_cast<int>(context_.properties().sharedMemPerBlockOptin)))) {
     return;
   }
-  context_.Record(RONDO_CUDA(cudaLaunchKernelExC, &config, kernel, &parameter));
+  context_.Record(launch.Launch(kernel, &arguments_));
   for (const auto& [theirs, ours] : written_)
     context_.Copy(ours.Columns(0, theirs.columns), theirs);
 }

@@ -80,14 +80,20 @@ double TiledCycles(const Workload& work, const Tiling& at) {
                                                             : kForwardCycles;
   const double cell =
       kCellCycles + per_unit * tile.rows * tile.units * (1 + SlotsOf(problem.cell)) / 5;
-  const double share = static_cast<double>(jobs) / at.blocks;
+  // Spare blocks gain nothing where all that they could do early is to begin loading.
+  const double least = at.input_slices + at.resident > 0 ? 0 : 1;
+  const double share = std::max(static_cast<double>(jobs) / at.blocks, least);
   const double weights = static_cast<double>(at.input_slices + at.state_slices - at.resident) *
                          at.weight_bytes * at.across * work.directions;
+  // Both halves of the cache keep a copy of what all blocks come to read.
+  const bool cached = weights * (at.blocks % at.across == 0 ? 1 : 2) <= kCachedWeightBytes;
   // A band's way to its next turn, the tensor cores, the two warpgroups, and the GPU's memory.
-  const double turn = Overlapped({state + cell + kExchangeCycles, share * (product + kJobCycles),
-                                  share * (product + cell + kBeginCycles) / 2,
-                                  weights > kCachedWeightBytes ? weights / kMemoryRate : 0});
-  return problem.phases() * turn + (10500 + product) / static_cast<double>(work.steps);
+  const double turn =
+      Overlapped({state + cell + kExchangeCycles, share * (product + kJobCycles),
+                  share * (product + cell + kBeginCycles) / 2, cached ? 0 : weights / kMemoryRate});
+  // A cluster starts later, which its sharing soon makes up for.
+  const double start = 8500 + product + (at.sharers > 1 && work.steps == 1 ? 2500 : 0);
+  return problem.phases() * turn + start / static_cast<double>(work.steps);
 }
 
 // Tries all blocks that there are, and fewer that each keep to one part of the weights.
@@ -104,7 +110,7 @@ void AddPlans(const Workload& work, const Capacity& capacity, Tiling at, std::ve
       plans.push_back({whole, TiledCycles(work, whole)});
     };
     add(Streaming(at, capacity));
-    if (blocks % at.across == 0) add(WithResidentWeights(at, capacity));
+    if (blocks % at.across == 0 && work.steps > 1) add(WithResidentWeights(at, capacity));
   }
 }
 

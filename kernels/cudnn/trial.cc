@@ -1,9 +1,11 @@
 #include "kernels/cudnn/trial.h"
 
+#include <algorithm>
+
 namespace rondo::cudnn {
 
 Result<Trial> Trial::Create(const Rnn& rnn, std::span<const int32_t> lengths, Pass pass,
-                            const Matrix& x, const Matrix& dy) {
+                            const Matrix& x, const Matrix& dy, bool with_states) {
   cuda::Context& context = rnn.context();
   const DType type = rnn.options().type;
   Trial trial;
@@ -18,9 +20,17 @@ Result<Trial> Trial::Create(const Rnn& rnn, std::span<const int32_t> lengths, Pa
     trial.dweights_ = context.Allocate(type, {1, rnn.weights().columns});
     trial.reserve_ = context.AllocateBytes(trial.plan_.reserve_bytes);
   }
+  const int64_t widest = std::max(rnn.spec().h_size(), rnn.spec().c_size());
+  if (with_states)
+    trial.states_ = context.Zeros({4, rnn.spec().count() * std::ssize(lengths) * widest});
+  const auto state = [&](int nth) { return with_states ? trial.states_.row(nth) : nullptr; };
   RONDO_TRY(context.Finish());
   const Rnn::Addresses at{.x = trial.x_.data,
                           .y = trial.y_.data,
+                          .h0 = state(0),
+                          .c0 = state(1),
+                          .hn = state(2),
+                          .cn = state(3),
                           .workspace = trial.workspace_.data,
                           .reserve = trial.reserve_.data,
                           .dx = trial.dx_.data,

@@ -79,7 +79,7 @@ int Main(int argc, char** argv) {
   gpu.add_option("--repeats", settings.repeats)->check(CLI::PositiveNumber);
   gpu.add_flag("--portable", settings.portable, "Run as on other GPUs than Hopper");
   gpu.add_flag("--peer-states", settings.peer_states,
-               "Have cuDNN read a first state and write a last one, as Rondo does");
+               "Have cuDNN read a first state and write a last one in its forward pass");
   gpu.add_option("--plans", settings.plans,
                  "Time this many of the planner's best plans, unchecked and without cuDNN");
   const CLI::App* grid_flags = AddGpuGridFlags(gpu, grid);

@@ -20,7 +20,7 @@ class Channel {
  public:
   static constexpr bool kSingle = kOneTile;
 
-  // Cell threads without a unit and a column still help to exchange, unless there is one block.
+  // Cell threads without a unit and a column may help to exchange, unless there is one block.
   __device__ explicit Channel(const PersistentArguments& in, const Geometry& at)
       : ahead_(ptx::kHopper && !kOneTile && at.fetcher == Fetcher::kCopyEngine),
         idle_fetch_(kKind == Exchange::kGrid && !kOneTile && at.fetcher == Fetcher::kIdleWarps),

@@ -29,10 +29,13 @@ Problem Batch(const StackSpec& spec, int64_t batch, int64_t steps) {
   return problem;
 }
 
-// Tells apart those plans of one kernel that synchronise in different ways.
-int KindOf(const cuda::Plan& plan) {
-  if (const auto* persistent = std::get_if<cuda::Persistent>(&plan.way))
-    return (persistent->geometry.tiles > 1) + 2 * std::to_underlying(persistent->geometry.fetcher);
+// Tells apart those plans of one kernel that synchronise or multiply in different ways.
+int KindOf(const cuda::Plan& plan, DType precision) {
+  if (const auto* persistent = std::get_if<cuda::Persistent>(&plan.way)) {
+    const cuda::Geometry& at = persistent->geometry;
+    return (at.tiles > 1) + 2 * cuda::PatchesOf(precision)[at.patch].in_tf32 +
+           4 * std::to_underlying(at.fetcher);
+  }
   const auto* tiling = std::get_if<cuda::Tiling>(&plan.way);
   if (const auto* single = std::get_if<cuda::Single>(&plan.way)) return single->units;
   if (tiling == nullptr) return 0;
@@ -57,7 +60,8 @@ class CudaLayer : public BackendTest, public ::testing::WithParamInterface<Case>
       std::set<std::pair<std::string_view, int>> kinds;
       std::vector<size_t> ranks;
       for (const cuda::Plan& plan : plans) {
-        const bool fresh = kinds.emplace(plan.kernel(), KindOf(plan)).second;
+        const bool fresh =
+            kinds.emplace(plan.kernel(), KindOf(plan, problem.spec.precision)).second;
         if (fresh || !each_kind) ranks.push_back(plan.rank);
       }
       turns = std::max(turns, ranks.size());
@@ -183,6 +187,34 @@ TEST_P(CudaLayer, GridsOnTwoStreamsBothFinish) {
   run();
 }
 
+class CudaExtremes : public CudaLayer {
+ protected:
+  static void CheckForward(const Problem& problem) {
+    const Results want = problem.Assemble(Pass::kForward, problem.Solve(Pass::kForward));
+    ForPlans(problem, true, [&](Runner& runner) {
+      runner.Reset();
+      runner.Run({.pass = Pass::kForward});
+      return Misses(ValueOf(runner.Download()), want, problem.spec.precision);
+    });
+  }
+};
+
+TEST_P(CudaExtremes, AnInfiniteStateSaturatesTheGates) {
+  Problem problem = Batch(Spec(256), 128, 4);
+  problem.sequences[1].h0[0][5] = INFINITY;
+  CheckForward(problem);
+}
+
+TEST_P(CudaExtremes, AStateThatIsKeptForLongDoesNotWearAway) {
+  constexpr int64_t kSize = 128;
+  StackSpec spec = Spec(kSize);
+  spec.cell = Cell::kRnnRelu;
+  Problem problem = Batch(spec, 32, 1000);
+  for (const auto [at, weight] : std::views::enumerate(problem.weights[0][kWeightHh]))
+    weight = at % (kSize + 1) == 0 ? 1 : 0;
+  CheckForward(problem);
+}
+
 class CudaInt8 : public CudaLayer {
  protected:
   Results RunOnce(const Problem& problem) const {
@@ -260,6 +292,8 @@ INSTANTIATE_TEST_SUITE_P(
                        ::testing::Values(DType::kF32, DType::kF16, DType::kBF16)),
     CaseName);
 INSTANTIATE_TEST_SUITE_P(Int8, CudaLayer, Int8Cases(), CaseName);
+INSTANTIATE_TEST_SUITE_P(, CudaExtremes, ::testing::Values(Case{Cell::kLstm, DType::kF32}),
+                         CaseName);
 INSTANTIATE_TEST_SUITE_P(, CudaInt8, Int8Cases(), CaseName);
 
 }  // namespace

@@ -38,15 +38,24 @@ __global__ void Split(Matrix from, Side side, Matrix terms) {
   if (item >= from.size()) return;
   const uint32_t row = uint32_t(item) / uint32_t(from.columns);
   const uint32_t column = uint32_t(item) % uint32_t(from.columns);
-  float rest[2] = {from.row(row)[column], from.row(row)[column + 1]};
-  uint32_t parts[3];
-  for (uint32_t& part : parts) {
-    part = __byte_perm(__float_as_uint(rest[0]), __float_as_uint(rest[1]), 0x7632);
+  // What is not finite enters only the last product, where no zero or opposite sign meets it.
+  float rest[2], whole[2];
+  for (int i = 0; i < 2; ++i) {
+    const float value = from.row(row)[column + i];
+    rest[i] = isfinite(value) ? value : 0;
+    whole[i] = isnan(value) ? NAN : value;
+  }
+  const auto top = [](const float (&pair)[2]) {
+    return __byte_perm(__float_as_uint(pair[0]), __float_as_uint(pair[1]), 0x7632);
+  };
+  uint32_t parts[4] = {0, 0, 0, top(whole)};
+  for (int part = 0; part < 3; ++part) {
+    parts[part] = top(rest);
     for (float& value : rest) value -= __uint_as_float(__float_as_uint(value) & 0xffff0000);
   }
   const int64_t apart = terms.rows == from.rows ? from.columns : from.size();
-  constexpr int kLeft[kSplitTerms] = {2, 1, 0, 1, 0, 0};
-  constexpr int kRight[kSplitTerms] = {0, 1, 2, 0, 1, 0};
+  constexpr int kLeft[kSplitTerms] = {2, 1, 0, 1, 0, 3};
+  constexpr int kRight[kSplitTerms] = {0, 1, 2, 0, 1, 3};
 #pragma unroll
   for (int term = 0; term < kSplitTerms; ++term) {
     *reinterpret_cast<uint32_t*>(terms.row<uint16_t>(row) + term * apart + column) =

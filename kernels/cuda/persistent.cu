@@ -8,8 +8,8 @@
 //   have no room for. A job is one turn of one tile.
 // Global: the input product, y, the tape, and for Exchange::kGrid the mailbox.
 //
-// A job has two waits, both in exchange.cuh: product warps for the operand, and cell warps for the
-// sums. Cell warps do their loads and stores while the product runs.
+// In each job, product warps wait for the operand, and cell warps for the sums: see exchange.cuh.
+// Cell warps do their loads and stores while the product runs.
 #include <type_traits>
 
 #include "kernels/cuda/exchange.cuh"

@@ -107,13 +107,14 @@ std::vector<Geometry> Complete(const Problem& problem, const Capacity& capacity,
     at.splits = Ceil(problem.depth(), patch.depth);
     if (at.row_warps * at.splits > kProductWarps || !CanHold(patch, type, capacity.hopper))
       continue;
-    if (patch.in_tf32 && at.columns < 3) continue;
+    // A plain RNN's whole memory passes through the product, where a bias would add up.
+    if (patch.in_tf32 && (at.columns < 3 || Gates(problem.cell) == 1)) continue;
     // An odd stride keeps the exact f32 product's lanes in different banks.
     at.column_stride = size == 4 && !patch.in_tf32 && at.columns > 2 ? at.columns | 1 : at.columns;
     at.slice_bytes = at.units * problem.sends_per_unit() * size * at.column_stride;
     at.row_stride =
         at.row_warps * patch.rows + 4;  // The padding spreads a warp's columns over banks.
-    // The narrow product reads up to 7 packets past the end.
+    // The tensor cores read up to 7 packets past the end.
     at.operand_bytes =
         std::max(at.blocks * at.slice_bytes, at.splits * patch.depth * size * at.column_stride) +
         8 * kPacketBytes;

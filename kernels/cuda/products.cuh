@@ -6,6 +6,8 @@
 // MultiplyFew does the same without a loop, for up to kFew columns.
 #pragma once
 
+#include <cfloat>
+
 #include "kernels/cuda/geometry.h"
 #include "kernels/cuda/ptx.cuh"
 
@@ -126,8 +128,8 @@ class NarrowProduct : public TensorProduct<NarrowProduct<Element, kRows, kDepth>
 };
 
 // An f32 is its first 11 bits and a rest. Three products of those parts keep all of f32's range,
-// and about 21 of its 24 bits. The tensor cores round their sums down, so the small ones are kept
-// apart.
+// and about 21 of its 24 bits. The tensor cores round their sums toward zero, so the two small
+// products are kept apart.
 template <int kRows, int kDepth>
 class Tf32Product : public TensorProduct<Tf32Product<kRows, kDepth>> {
   using Base = TensorProduct<Tf32Product>;
@@ -179,6 +181,13 @@ class Tf32Product : public TensorProduct<Tf32Product<kRows, kDepth>> {
       const uint4 b = this->FourPackets(operand, 2 * k);
       add(k, b.x, b.y);
       add(k + 1, b.z, b.w);
+    }
+    // An infinity's rest is NaN. The large product then has the whole answer, so a small one need
+    // only be finite.
+#pragma unroll
+    for (int at = 0; at < (kChains - 1) * kDown * 4; ++at) {
+      float& small = d[at / 4 / kDown][at / 4 % kDown][at % 4];
+      small = fmaxf(fminf(small, FLT_MAX / 2), -FLT_MAX / 2);
     }
     this->Store(d, sums, count);
   }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "kernels/accuracy.h"
@@ -50,6 +51,22 @@ TEST_F(SplitProduct, IsAsAccurateAsF32InEveryLayout) {
     }
     EXPECT_LT(RelativeError(got, want), BoundsOf(DType::kF32).outputs / 4);
   }
+}
+
+TEST_F(SplitProduct, WhatIsNotFiniteStaysWhatItIs) {
+  constexpr int64_t kSize = 4096, kDepth = 256;
+  std::vector<float> a(kSize * kDepth, 1);
+  a[3] = INFINITY, a[kDepth] = -INFINITY, a[2 * kDepth + 8] = NAN;
+  const Buffer left = backend().Upload(a, {kSize, kDepth});
+  const Buffer right = backend().Upload(std::vector<float>(a.size(), 2), {kDepth, kSize});
+  const Buffer to = backend().Zeros({kSize, kSize});
+  backend().Multiply(left, right, to, {});
+  const std::vector<float> all = backend().DownloadFloats(to);
+  ASSERT_TRUE(backend().Finish());
+  EXPECT_EQ(all[0], INFINITY);
+  EXPECT_EQ(all[kSize], -INFINITY);
+  EXPECT_TRUE(std::isnan(all[2 * kSize]));
+  EXPECT_EQ(all[3 * kSize], 2 * kDepth);
 }
 
 }  // namespace

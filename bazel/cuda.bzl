@@ -7,16 +7,25 @@ NEEDS_CUDA = [] if HAS_CUDA else ["//bazel:never"]
 
 def _cuda_object_impl(ctx):
     headers = [dep[CcInfo].compilation_context.headers for dep in ctx.attr.deps]
-    ctx.actions.run(
-        executable = ctx.file._nvcc,
-        arguments = ["-std=c++20", "-O3", "-I.", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr"] +
-                    ["-Werror=all-warnings", "-c", ctx.file.src.path, "-o", ctx.outputs.out.path],
-        inputs = depset([ctx.file.src] + ctx.files.hdrs, transitive = headers),
-        outputs = [ctx.outputs.out],
-        env = {"PATH": "/usr/bin:/bin"},
-        mnemonic = "Nvcc",
-        progress_message = "Compiling %{label}",
-    )
+
+    def nvcc(verb, flags, output):
+        ctx.actions.run(
+            executable = ctx.file._nvcc,
+            arguments = ["-std=c++20", "-O3", "-I.", "-Xcompiler=-fPIC", "--expt-relaxed-constexpr"] +
+                        ["-Werror=all-warnings"] + flags + [ctx.file.src.path, "-o", output.path],
+            inputs = depset([ctx.file.src] + ctx.files.hdrs, transitive = headers),
+            outputs = [output],
+            env = {"PATH": "/usr/bin:/bin"},
+            mnemonic = "Nvcc",
+            progress_message = verb + " %{label}",
+        )
+
+    nvcc("Compiling", ["-c"], ctx.outputs.out)
+
+    # Images have code for the oldest GPU too, which a build for a newer one would not check.
+    checked = ctx.actions.declare_file(ctx.label.name + ".checked")
+    nvcc("Checking", ["-fdevice-syntax-only", "-fatbin", "-gencode=arch=compute_75,code=sm_75"], checked)
+    return [OutputGroupInfo(_validation = depset([checked]))]
 
 _cuda_object = rule(
     implementation = _cuda_object_impl,

@@ -13,12 +13,14 @@ namespace {
 
 namespace ptx = rondo::cuda::ptx;
 
-constexpr int kRing = 5, kLead = 3;  // So that a slot has long been empty when its turn comes.
+constexpr int kRing = 5;
 
 template <int Columns>
 constexpr int kSliceBytes = Columns * SplitLayout::kWordsPerOutput * 4;
 
 #if __CUDA_ARCH__ == 900
+
+constexpr int kLead = 3;  // So that a slot has long been empty when its turn comes.
 
 struct Tile {
   int group, first_row, first_column;

@@ -4,6 +4,11 @@
 // with. The sums then meet in the same memory, and leave it along their rows.
 #include "engine/cuda/product_parts.cuh"
 
+// Before sm_80 the kernel is empty, and refers to none of its parts.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#pragma nv_diag_suppress declared_but_not_referenced
+#endif
+
 namespace rondo::engine::cuda {
 namespace {
 

@@ -3,8 +3,8 @@
 # Real models and their expected results. Tests that need them skip where they are absent.
 export RONDO_TEST_DATA=${RONDO_TEST_DATA:-$root/../shared/data}
 # The CUDA driver maps memory into the range that AddressSanitizer would protect, and the prebuilt
-# Protobuf fills lists without telling it.
-export ASAN_OPTIONS=protect_shadow_gap=0:detect_container_overflow=0
+# Protobuf fills lists without telling it. Some tests preload a mock before it.
+export ASAN_OPTIONS=protect_shadow_gap=0:detect_container_overflow=0:verify_asan_link_order=0
 export LSAN_OPTIONS=suppressions=$root/tools/dev/leaks.txt:print_suppressions=0
 
 command_test() {

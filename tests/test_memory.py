@@ -1,5 +1,6 @@
 """Whatever it is sent, a server stays within its memory, refuses the rest, and goes on serving."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,15 @@ from rondo.v1 import rondo_pb2
 
 MIB = 1 << 20
 FORWARD = "/rondo.v1.RondoService/Forward"
+unsanitized = pytest.mark.skipif(
+    PROGRAMS.name == "sanitized", reason="AddressSanitizer takes too much of the memory"
+)
+
+
+@pytest.fixture(autouse=True)
+def _no_quarantine(monkeypatch):
+    """AddressSanitizer would keep what a server has freed."""
+    monkeypatch.setenv("ASAN_OPTIONS", os.getenv("ASAN_OPTIONS", "") + ":quarantine_size_mb=0")
 
 
 @pytest.fixture
@@ -165,6 +175,7 @@ def test_the_services_that_need_no_token_keep_within_the_memory(models, method):
     assert StatusCode.OK not in {call.code() for call in calls}
 
 
+@unsanitized
 def test_a_message_that_would_swell_as_it_is_parsed_is_refused(models):
     empty_inputs = b"\x2a\x00" * (2 * MIB)
     with within(200, models) as (server, _):
@@ -194,6 +205,7 @@ def test_the_limits_follow_a_containers_memory(models, tmp_path, mock):
 
 
 @pytest.mark.parametrize(("connections", "tls"), [(1, False), (10, False), (10, True), (30, False)])
+@unsanitized
 def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, connections, tls):
     flags, access, authority = ["--max-memory-bytes=512MiB"], {}, None
     if tls:
@@ -222,6 +234,7 @@ def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, 
         assert await_room(server, large_request(30), authority) == StatusCode.NOT_FOUND
 
 
+@unsanitized
 def test_models_that_do_not_fit_together_are_refused(models):
     save_model(models.parent, "large", torch.nn.LSTM(1500, 1500))
     with within(512, models, "--max-memory-bytes=512MiB") as (_, client):
@@ -244,6 +257,7 @@ def test_a_model_that_found_no_memory_is_served_once_there_is_some(models):
         assert client.forward("second", np.ones((1, 1, 1000), "f")).y.any()
 
 
+@unsanitized
 def test_a_tiny_file_cannot_ask_for_gigabytes(models):
     one = numpy_helper.from_array(np.ones(1, "f"))
     nodes = [

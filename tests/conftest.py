@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if "gpu" in item.fixturenames or given.get("device") == "cuda":
             item.add_marker("gpu")
+        if PROGRAMS.name == "sanitized" and item.get_closest_marker("little_memory"):
+            item.add_marker(pytest.mark.skip("AddressSanitizer takes too much memory"))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from endless import save_endless_graph, sequence_in_use
-from harness import HTTP, PROGRAMS, Server, save_model, wait_until
+from harness import HTTP, Server, save_model, wait_until
 from web import (
     BINARY,
     PING,
@@ -94,7 +94,7 @@ def test_what_is_repeated_or_parsed_at_once_is_short(server):
         live.assert_error("INVALID_ARGUMENT", "one token")
 
 
-@pytest.mark.skipif(PROGRAMS.name == "sanitized", reason="AddressSanitizer keeps freed memory")
+@pytest.mark.little_memory
 def test_unfinished_uploads_share_one_bound_and_hold_up_nobody(server):
     before, count, size = server.memory("VmRSS"), 48, 4 * MIB
     with ExitStack() as stack:

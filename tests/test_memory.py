@@ -22,9 +22,6 @@ from rondo.v1 import rondo_pb2
 
 MIB = 1 << 20
 FORWARD = "/rondo.v1.RondoService/Forward"
-unsanitized = pytest.mark.skipif(
-    PROGRAMS.name == "sanitized", reason="AddressSanitizer takes too much of the memory"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -175,7 +172,7 @@ def test_the_services_that_need_no_token_keep_within_the_memory(models, method):
     assert StatusCode.OK not in {call.code() for call in calls}
 
 
-@unsanitized
+@pytest.mark.little_memory
 def test_a_message_that_would_swell_as_it_is_parsed_is_refused(models):
     empty_inputs = b"\x2a\x00" * (2 * MIB)
     with within(200, models) as (server, _):
@@ -205,7 +202,7 @@ def test_the_limits_follow_a_containers_memory(models, tmp_path, mock):
 
 
 @pytest.mark.parametrize(("connections", "tls"), [(1, False), (10, False), (10, True), (30, False)])
-@unsanitized
+@pytest.mark.little_memory
 def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, connections, tls):
     flags, access, authority = ["--max-memory-bytes=512MiB"], {}, None
     if tls:
@@ -234,7 +231,7 @@ def test_a_flood_of_uploads_harms_no_small_call_and_no_stream(models, tmp_path, 
         assert await_room(server, large_request(30), authority) == StatusCode.NOT_FOUND
 
 
-@unsanitized
+@pytest.mark.little_memory
 def test_models_that_do_not_fit_together_are_refused(models):
     save_model(models.parent, "large", torch.nn.LSTM(1500, 1500))
     with within(512, models, "--max-memory-bytes=512MiB") as (_, client):
@@ -257,7 +254,7 @@ def test_a_model_that_found_no_memory_is_served_once_there_is_some(models):
         assert client.forward("second", np.ones((1, 1, 1000), "f")).y.any()
 
 
-@unsanitized
+@pytest.mark.little_memory
 def test_a_tiny_file_cannot_ask_for_gigabytes(models):
     one = numpy_helper.from_array(np.ones(1, "f"))
     nodes = [

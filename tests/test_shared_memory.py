@@ -459,6 +459,7 @@ def test_an_input_is_counted_before_it_is_read(small_models, shared):
         assert memory.path.stat().st_blocks == 0
 
 
+@pytest.mark.little_memory
 def test_the_pages_that_the_server_adds_are_bounded_beyond_their_regions(tmp_path, shared):
     save_model(tmp_path, "wide", torch.nn.GRU(1, 64))
     x, size = inputs_of({"x": np.ones((128, 128, 1), "f")}), 4 * MIB

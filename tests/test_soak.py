@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+import pytest
 import torch
 from grpc import StatusCode
 from harness import Server, assert_close, save_model, wait_until
@@ -242,6 +243,7 @@ class Soak:
             self.over.set()
 
 
+@pytest.mark.little_memory
 def test_every_output_is_right_through_kills_and_reloads(tmp_path):
     with ExitStack() as stack:
         soak = Soak(tmp_path, stack)

@@ -9,6 +9,7 @@
 #include "engine/cuda/nvrtc.h"
 #include "engine/cuda/product_choice.h"
 #include "engine/cuda/writer.h"
+#include "kernels/cuda/configuration.h"
 #include "kernels/cuda/graph.h"
 #include "kernels/turn.h"
 
@@ -195,18 +196,15 @@ class GpuProgram final : public Program {
           &arguments);
   }
 
-  // From Hopper on, a kernel may begin before the one before it has ended, and waits for that
-  // itself.
   void Issue(const void* function, dim3 grid, int64_t threads, int64_t shared_bytes,
              void* parameter) {
-    cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const bool overlaps = std::exchange(follows_, true) && context_.properties().major >= 9;
-    const cudaLaunchConfig_t config{
-        grid,   dim3(threads),     static_cast<size_t>(shared_bytes), context_.stream(),
-        &early, overlaps ? 1U : 0U};
-    if (context_.ok())
-      context_.Record(RONDO_CUDA(cudaLaunchKernelExC, &config, function, &parameter));
+    const rondo::cuda::Configuration launch(
+        {.grid = grid,
+         .threads = static_cast<int>(threads),
+         .shared_bytes = shared_bytes,
+         .early = std::exchange(follows_, true) && context_.properties().major >= 9},
+        context_.stream());
+    if (context_.ok()) context_.Record(launch.Launch(function, parameter));
   }
 
   Context& context_;

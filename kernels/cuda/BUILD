@@ -26,6 +26,7 @@ cc_library(
     hdrs = [
         "blas.h",
         "check.h",
+        "configuration.h",
         "context.h",
         "graph.h",
         "split_product.h",
@@ -48,7 +49,6 @@ cc_library(
 cc_library(
     name = "layer",
     srcs = [
-        "configuration.h",
         "fused_step.cc",
         "int8_layer.cc",
         "launcher.cc",

@@ -20,6 +20,8 @@ class Configuration {
     int cluster_blocks = 1;
     // All blocks start together, however busy the GPU is, or the launch fails. It cannot hang.
     bool cooperative = false;
+    // It may begin before the kernel before it has ended, and waits for that itself. Needs Hopper.
+    bool early = false;
   };
 
   Configuration(const Shape& shape, cudaStream_t stream)
@@ -30,6 +32,10 @@ class Configuration {
           static_cast<unsigned>(shape.cluster_blocks), 1, 1};
     }
     if (shape.cooperative) Add(cudaLaunchAttributeCooperative).cooperative = 1;
+    if (shape.early) {
+      Add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
   }
   Configuration(const Configuration&) = delete;
 
@@ -47,7 +53,7 @@ class Configuration {
     return attribute.val;
   }
 
-  std::array<cudaLaunchAttribute, 2> attributes_{};
+  std::array<cudaLaunchAttribute, 3> attributes_{};
   cudaLaunchConfig_t config_;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/cuda/configuration.h"
 #include "kernels/cuda/stages.h"
 #include "kernels/cuda/weights.h"
 
@@ -127,10 +128,12 @@ class GpuStep final : public FusedStep {
     if (!context_.ok() || batch + arguments.export_count == 0) return;
     const int64_t tiles = std::max<int64_t>(
         tallest_ / Stage::kGrain * Ceil(batch, Stages::kTileSequences), arguments.export_count);
-    void* parameter = &stages_;
-    context_.Record(RONDO_CUDA(cudaLaunchCooperativeKernel, kernel_,
-                               dim3(std::min(tiles, max_blocks_)), dim3(Stages::kThreads),
-                               &parameter, Stages::kSharedBytes, context_.stream()));
+    const Configuration launch({.grid = dim3(std::min(tiles, max_blocks_)),
+                                .threads = Stages::kThreads,
+                                .shared_bytes = Stages::kSharedBytes,
+                                .cooperative = true},
+                               context_.stream());
+    context_.Record(launch.Launch(kernel_, &stages_));
   }
 
  private:

@@ -18,29 +18,29 @@ Result<Capacity> Launcher::Measure(const cudaDeviceProp& properties, const Optio
   Capacity capacity{std::min(properties.multiProcessorCount, options.max_multiprocessors),
                     static_cast<int>(properties.sharedMemPerBlockOptin),
                     properties.major == 9 && options.kernels != Kernels::kPortable};
-  const void* kernel = nullptr;
+  std::vector<const void*> kernels;
   for (const DType precision : {DType::kF32, DType::kF16, DType::kBF16}) {
     for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
-      kernel = PersistentKernel({.precision = precision, .pass = pass});
-      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernel,
+      kernels.push_back(PersistentKernel({.precision = precision, .pass = pass}));
+      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernels.back(),
                            cudaFuncAttributeMaxDynamicSharedMemorySize, capacity.shared_bytes));
-      if (!capacity.hopper) continue;
-      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernel,
-                           cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
     }
   }
+  if (!capacity.hopper) return capacity;
+
   for (const DType precision : {DType::kF16, DType::kBF16}) {
-    for (const Cell cell : {Cell::kLstm, Cell::kGru}) {
-      if (!capacity.hopper) continue;
-      RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, SingleKernel({cell, precision}),
-                           cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-    }
+    for (const Cell cell : {Cell::kLstm, Cell::kGru})
+      kernels.push_back(SingleKernel({cell, precision}));
   }
-  for (int blocks = 2; capacity.hopper && blocks <= kMaxClusterBlocks; ++blocks) {
+  for (const void* kernel : kernels) {
+    RONDO_TRY(RONDO_CUDA(cudaFuncSetAttribute, kernel,
+                         cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+  for (int blocks = 2; blocks <= kMaxClusterBlocks; ++blocks) {
     const Configuration launch({dim3(blocks), kBlockThreads, capacity.shared_bytes, blocks},
                                nullptr);
     int resident = 0;  // A part of a GPU refuses the largest clusters.
-    if (!RONDO_CUDA(cudaOccupancyMaxActiveClusters, &resident, kernel, launch.get())) break;
+    if (!RONDO_CUDA(cudaOccupancyMaxActiveClusters, &resident, kernels[0], launch.get())) break;
     capacity.clusters[blocks] = std::min(resident, capacity.multiprocessors / blocks);
   }
   return capacity;

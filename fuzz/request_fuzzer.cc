@@ -2,6 +2,8 @@
 #include <future>
 
 #include "fuzz/harness.h"
+#include "server/model/bindings.h"
+#include "server/model/gradients/graph_pass.h"
 #include "server/rpc/inference/inference.h"
 #include "server/rpc/input_types.h"
 #include "server/rpc/messages.h"
@@ -9,14 +11,24 @@
 namespace rondo::fuzz {
 namespace {
 
+// As service.cc has it.
+Result<Call> Check(const Model& model, const Request& request) {
+  const CallLimits& limits = Server().limits;
+  if (request.pass == Pass::kForward) return Call::Check(model, request, limits);
+  if (!TakesGraphPass(model, request))
+    return CheckStackBackward(model, request, request.inputs.has_value(), limits);
+  RONDO_ASSIGN(Call call, CheckGraphPass(model, request, limits));
+  return AskForGradients(model, request, call).transform([&] { return call; });
+}
+
 Status Run(const auto& message) {
   RONDO_ASSIGN(const auto version, Server().runtime.Find(message.model()));
   RONDO_ASSIGN(const Request request, ReadRequest(message));
-  RONDO_ASSIGN(const Call call, Call::Check(*version->model, request, Server().limits));
+  RONDO_ASSIGN(const Call call, Check(*version->model, request));
   RONDO_ASSIGN(const Outcome outcome, Device::Await(call, version->Least(&Device::jobs)));
   for (const auto& [name, tensor] : outcome.tensors) {
     Expect(CheckSize(name, tensor.type, tensor.shape, tensor.bytes.size()).has_value() &&
-               (!version->model->is_stack() || tensor.shape == call.outputs.at(name)),
+               (TakesGraphPass(*version->model, request) || tensor.shape == call.outputs.at(name)),
            "a reply has the shapes that its check found");
   }
   return {};

@@ -25,8 +25,7 @@ WORDS = {
     "after": [{"lastStep": True}, {"linear": "out"}, {"activation": "log_softmax"}],
 }
 STATE = {"state": [{"input": "h0", "output": "hn", "batchAxis": 1}], "batchAxis": 1}
-TRITON_CONFIG = b"""name: "a" input [{ dims: [1, -1] }] default_model_filename: "b.onnx"
-version_policy: { specific { versions: [1, 3] } }"""
+TRITON_CONFIGS = Path(__file__).parent.parent / "tests/triton_configs"
 
 
 class Words(nn.Module):
@@ -219,7 +218,8 @@ def main(folder: Path) -> None:
             write(f"request/{name}{index}", request)
     for index, request in enumerate(json_requests()):
         write(f"json/{index}", request)
-    write("safetensors/config.pbtxt", TRITON_CONFIG)
+    for index, config in enumerate(sorted(TRITON_CONFIGS.rglob("*.pbtxt"))):
+        write(f"safetensors/{index}.pbtxt", config.read_bytes())
     np.save(folder / "safetensors/array.npy", np.ones((2, 3), ">f4", order="F"))
     np.savez_compressed(folder / "safetensors/archive.npz", x=np.ones(2))
     (folder / "scratch").mkdir(exist_ok=True)

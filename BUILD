@@ -9,6 +9,8 @@ filegroup(
     ],
 )
 
+exports_files(["docs/cpp.md"])
+
 test_suite(
     name = "gpu_tests",
     tests = [

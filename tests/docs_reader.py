@@ -14,21 +14,25 @@ from harness import PROGRAMS, ROOT, Server, reserve_address, run
 from markdown_pages import blocks
 
 GITHUB = "https://raw.githubusercontent.com"
-DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_ADDRESS, USUAL_HTTP_ADDRESS = "127.0.0.1:50051", "127.0.0.1:8000"
 STATED_SHAPE = re.compile(r"^( *(\w+) = .*)  # (\[[\d, ]+\])$", re.MULTILINE)
 
 
 class Reader(ExitStack):
-    """Its Python blocks share `variables`. Leaving its `with` block stops its server."""
+    """Its Python blocks share `variables`, and its last command's output is `printed`.
+
+    Leaving its `with` block stops its server.
+    """
 
     def __init__(self, folder, monkeypatch):
         super().__init__()
         self.mirror, self.variables, self.server = folder / "mirror", {}, None
-        self._monkeypatch = monkeypatch
+        self.printed, self._monkeypatch = "", monkeypatch
         (folder / "dist").mkdir()
         (folder / "dist/bin").symlink_to(PROGRAMS.resolve())
         monkeypatch.chdir(folder)
         monkeypatch.setenv("RONDO_SERVER", reserve_address())  # Never the default port.
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def follow(self, page, *sections):
         """Runs the blocks of those sections, or of all."""
@@ -43,7 +47,7 @@ class Reader(ExitStack):
             if block.language == "python":
                 self._run_python(page, block)
             else:
-                for line in block.code.replace("\\\n", " ").splitlines():
+                for line in re.sub(r"\\\n|\n +", " ", block.code).splitlines():
                     self.run_command(line)
 
     def _run_python(self, page, block):
@@ -71,7 +75,9 @@ class Reader(ExitStack):
                 self._monkeypatch.setenv(name, _shell(f'printf %s "{value}"'))
             case _:
                 assert "://" not in line.replace(GITHUB, ""), "tests download nothing"
-                _shell(line.replace(GITHUB, self.mirror.as_uri()))
+                if USUAL_HTTP_ADDRESS in line:
+                    line = line.replace(USUAL_HTTP_ADDRESS, self.server.http_address)
+                self.printed = _shell(line.replace(GITHUB, self.mirror.as_uri()))
 
     def _serve(self, flags):
         assert self.server is None

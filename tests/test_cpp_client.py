@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -133,3 +134,20 @@ def test_a_pipelines_chunks_and_tail_are_as_long_as_its_input(tmp_path):
     for way in ("sequence", "stream"):
         torch.testing.assert_close(got[f"{way}/same"], audio, rtol=0, atol=2)
         torch.testing.assert_close(got[f"{way}/spectra"], whole["spectra"], rtol=0, atol=1e-4)
+
+
+def test_the_manuals_quick_start_calls_a_stack_and_a_graph(data, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    models, sent, received = tmp_path / "models", tmp_path / "in", tmp_path / "out"
+    models.mkdir()
+    lstm, x, mix = nn.LSTM(80, 6), torch.randn(4, 3, 80), torch.randn(1, 257, 1, 2)
+    save_model(models, "speech", lstm)
+    shutil.copy(data / "corpus/gtcrn.onnx", models)
+    save_file({"x": x, "mix": mix}, sent)
+    with Server(models, "--devices=cpu") as server:
+        run(PROGRAM, "quick-start", server.address, "", sent, received, check=True)
+    session = onnxruntime.InferenceSession(models / "gtcrn.onnx")
+    zeros = {own.name: torch.zeros(own.shape).numpy() for own in session.get_inputs()}
+    (enh,) = session.run(["enh"], zeros | {"mix": mix.numpy()})
+    got = load_file(received)
+    assert_close({"y": got["y"], "enh": got["enh"]}, {"y": lstm(x)[0], "enh": torch.tensor(enh)})

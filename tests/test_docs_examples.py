@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from docs_reader import Reader
-from harness import ROOT, assert_close, fetch
+from harness import ROOT, assert_close, fetch, save_model
 from markdown_pages import blocks, in_the_source_tree
 from safetensors.torch import load_file
 
@@ -103,6 +103,24 @@ def test_the_python_pages_programs_give_the_shapes_that_they_state(reader, data)
     assert len(reader.variables["first"]) == len(reader.variables["second"]) == 320
     reader.follow("docs/api.md")
     reader.follow("docs/pipelines.md", "Pipelines")
+
+
+def test_the_http_quick_start_gives_the_models_output(reader, tool):
+    tool("curl")
+    lstm = torch.nn.LSTM(3, 5)
+    reader.run_command("mkdir models")
+    save_model(Path("models"), "speech", lstm)
+    reader.follow("docs/http.md", "HTTP")
+    y = json.loads(reader.printed)["outputs"][0]
+    want = lstm(torch.arange(1.0, 7).reshape(2, 1, 3))[0]
+    assert_close({y["name"]: torch.tensor(y["data"]).reshape(y["shape"])}, {"y": want})
+
+
+def test_the_triton_quick_start_finds_no_speech_in_silence(reader, data):
+    place(data / "corpus/silero_v6.onnx", "models/silero_vad.onnx")
+    reader.run_command("rondo-server --models models")
+    reader.follow("docs/triton.md", "Moving from Triton or KServe")
+    assert 0 < reader.variables["speech"].item() < 0.1
 
 
 def test_a_saved_module_is_served_differentiated_and_streamed(reader):

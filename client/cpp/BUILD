@@ -98,9 +98,20 @@ cc_test(
 )
 
 # tests/test_cpp_client.py runs it.
+# The manual's first block of C++, with a variable for its address.
+genrule(
+    name = "quick_start",
+    srcs = ["//:docs/cpp.md"],
+    outs = ["quick_start.inc"],
+    cmd = r"""sed -n '/^```$$/q; /^#include/d; s/"127.0.0.1:50051"/addresses/; /^```cpp/,$$ {/^```/!p}' $< >$@""",
+)
+
 cc_binary(
     name = "run_client",
-    srcs = ["run_client.cc"],
+    srcs = [
+        "quick_start.inc",
+        "run_client.cc",
+    ],
     deps = [
         ":client",
         "//files:safetensors",

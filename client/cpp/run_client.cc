@@ -3,6 +3,7 @@
 //   run_client tapes|named-tapes|training|named-training|sequences|pipeline ADDRESSES MODEL IN OUT
 //
 // IN has x, dy and targets. OUT gets each result's tensors, as "RESULT/NAME".
+// The calls named quick-start are the manual's. They take x and mix, and name their own models.
 #include <cstdio>
 #include <future>
 #include <latch>
@@ -13,6 +14,16 @@
 
 namespace rondo {
 namespace {
+
+Result<NamedTensors> QuickStart(std::string_view addresses, const NamedTensors& in) {
+  const int64_t steps = in.at("x").shape[0], batch = in.at("x").shape[1];
+  const std::vector<float> features = in.at("x").view().ToFloats();
+  const Tensor& frame = in.at("mix");
+#include "client/cpp/quick_start.inc"
+  RONDO_TRY(reply);
+  if (outputs) outputs->emplace("y", reply->y);
+  return outputs;
+}
 
 class Calls {
  public:
@@ -224,7 +235,10 @@ class Calls {
 Status Run(const std::vector<std::string>& arguments) {
   if (arguments.size() != 5) return Invalid("usage: run_client CALLS ADDRESSES MODEL IN OUT");
   RONDO_ASSIGN(const NamedTensors in, ReadSafetensors(arguments[3]));
-  RONDO_ASSIGN(const NamedTensors out, Calls(arguments[1], arguments[2], in).Run(arguments[0]));
+  RONDO_ASSIGN(const NamedTensors out,
+               arguments[0] == "quick-start"
+                   ? QuickStart(arguments[1], in)
+                   : Calls(arguments[1], arguments[2], in).Run(arguments[0]));
   return WriteSafetensors(arguments[4], out);
 }
 

@@ -14,7 +14,8 @@ lint_clang_format() {
 
 lint_clang_tidy() {
   local prefix cuda flags header status=0 users
-  command_bazel build //proto/... //base:version //server/rpc/http:page_files || return
+  command_bazel build //proto/... //base:version //client/cpp:quick_start \
+    //server/rpc/http:page_files || return
   prefix=$(environment cpu)
   cuda=$(cuda_environment)
   flags=(-std=c++23 -DNDEBUG --target=x86_64-conda-linux-gnu

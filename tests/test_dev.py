@@ -56,6 +56,7 @@ def test_a_download_that_fails_its_checksum_is_not_run(build_with_checksum, tmp_
         ("push cpu localhost/rondo v0.0.0", '"v0.0.0" is neither main nor v'),
         ("build --platform arm", '--platform is "arm"; it takes linux-x86_64 or linux-aarch64'),
         ("build --platform linux-aarch64 --variant cuda", "only the cpu variant builds for"),
+        ("build --platform linux-aarch64", "the server needs gRPC"),
         ("push cpu localhost/rondo main --platform linux-aarch64", "push does not work for"),
         ("push cpu rondo main", "push takes a variant, a repository"),
     ],

@@ -39,8 +39,13 @@ add_cuda_libraries() {
 # The files that Bazel built for some targets.
 built_files() { command_bazel cquery --output=files --ui_event_filters=-info --noshow_progress "$1"; }
 
+locked_grpc() { sed -nE 's/^libgrpc=([0-9]+\.[0-9]+).*/\1/p' "env/lock/$1.txt"; }
+
 pack_programs() {
   local programs
+  choose_variant
+  ! cross_building || [[ $(locked_grpc aarch64) == "$(locked_grpc cpu)" ]] ||
+    die "the server needs gRPC $(locked_grpc cpu), and env/lock/aarch64.txt has $(locked_grpc aarch64); see docs/development.md#aarch64"
   command_bazel build //:programs
   mapfile -t programs < <(built_files //:programs)
   pack "$1" "${programs[@]}"
